@@ -1,0 +1,111 @@
+"""What one rank has submitted, and what it waits for."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from stallwatch_agent.wire.base import MAX_RANKS, Count, Name, RankNumber, Struct, Text
+
+Bound = Annotated[int, Meta(ge=-MAX_RANKS, le=2 * MAX_RANKS)]
+Run = tuple[RankNumber, Bound, Bound]
+"""The arguments of a ``range`` of global ranks."""
+
+Needs = Literal["all", "root", "none", "join", "send", "recv", "probe"]
+"""What must happen before a call can return.
+
+``all`` members have submitted it; its ``root`` has; ``none``, since it may be buffered; all members
+``join``, and meanwhile this rank stands in for whatever they submit. The rest are messages, of
+which a ``probe`` waits like a ``recv`` but consumes nothing.
+"""
+
+
+class Site(Struct, kw_only=True):
+    """A line of the user's own code."""
+
+    where: Text
+    function: Name = ""
+    path: Annotated[tuple[Text, ...], Meta(max_length=64)] = ()
+    """What encloses it, outermost first: ``for f.py:3``, ``if f.py:5``, ``call f.py:6``."""
+
+
+class Group(Struct, kw_only=True):
+    """A communicator, process group or process set."""
+
+    key: Name
+    """The same on every member."""
+    label: Name
+    pairing: Literal["order", "name"]
+    members: Annotated[tuple[Run, ...], Meta(max_length=65536)]
+    exact: bool = True
+    """False where operations may have gone unseen, so that its counts prove nothing."""
+    submitted: Count = 0
+    """Collectives paired by order; messages are not among them."""
+    recent: Annotated[tuple[Count, ...], Meta(max_length=64)] = ()
+    """Indexes of the calls that made the last of those, oldest first."""
+
+
+class Call(Struct, kw_only=True):
+    """One operation, made from one site with the same arguments, and how often."""
+
+    group: Count
+    op: Name
+    needs: Needs
+    site: Site
+    submitted: Count
+    pending: Count = 0
+    """How many have not been seen to complete."""
+    peer: RankNumber | None = None
+    """The root of a collective or the other end of a message; ``None`` receives from anyone."""
+    tag: Count | None = None
+    """``None`` receives any tag. Large tags are folded, so equal ones only may match."""
+    shape: Name | None = None
+    dtype: Name | None = None
+    soft: bool = False
+    """It can stay inside the call, or leave it, for reasons of its own: pickling, a timeout."""
+
+
+class Tensors(Struct, kw_only=True):
+    """Operations paired by name whose counts are equal."""
+
+    call: Count
+    names: Annotated[tuple[Name, ...], Meta(max_length=8192)]
+    submitted: Count
+    pending: bool = False
+
+
+class Wait(Struct, kw_only=True):
+    """One submitted operation that a thread is blocked on."""
+
+    call: Count
+    number: Count = 0
+    """Its place, from 1, among its group's collectives, or among those of its name."""
+    name: Name | None = None
+
+
+class Thread(Struct, kw_only=True):
+    """The main thread, or another that has communicated and is still alive."""
+
+    main: bool = True
+    waits: Annotated[tuple[Wait, ...], Meta(max_length=64)] = ()
+    any_of: bool = False
+    """One completion is enough to wake it."""
+
+
+class Ledger(Struct, kw_only=True):
+    """It holds nothing of the rank's identity, so ranks that did the same share one."""
+
+    groups: Annotated[tuple[Group, ...], Meta(max_length=1024)] = ()
+    calls: Annotated[tuple[Call, ...], Meta(max_length=8192)] = ()
+    tensors: Annotated[tuple[Tensors, ...], Meta(max_length=8192)] = ()
+    threads: Annotated[tuple[Thread, ...], Meta(max_length=64)] = ()
+
+    def __post_init__(self) -> None:
+        if any(step == 0 for group in self.groups for _, _, step in group.members):
+            raise ValueError("a run of members has a step of 0")
+        if any(call.group >= len(self.groups) for call in self.calls):
+            raise ValueError("a call names a group that the ledger does not hold")
+        indexes = [index for group in self.groups for index in group.recent]
+        indexes += [tensors.call for tensors in self.tensors]
+        indexes += [wait.call for thread in self.threads for wait in thread.waits]
+        if indexes and max(indexes) >= len(self.calls):
+            raise ValueError("an entry names a call that the ledger does not hold")

@@ -1,0 +1,172 @@
+"""What a node sends to the server, and the reply."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from stallwatch_agent.wire.base import Count, Name, RankNumber, Seconds, Struct, Text, WorldSize
+from stallwatch_agent.wire.data import Data
+from stallwatch_agent.wire.process import Process
+
+VERSION = 1
+JOB_ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+
+Stage = Literal["starting", "joining", "running", "script_ended", "finalizing", "exited"]
+"""``joining`` is inside the framework's ``init``. While ``finalizing`` no user code can run."""
+
+Status = Annotated[int, Meta(ge=-128, le=255)]
+"""An exit status, or minus the number of the signal that ended the process."""
+
+OnStall = Literal["notify", "kill", "restart", "requeue"]
+OnExitHang = Literal["notify", "finish"]
+
+
+class JobOptions(Struct, kw_only=True):
+    """What the job's owner chose. The server has its own defaults for the rest."""
+
+    stall_after: Seconds | None = None
+    busy_after: Seconds | None = None
+    imbalance: Annotated[float, Meta(gt=0, le=1000)] | None = None
+    straggler_cost: Annotated[float, Meta(gt=0, le=1)] | None = None
+    on_stall: OnStall = "notify"
+    on_exit_hang: OnExitHang = "notify"
+    end_after: Seconds = 0.0
+    """How long a stall that has paged must have lasted before ``on_stall`` applies."""
+
+
+class JobInfo(Struct, kw_only=True):
+    name: Name
+    user: Name = ""
+    restarts: Count = 0
+    """How often the scheduler or ``run`` has started the command again."""
+    scheduler_id: Name | None = None
+    partition: Name | None = None
+    account: Name | None = None
+    options: JobOptions = JobOptions()
+
+
+class Failure(Struct, kw_only=True):
+    """The exception that ended a script."""
+
+    type: Name
+    message: Text = ""
+    where: Text | None = None
+    age_s: Seconds = 0.0
+    in_collective: bool = False
+    """The framework raised it, as it does on the healthy ranks when one of them goes away."""
+
+
+class RankReport(Struct, kw_only=True):
+    """One process. Its identity is its node, ``pid`` and ``started``; its rank can change."""
+
+    rank: RankNumber
+    world_size: WorldSize
+    pid: Count
+    started: Count = 0
+    """In clock ticks since its node booted."""
+    launch: Name = ""
+    """The same for all ranks that one launcher started."""
+    framework: Name | None = None
+    """``None`` for a process that has joined no group."""
+    launched_as: tuple[RankNumber, WorldSize] | None = None
+    """The launcher's rank and world size, where the framework arrived at others."""
+    generation: Count = 0
+    """How often it has left its world and joined another."""
+    elastic: bool = False
+    """The job expects to lose ranks and to carry on."""
+    stage: Stage = "running"
+    age_s: Seconds = 0.0
+
+    progress: Count = 0
+    """Grows whenever the rank does anything that the probe sees."""
+    quiet_s: Seconds = 0.0
+    """Since ``progress`` last grew, without the time spent suspended."""
+    silent_s: Seconds = 0.0
+    """Since it last submitted or completed an operation."""
+    steps: Count = 0
+    step_source: Literal["step", "optimizer", "loader", "site", "output"] | None = None
+    step_s: Seconds | None = None
+    """The usual length of a step."""
+    longest_idle_s: Seconds = 0.0
+    """The longest pause between steps that it spent idle, outside any wait, and came back from."""
+    operations: Count = 0
+    waited_s: Seconds = 0.0
+    """In all operations so far, the current one included."""
+    waiting: bool = False
+    phase: Name | None = None
+    checkpoint_age_s: Seconds | None = None
+
+    stopped: bool = False
+    stopped_s: Seconds = 0.0
+    failure: Failure | None = None
+    asked_status: Status | None = None
+    """What the script asked to exit with."""
+    status: Status | None = None
+    exited_s: Seconds = 0.0
+    blind: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
+    """Why some of what it communicates may be unseen."""
+    notes: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
+    """Other things that could not be watched."""
+
+    ledger: Count | None = None
+    """An index into the report's ledgers. Sent once some rank of the node is silent."""
+    data: Data | None = None
+    process: Process | None = None
+    """Sent once the rank is quiet for unusually long."""
+
+
+class Ending(Struct, kw_only=True):
+    """The command is ending, or has ended."""
+
+    status: Status | None = None
+    """``None`` while it still runs."""
+    cancelled_s: Seconds | None = None
+    """Since a user or the scheduler told it to stop."""
+    by_stallwatch: bool = False
+    whole_job: bool = True
+    """False where the command was only one of the job's ranks."""
+
+
+class Report(Struct, kw_only=True):
+    """All that one node knows. It is cumulative, so a lost or repeated one does no harm."""
+
+    version: int
+    job: JobInfo
+    node: Name
+    """Unique within the job, which a host's name need not be."""
+    host: Name
+    sidecar: Count
+    """Grows when the node's sidecar is replaced."""
+    number: Count
+    """Grows with every report of that sidecar."""
+    interval_s: Seconds = 5.0
+    """The next report is due within this time."""
+    last: bool = False
+    ranks: Annotated[tuple[RankReport, ...], Meta(max_length=1024)] = ()
+    ledgers: Annotated[tuple[msgspec.Raw, ...], Meta(max_length=1024)] = ()
+    """Encoded ``Ledger`` values: the server decodes each distinct one once for all nodes."""
+    ending: Ending | None = None
+    notes: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
+
+    def __post_init__(self) -> None:
+        for rank in self.ranks:
+            if rank.ledger is not None and rank.ledger >= len(self.ledgers):
+                raise ValueError(f"rank {rank.rank} names a ledger that the report does not hold")
+
+
+class EndOrder(Struct, kw_only=True):
+    """End this job. A sidecar obeys only what its own job's options allow."""
+
+    action: Literal["kill", "restart", "requeue", "finish"]
+    incident: Name
+    restarts: Count = 0
+    """The run of the command that this is meant for."""
+    status: Status | None = None
+    """For ``finish``: what the script asked for, if that is known for every rank."""
+
+
+class Reply(Struct, kw_only=True):
+    interval_s: Seconds = 5.0
+    """How seldom a healthy node should report."""
+    end: EndOrder | None = None

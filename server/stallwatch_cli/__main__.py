@@ -1,0 +1,3 @@
+from stallwatch_cli import main
+
+main()

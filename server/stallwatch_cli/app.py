@@ -1,0 +1,56 @@
+"""Finds the command and imports only that, so that ``run`` starts quickly."""
+
+import difflib
+import importlib
+import sys
+
+from stallwatch_cli.errors import UserError
+
+COMMANDS = {
+    "run": "Run a command and say why, if it stalls.",
+    "demo": "Run a small MPI training job that hangs, and diagnose it.",
+    "why": "Show the diagnosis of a job.",
+    "status": "List the jobs that a server watches.",
+    "inspect": "Diagnose a job that was started without stallwatch.",
+    "explain": "Read the stall warnings in a Horovod or PyTorch log.",
+    "doctor": "Say what will and won't be seen on this node.",
+    "serve": "Run a central server for many jobs.",
+    "sidecar": "Watch this node's ranks from a pod or a service.",
+    "nodes": "Rank hosts by the incidents that they caused.",
+    "ack": "Acknowledge an incident.",
+    "silence": "Hold back pages for a while.",
+    "notify-test": "Send a test page.",
+}
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<12} {purpose}" for name, purpose in COMMANDS.items())
+    return (
+        "Usage: stallwatch COMMAND [OPTIONS]\n\n"
+        "Says which rank of a distributed training job diverged, at which line, and why:\n\n"
+        "  stallwatch run -- mpiexec -n 4 python train.py\n\n"
+        f"Commands:\n{commands}\n\n"
+        "`stallwatch COMMAND --help` lists a command's options."
+    )
+
+
+def run_command_line() -> None:
+    name, *arguments = sys.argv[1:] or ["--help"]
+    if name in ("-h", "--help"):
+        print(_usage())
+        return
+    if name == "--version":
+        from importlib.metadata import version
+
+        print(f"stallwatch {version('stallwatch')}")
+        return
+    try:
+        if name not in COMMANDS:
+            close = difflib.get_close_matches(name, COMMANDS, n=1)
+            hint = f"Did you mean {close[0]}?" if close else "See stallwatch --help."
+            raise UserError(f"there is no command {name!r}. {hint}")
+        module = importlib.import_module(f"stallwatch_cli.commands.{name.replace('-', '_')}")
+        module.app(arguments, prog_name=f"stallwatch {name}")
+    except UserError as error:
+        print(f"stallwatch: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""From a job's last reports to findings, as a pure function."""

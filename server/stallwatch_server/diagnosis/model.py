@@ -1,0 +1,129 @@
+"""What diagnosis reads, and what it concludes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from stallwatch_agent.wire.ledger import Ledger
+from stallwatch_agent.wire.report import Ending, JobInfo, JobOptions, RankReport
+
+State = Literal["starting", "running", "stalled", "paused", "finished", "failed", "unknown"]
+Severity = Literal["page", "notice"]
+Certainty = Literal["proven", "likely", "predicted"]
+Kind = Literal[
+    "uneven_batches",
+    "imbalanced_shards",
+    "duplicate_data",
+    "step_drift",
+    "straggler",
+    "collective_mismatch",
+    "rank_failed",
+    "rank_stopped",
+    "node_lost",
+    "startup_stall",
+    "transport_stall",
+    "input_stall",
+    "blocked",
+    "gil_contention",
+    "resource_leak",
+    "exit_hang",
+    "slow_phase",
+]
+
+STALL = "stall"
+"""The topic of whatever has stopped the job. There is one such finding at most."""
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    stall_after: float = 60.0
+    busy_after: float = 1800.0
+    imbalance: float = 0.10
+    """How far above the median a rank's share of the data may stay."""
+    straggler_cost: float = 0.25
+    """The share of the job's time that a straggler may cost before it pages."""
+
+    def chosen_by(self, job: JobOptions) -> "Options":
+        return Options(
+            self.stall_after if job.stall_after is None else job.stall_after,
+            self.busy_after if job.busy_after is None else job.busy_after,
+            self.imbalance if job.imbalance is None else job.imbalance,
+            self.straggler_cost if job.straggler_cost is None else job.straggler_cost,
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    id: str
+    host: str
+    seen_at: float
+    """When its last report arrived, on the clock that ``now`` is read from."""
+    interval_s: float = 5.0
+    closed: bool = False
+    """It has sent its last report."""
+    ending: Ending | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(slots=True, eq=False)
+class Rank:
+    report: RankReport
+    node: Node
+    ledger: Ledger | None = None
+    """Ranks with equal ledgers share one object, so ``id`` groups them."""
+    confirmed: bool = False
+    """Its operations were the same in two reports in a row."""
+
+    @property
+    def number(self) -> int:
+        return self.report.rank
+
+
+@dataclass(slots=True)
+class Job:
+    """One attempt of a job, as last reported."""
+
+    id: str
+    info: JobInfo
+    attempt: int
+    world_size: int
+    ranks: dict[int, Rank]
+    """The watched ones only."""
+    nodes: list[Node]
+    heard_since: float
+    """Since when reports have been arriving, from any node, without a break."""
+    doubles: list[Rank] = field(default_factory=list)
+    """Processes that claim a rank which another process holds."""
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    ranks: tuple[int, ...]
+    what: str
+    where: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Finding:
+    kind: Kind
+    severity: Severity
+    certainty: Certainty
+    ranks: tuple[int, ...]
+    waiting: tuple[int, ...] = ()
+    summary: str
+    advice: str
+    evidence: tuple[Evidence, ...] = ()
+    topic: str = STALL
+    """Findings of one topic are one incident for as long as they last, though the kind changes."""
+    fingerprint: str = ""
+    """Tells this occurrence from others of its topic, by the evidence alone."""
+    stalled_s: float | None = None
+    """How long the job has stood still; ``None`` where it advances or has ended."""
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    state: State
+    findings: tuple[Finding, ...] = ()
+    conclusive: bool = True
+    """False when reports are too old to say. Open incidents then stay as they are."""

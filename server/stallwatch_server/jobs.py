@@ -1,0 +1,177 @@
+"""The live state of one job, rebuilt from its nodes' reports."""
+
+from collections import OrderedDict
+
+import msgspec
+
+from stallwatch_agent.wire.ledger import Ledger
+from stallwatch_agent.wire.report import JobInfo, Report
+from stallwatch_server.diagnosis.model import Job, Node, Rank
+
+_LEDGERS_KEPT = 64
+_decode_ledger = msgspec.json.Decoder(Ledger).decode
+
+Identity = tuple[str, int, int]
+
+
+def _identity(rank: Rank) -> Identity:
+    return rank.node.id, rank.report.pid, rank.report.started
+
+
+class JobState:
+    def __init__(self, job_id: str, info: JobInfo) -> None:
+        self.id = job_id
+        self.info = info
+        self._nodes: dict[str, Node] = {}
+        self._positions: dict[str, tuple[int, int]] = {}
+        self._processes: dict[str, dict[Identity, Rank]] = {}
+        self._ledgers: OrderedDict[bytes, Ledger] = OrderedDict()
+        self._heard_at = float("-inf")
+        self._heard_interval = 0.0
+        self._heard_since = 0.0
+        self._first_seen: dict[Identity, float] = {}
+        self._superseded: set[Identity] = set()
+        self._relaunches = 0
+        self._view: Job | None = None
+
+    def apply(self, report: Report, now: float) -> bool:
+        """Take in a report, or return False for one that a newer has overtaken.
+
+        Raises ``msgspec.DecodeError``, with nothing changed, if a ledger is malformed.
+        """
+        position = (report.sidecar, report.number)
+        if report.job.restarts < self.info.restarts:
+            return False
+        is_restart = report.job.restarts > self.info.restarts
+        if not is_restart and position <= self._positions.get(report.node, (-1, -1)):
+            return False
+        ledgers = [self._intern(bytes(raw)) for raw in report.ledgers]
+
+        if is_restart:
+            self._forget_attempt()
+        self.info = report.job
+        self._positions[report.node] = position
+        if now - self._heard_at > self._heard_interval + 3:
+            self._heard_since = now
+        self._heard_at, self._heard_interval = now, report.interval_s
+
+        node = Node(
+            report.node,
+            report.host,
+            now,
+            report.interval_s,
+            report.last,
+            report.ending,
+            report.notes,
+        )
+        self._nodes[node.id] = node
+        before = self._processes.get(node.id, {})
+        processes = {}
+        for entry in report.ranks:
+            rank = Rank(entry, node, None if entry.ledger is None else ledgers[entry.ledger])
+            identity = _identity(rank)
+            earlier = before.get(identity)
+            if earlier is None:
+                self._first_seen[identity] = now - entry.age_s
+            elif rank.ledger is not None:
+                rank.confirmed = rank.ledger is earlier.ledger or rank.ledger == earlier.ledger
+            processes[identity] = rank
+        for identity in before.keys() - processes.keys():
+            del self._first_seen[identity]
+            self._superseded.discard(identity)
+        self._processes[node.id] = processes
+        self._view = None
+        return True
+
+    def view(self) -> Job:
+        if self._view is None:
+            self._view = self._build_view()
+        return self._view
+
+    def _intern(self, encoded: bytes) -> Ledger:
+        ledger = self._ledgers.get(encoded)
+        if ledger is None:
+            ledger = self._ledgers[encoded] = _decode_ledger(encoded)
+            if len(self._ledgers) > _LEDGERS_KEPT:
+                self._ledgers.popitem(last=False)
+        else:
+            self._ledgers.move_to_end(encoded)
+        return ledger
+
+    def _forget_attempt(self) -> None:
+        self._nodes.clear()
+        self._positions.clear()
+        self._processes.clear()
+        self._first_seen.clear()
+        self._superseded.clear()
+
+    def _build_view(self) -> Job:
+        processes = [rank for node in self._processes.values() for rank in node.values()]
+        if self._superseded:
+            processes = [rank for rank in processes if _identity(rank) not in self._superseded]
+        notes = []
+        if len({rank.report.launch for rank in processes}) > 1:
+            processes, notes = self._latest_launch(processes)
+        ranks = {rank.report.rank: rank for rank in processes}
+        doubles: list[Rank] = []
+        if len(ranks) < len(processes) or any(rank.report.generation for rank in processes):
+            ranks, doubles = self._settle_claims(processes)
+        return Job(
+            id=self.id,
+            info=self.info,
+            attempt=self.info.restarts + self._relaunches,
+            world_size=max((rank.report.world_size for rank in ranks.values()), default=0),
+            ranks=ranks,
+            nodes=list(self._nodes.values()),
+            heard_since=self._heard_since,
+            doubles=doubles,
+            notes=notes,
+        )
+
+    def _born(self, rank: Rank) -> float:
+        return self._first_seen[_identity(rank)]
+
+    def _supersede(self, processes: list[Rank]) -> None:
+        self._superseded.update(map(_identity, processes))
+        if any(rank.report.framework for rank in processes):
+            self._relaunches += 1
+
+    def _latest_launch(self, processes: list[Rank]) -> tuple[list[Rank], list[str]]:
+        """A command may call launchers several times. Ranks of two launches never mix."""
+        alive = [rank for rank in processes if rank.report.stage != "exited"]
+        latest = max(alive or processes, key=self._born).report.launch
+        others = [rank for rank in processes if rank.report.launch != latest]
+        notes = []
+        if all(rank.report.stage == "exited" for rank in others):
+            self._supersede(others)
+        else:
+            notes.append(
+                "this command runs several launchers at once and only the latest is watched: "
+                "give each its own `stallwatch run`"
+            )
+        return [rank for rank in processes if rank.report.launch == latest], notes
+
+    def _settle_claims(self, processes: list[Rank]) -> tuple[dict[int, Rank], list[Rank]]:
+        """Tell a restart or an elastic reset from two processes that claim one rank."""
+        alive = [rank for rank in processes if rank.report.stage != "exited"]
+        gone = [rank for rank in processes if rank.report.stage == "exited"]
+        held = {rank.number for rank in alive}
+        was_reset = any(rank.report.generation for rank in alive)
+        replaced = [
+            rank for rank in gone if rank.number in held or (was_reset and rank.report.elastic)
+        ]
+        if replaced:
+            # Whatever had exited before the newcomers began belongs to the earlier attempt too.
+            newest = max(map(self._born, alive))
+            replaced += [rank for rank in gone if rank.node.seen_at - rank.report.exited_s < newest]
+            self._supersede(replaced)
+            processes = [rank for rank in processes if _identity(rank) not in self._superseded]
+        ranks: dict[int, Rank] = {}
+        doubles = []
+        for rank in sorted(processes, key=self._born):
+            holder = ranks.get(rank.number)
+            if holder is None or holder.report.stage == "exited":
+                ranks[rank.number] = rank
+            else:
+                doubles.append(rank)
+        return ranks, doubles

@@ -1,0 +1,45 @@
+"""Ranks and other things as people read them."""
+
+from collections.abc import Collection, Iterable
+
+
+def format_ranges(numbers: Iterable[int], limit: int = 8) -> str:
+    """``0-1,3``, cut after ``limit`` ranges."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    text = ",".join(str(a) if a == b else f"{a}-{b}" for a, b in runs[:limit])
+    rest = sum(b - a + 1 for a, b in runs[limit:])
+    return f"{text} and {rest} more" if rest else text
+
+
+def name_ranks(ranks: Collection[int]) -> str:
+    """``rank 2`` or ``ranks 0-1,3``."""
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {format_ranges(ranks)}"
+
+
+def agree(subjects: Collection[object], one: str, many: str) -> str:
+    return one if len(subjects) == 1 else many
+
+
+def counted(count: int, noun: str) -> str:
+    """``1 batch`` or ``9 batches``."""
+    plural = "es" if noun.endswith(("ch", "s")) else "s"
+    return f"{count:,} {noun}{'' if count == 1 else plural}"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
