@@ -109,7 +109,7 @@ class JobState:
         processes = [rank for node in self._processes.values() for rank in node.values()]
         if self._superseded:
             processes = [rank for rank in processes if _identity(rank) not in self._superseded]
-        notes = []
+        notes: list[str] = []
         if len({rank.report.launch for rank in processes}) > 1:
             processes, notes = self._latest_launch(processes)
         ranks = {rank.report.rank: rank for rank in processes}
@@ -141,7 +141,7 @@ class JobState:
         alive = [rank for rank in processes if rank.report.stage != "exited"]
         latest = max(alive or processes, key=self._born).report.launch
         others = [rank for rank in processes if rank.report.launch != latest]
-        notes = []
+        notes: list[str] = []
         if all(rank.report.stage == "exited" for rank in others):
             self._supersede(others)
         else:

@@ -4,7 +4,7 @@ from stallwatch_agent.wire.base import Count, Struct
 from stallwatch_agent.wire.ledger import Site
 
 
-class Loader(Struct, kw_only=True):
+class Loader(Struct, frozen=True, kw_only=True):
     """One loop over batches."""
 
     site: Site
@@ -16,6 +16,6 @@ class Loader(Struct, kw_only=True):
     exhausted: bool = False
 
 
-class Data(Struct, kw_only=True):
+class Data(Struct, frozen=True, kw_only=True):
     samples: Count | None = None
     loaders: tuple[Loader, ...] = ()

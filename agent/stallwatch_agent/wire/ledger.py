@@ -19,7 +19,7 @@ which a ``probe`` waits like a ``recv`` but consumes nothing.
 """
 
 
-class Site(Struct, kw_only=True):
+class Site(Struct, frozen=True, kw_only=True):
     """A line of the user's own code."""
 
     where: Text
@@ -28,7 +28,7 @@ class Site(Struct, kw_only=True):
     """What encloses it, outermost first: ``for f.py:3``, ``if f.py:5``, ``call f.py:6``."""
 
 
-class Group(Struct, kw_only=True):
+class Group(Struct, frozen=True, kw_only=True):
     """A communicator, process group or process set."""
 
     key: Name
@@ -44,7 +44,7 @@ class Group(Struct, kw_only=True):
     """Indexes of the calls that made the last of those, oldest first."""
 
 
-class Call(Struct, kw_only=True):
+class Call(Struct, frozen=True, kw_only=True):
     """One operation, made from one site with the same arguments, and how often."""
 
     group: Count
@@ -64,7 +64,7 @@ class Call(Struct, kw_only=True):
     """It can stay inside the call, or leave it, for reasons of its own: pickling, a timeout."""
 
 
-class Tensors(Struct, kw_only=True):
+class Tensors(Struct, frozen=True, kw_only=True):
     """Operations paired by name whose counts are equal."""
 
     call: Count
@@ -73,7 +73,7 @@ class Tensors(Struct, kw_only=True):
     pending: bool = False
 
 
-class Wait(Struct, kw_only=True):
+class Wait(Struct, frozen=True, kw_only=True):
     """One submitted operation that a thread is blocked on."""
 
     call: Count
@@ -82,7 +82,7 @@ class Wait(Struct, kw_only=True):
     name: Name | None = None
 
 
-class Thread(Struct, kw_only=True):
+class Thread(Struct, frozen=True, kw_only=True):
     """The main thread, or another that has communicated and is still alive."""
 
     main: bool = True
@@ -91,7 +91,7 @@ class Thread(Struct, kw_only=True):
     """One completion is enough to wake it."""
 
 
-class Ledger(Struct, kw_only=True):
+class Ledger(Struct, frozen=True, kw_only=True):
     """It holds nothing of the rank's identity, so ranks that did the same share one."""
 
     groups: Annotated[tuple[Group, ...], Meta(max_length=1024)] = ()

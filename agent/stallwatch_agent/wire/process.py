@@ -3,7 +3,7 @@
 from stallwatch_agent.wire.base import Count, Name, Struct, Text
 
 
-class Frame(Struct, kw_only=True):
+class Frame(Struct, frozen=True, kw_only=True):
     where: Text
     """``train.py:58``"""
     function: Name
@@ -11,13 +11,13 @@ class Frame(Struct, kw_only=True):
     """In the user's own code rather than a library's."""
 
 
-class ThreadState(Struct, kw_only=True):
+class ThreadState(Struct, frozen=True, kw_only=True):
     name: Name = ""
     main: bool = False
     stack: tuple[Frame, ...] | None = None
     """Innermost frame first."""
 
 
-class Process(Struct, kw_only=True):
+class Process(Struct, frozen=True, kw_only=True):
     pid: Count
     threads: tuple[ThreadState, ...] = ()

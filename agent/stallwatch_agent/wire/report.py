@@ -22,7 +22,7 @@ OnStall = Literal["notify", "kill", "restart", "requeue"]
 OnExitHang = Literal["notify", "finish"]
 
 
-class JobOptions(Struct, kw_only=True):
+class JobOptions(Struct, frozen=True, kw_only=True):
     """What the job's owner chose. The server has its own defaults for the rest."""
 
     stall_after: Seconds | None = None
@@ -35,7 +35,7 @@ class JobOptions(Struct, kw_only=True):
     """How long a stall that has paged must have lasted before ``on_stall`` applies."""
 
 
-class JobInfo(Struct, kw_only=True):
+class JobInfo(Struct, frozen=True, kw_only=True):
     name: Name
     user: Name = ""
     restarts: Count = 0
@@ -46,7 +46,7 @@ class JobInfo(Struct, kw_only=True):
     options: JobOptions = JobOptions()
 
 
-class Failure(Struct, kw_only=True):
+class Failure(Struct, frozen=True, kw_only=True):
     """The exception that ended a script."""
 
     type: Name
@@ -57,7 +57,7 @@ class Failure(Struct, kw_only=True):
     """The framework raised it, as it does on the healthy ranks when one of them goes away."""
 
 
-class RankReport(Struct, kw_only=True):
+class RankReport(Struct, frozen=True, kw_only=True):
     """One process. Its identity is its node, ``pid`` and ``started``; its rank can change."""
 
     rank: RankNumber
@@ -116,7 +116,7 @@ class RankReport(Struct, kw_only=True):
     """Sent once the rank is quiet for unusually long."""
 
 
-class Ending(Struct, kw_only=True):
+class Ending(Struct, frozen=True, kw_only=True):
     """The command is ending, or has ended."""
 
     status: Status | None = None
@@ -128,7 +128,7 @@ class Ending(Struct, kw_only=True):
     """False where the command was only one of the job's ranks."""
 
 
-class Report(Struct, kw_only=True):
+class Report(Struct, frozen=True, kw_only=True):
     """All that one node knows. It is cumulative, so a lost or repeated one does no harm."""
 
     version: int
@@ -155,7 +155,7 @@ class Report(Struct, kw_only=True):
                 raise ValueError(f"rank {rank.rank} names a ledger that the report does not hold")
 
 
-class EndOrder(Struct, kw_only=True):
+class EndOrder(Struct, frozen=True, kw_only=True):
     """End this job. A sidecar obeys only what its own job's options allow."""
 
     action: Literal["kill", "restart", "requeue", "finish"]
@@ -166,7 +166,7 @@ class EndOrder(Struct, kw_only=True):
     """For ``finish``: what the script asked for, if that is known for every rank."""
 
 
-class Reply(Struct, kw_only=True):
+class Reply(Struct, frozen=True, kw_only=True):
     interval_s: Seconds = 5.0
     """How seldom a healthy node should report."""
     end: EndOrder | None = None

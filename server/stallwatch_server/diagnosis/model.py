@@ -127,3 +127,14 @@ class Diagnosis:
     findings: tuple[Finding, ...] = ()
     conclusive: bool = True
     """False when reports are too old to say. Open incidents then stay as they are."""
+
+
+@dataclass(frozen=True, slots=True)
+class Holdup:
+    """The ranks that wait for nobody, and so hold up the rest or just themselves."""
+
+    absent: list[Rank]
+    waiting: tuple[int, ...]
+    """Empty where no rank is in a collective: all are stuck at once, or there is only one."""
+    waiting_evidence: tuple[Evidence, ...]
+    stalled_s: float
