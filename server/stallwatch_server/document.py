@@ -3,16 +3,29 @@
 It is a stored format. Add fields with defaults; never rename or remove one.
 """
 
+import json
 from datetime import datetime
+from pathlib import Path
+from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from stallwatch_server.diagnosis.model import Certainty, Kind, Severity, State
+from stallwatch_server.textfiles import read_text
 
 SCHEMA_VERSION = 1
+_LARGEST_FILE = 512 * 2**20
+
+RankState = Literal["starting", "running", "waiting", "stopped", "exiting", "exited", "failed"]
+Resolution = Literal["recovered", "restarted", "cancelled", "ended", "lost"]
+Event = Literal["firing", "updated", "acknowledged", "resolved"]
 
 
-class JobSummary(BaseModel):
+class Model(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class JobSummary(Model):
     id: str
     name: str
     attempt: int = 0
@@ -21,19 +34,40 @@ class JobSummary(BaseModel):
     watched: int
     user: str = ""
     scheduler_id: str | None = None
+    partition: str | None = None
+    account: str | None = None
     frameworks: list[str] = []
     steps: int = 0
+    step_seconds: float | None = None
+    checkpoint_age_seconds: float | None = None
+    nodes: int = 0
+    hosts: list[str] = []
+    """The first few. The rank table has them all."""
     not_watched: list[str] = []
     """What is not seen, and why."""
+    started_at: datetime | None = None
+    """When the server first heard of it."""
 
 
-class EvidenceLine(BaseModel):
+class EvidenceLine(Model):
     ranks: list[int]
     what: str
     where: str | None = None
+    host: str | None = None
+    pid: int | None = None
+    """Given, with ``host``, where the line is about one rank."""
 
 
-class Incident(BaseModel):
+class Delivery(Model):
+    """The latest message to one receiver."""
+
+    receiver: str
+    event: Event
+    state: Literal["pending", "delivered", "failed", "shadow"]
+    error: str | None = None
+
+
+class Incident(Model):
     id: str
     kind: Kind
     severity: Severity
@@ -49,9 +83,69 @@ class Incident(BaseModel):
     resolved_at: datetime | None = None
     stalled_seconds: float | None = None
     """How long the job had stood still when this was last updated."""
+    job_id: str = ""
+    attempt: int = 0
+    resolution: Resolution | None = None
+    wasted_rank_hours: float = 0.0
+    acknowledged_at: datetime | None = None
+    acknowledged_by: str | None = None
+    held: Literal["silenced", "flapping"] | None = None
+    """Why a page that is due has not been sent."""
+    related_jobs: list[str] = []
+    """Other jobs that stall on the same host. Given to operators only."""
+    deliveries: list[Delivery] = []
+    url: str | None = None
+    command: str | None = None
+    """Shows the diagnosis in a terminal."""
 
 
-class Document(BaseModel):
+class RankRow(Model):
+    rank: int
+    host: str
+    pid: int
+    state: RankState
+    steps: int = 0
+    lag: int = 0
+    """Steps behind the furthest rank."""
+    waited_seconds: float = 0.0
+    quiet_seconds: float = 0.0
+    waits_in: str | None = None
+    where: str | None = None
+    phase: str | None = None
+    batches: int | None = None
+    """In the current pass of its first loader."""
+    samples: int | None = None
+
+
+class Document(Model):
     schema_version: int = SCHEMA_VERSION
     job: JobSummary
     incidents: list[Incident] = []
+    """Oldest first."""
+    undelivered: list[str] = []
+    """Why pages have not arrived."""
+    ranks: list[RankRow] = []
+
+
+def read_document(path: Path) -> Document:
+    """A saved document. A ``ValueError`` says what is wrong with the file."""
+    text = read_text(path, _LARGEST_FILE)
+    advice = "It should be a file written by --save."
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON ({error}). {advice}") from None
+    version = value.get("schema_version") if isinstance(value, dict) else None
+    if not isinstance(version, int):
+        raise ValueError(f"{path} has no schema_version. {advice}")
+    if version > SCHEMA_VERSION:
+        raise ValueError(
+            f"{path} was saved by a newer stallwatch (schema {version}; this one reads up to "
+            f"{SCHEMA_VERSION}). Upgrade stallwatch to read it."
+        )
+    try:
+        return Document.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise ValueError(f"{path} is damaged at {field}: {first['msg']}. {advice}") from None

@@ -1,0 +1,178 @@
+"""The HTTP client that the commands share. Standard library only, so that ``run`` starts quickly."""
+
+import http.client
+import ipaddress
+import json
+import os
+import socket
+import ssl
+import subprocess
+import urllib.error
+import urllib.request
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from stallwatch_cli.errors import UserError
+from stallwatch_server.headlines import Json, printable
+from stallwatch_server.textfiles import read_secret
+
+DEFAULT_SERVER = "http://127.0.0.1:8642"
+MUNGE_PAYLOAD = "stallwatch"
+_LARGEST_ANSWER = 512 * 2**20
+
+
+class ServerError(UserError):
+    """``status`` is the HTTP status, or ``None`` where no stallwatch server answered."""
+
+    def __init__(self, message: str, status: int | None = None, challenge: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.challenge = challenge
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """A redirect would carry the token to another host."""
+
+    def redirect_request(self, *arguments: Any, **options: Any) -> None:
+        return None
+
+
+def read_token(token: str | None, token_file: Path | str | None) -> str | None:
+    """The value of ``--token`` or ``--token-file``."""
+    try:
+        return read_secret(Path(token_file)) if token_file and not token else token
+    except ValueError as error:
+        raise UserError(f"--token-file: {error}") from None
+
+
+def server_url(text: str) -> str:
+    """A base URL from what a user types, which may lack the scheme."""
+    url = (text if "://" in text else f"http://{text}").strip().rstrip("/")
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or "@" in parts.netloc or parts.query or not url.isascii() or " " in url:
+        raise UserError("--server takes an address such as http://monitor:8642, with no password")
+    return url
+
+
+def _is_local(host: str) -> bool:
+    try:
+        addresses = [entry[4][0] for entry in socket.getaddrinfo(host, None)]
+    except (OSError, UnicodeError):
+        return "." not in host
+    return "." not in host or not any(ipaddress.ip_address(one).is_global for one in addresses)
+
+
+def _munge_credential() -> str:
+    command = ["munge", "--string", MUNGE_PAYLOAD]
+    if munge_socket := os.environ.get("STALLWATCH_MUNGE_SOCKET"):
+        command += ["--socket", munge_socket]
+    try:
+        made = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=10
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        reason = str(error)
+    else:
+        if made.returncode == 0:
+            return made.stdout.strip()
+        reason = made.stderr.strip()
+    raise ServerError(
+        f"the server asks who you are, and munge failed ({printable(reason)}). Pass --token-file.",
+        401,
+    )
+
+
+class Client:
+    def __init__(
+        self,
+        url: str,
+        token: str | None = None,
+        ca_file: Path | str | None = None,
+        timeout: float = 10.0,
+    ) -> None:
+        self.url = server_url(url)
+        if token and not (token.isascii() and token.isprintable()):
+            raise UserError("the token holds characters that no token has: copy it again")
+        self._token = token
+        self._timeout = timeout
+        self._uses_munge = False
+        handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
+        if urllib.request.getproxies() and _is_local(urlsplit(self.url).hostname or ""):
+            handlers.append(urllib.request.ProxyHandler({}))
+        if ca_file:
+            try:
+                context = ssl.create_default_context(cafile=ca_file)
+            except OSError as error:
+                raise UserError(f"--ca-file: cannot use {ca_file}: {error.strerror}") from None
+            handlers.append(urllib.request.HTTPSHandler(context=context))
+        self._opener = urllib.request.build_opener(*handlers)
+
+    def get(self, path: str) -> Json:
+        return self.request("GET", path)
+
+    def post(self, path: str, body: Json | None = None) -> Json:
+        return self.request("POST", path, body or {})
+
+    def job_tokens(self, job_id: str) -> Json:
+        """Claim a job. ``report_token`` and ``read_token`` are empty where none are needed."""
+        return self.post(f"/api/v1/jobs/{job_id}/token")
+
+    def request(self, method: str, path: str, body: Json | None = None) -> Json:
+        try:
+            return self._send(method, path, body)
+        except ServerError as error:
+            if self._token or self._uses_munge or "munge" not in error.challenge.lower():
+                raise
+        self._uses_munge = True
+        return self._send(method, path, body)
+
+    def _send(self, method: str, path: str, body: Json | None) -> Json:
+        headers = {"Content-Type": "application/json"}
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        elif self._uses_munge:
+            headers["Authorization"] = f"Munge {_munge_credential()}"
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        try:
+            with self._opener.open(request, timeout=self._timeout) as response:
+                answer = _parse(response.read(_LARGEST_ANSWER))
+        except urllib.error.HTTPError as error:
+            raise self._refusal(error) from None
+        except (OSError, UnicodeError, http.client.HTTPException) as error:
+            raise self._unreachable(error) from None
+        if answer is None:
+            raise ServerError(f"{self.url} does not answer like a stallwatch server")
+        return answer
+
+    def _unreachable(self, error: Exception) -> ServerError:
+        cause = error.reason if isinstance(error, urllib.error.URLError) else error
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            reason = f"{cause.verify_message}. Name its certificate authority with --ca-file"
+        else:
+            reason = getattr(cause, "strerror", None) or str(cause)
+        return ServerError(f"cannot reach {self.url}: {printable(reason)}")
+
+    def _refusal(self, error: urllib.error.HTTPError) -> ServerError:
+        try:
+            with error:
+                detail = (_parse(error.read(65536)) or {}).get("detail")
+        except (OSError, http.client.HTTPException):
+            detail = None
+        message = f"{self.url} answered {error.code}: {printable(str(detail or error.reason))}"
+        if error.code == 401 and not self._token:
+            message += ". Pass --token-file, or set STALLWATCH_TOKEN"
+        return ServerError(message, error.code, error.headers.get("WWW-Authenticate", ""))
+
+
+def _parse(body: bytes) -> Json | None:
+    try:
+        value = json.loads(body)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None

@@ -1,0 +1,112 @@
+"""A job document as text for a terminal. ``run`` imports this, so it must stay light."""
+
+import os
+from collections.abc import Sequence
+from typing import TextIO
+
+from stallwatch_server.headlines import Json, evidence_rows, facts, headline, printable, title
+from stallwatch_server.words import counted, format_ranges
+
+__all__ = ["paint", "printable", "render_document", "render_incident", "table", "wants_color"]
+
+_STYLES = {"red": "1;31", "yellow": "1;33", "green": "32", "bold": "1", "dim": "2"}
+_WIDEST_PADDING = 72
+_EARLIER_SHOWN = 5
+
+
+def wants_color(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def paint(text: str, style: str, color: bool) -> str:
+    return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if color else text
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Aligned columns. One very long cell does not push the other rows apart."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [
+        max((len(cell) for cell in column if len(cell) <= _WIDEST_PADDING), default=0)
+        for column in zip(*cells, strict=True)
+    ]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def _explanation(incident: Json, color: bool) -> list[str]:
+    lines = []
+    if rows := evidence_rows(incident):
+        lines += ["", *(f"  {line}" for line in table(rows))]
+    lines += ["", f"  {printable(incident['summary'])}"]
+    if incident["advice"]:
+        lines.append(f"  {paint('Fix:', 'bold', color)} {printable(incident['advice'])}")
+    return lines
+
+
+def render_incident(document: Json, incident: Json, color: bool) -> str:
+    """The verdict, the evidence and the fix; one line once resolved. No final newline."""
+    verdict = headline(document["job"], incident)
+    if incident.get("resolved_at"):
+        return f"stallwatch: {paint(verdict, 'green', color)}"
+    style = "red" if incident["severity"] == "page" else "yellow"
+    return "\n".join(
+        [f"stallwatch: {paint(verdict, style, color)}", *_explanation(incident, color)]
+    )
+
+
+def _state_line(job: Json) -> str:
+    state = {"finished": "has finished", "failed": "has failed", "unknown": "is not reporting"}
+    details = [f"{job['watched']} of {counted(job['world_size'], 'rank')} watched"]
+    if job.get("steps"):
+        details.append(counted(job["steps"], "step"))
+    condition = state.get(job["state"], f"is {job['state']}")
+    return printable(f"stallwatch: {job['id']} {condition} ({', '.join(details)})")
+
+
+def _moment(timestamp: str) -> str:
+    return timestamp[:19].replace("T", " ") + " UTC"
+
+
+def _footnote(job: Json, incident: Json) -> str:
+    parts = [f"Incident {incident['id']}", *(f"{k}: {v}" for k, v in facts(job, incident))]
+    if incident.get("acknowledged_at"):
+        parts.append(f"Acknowledged by {incident.get('acknowledged_by') or 'someone'}")
+    if incident.get("held"):
+        parts.append(f"Page held back: {incident['held']}")
+    return printable(" | ".join(parts))
+
+
+def render_document(document: Json, color: bool) -> str:
+    """Open incidents, pages first; with none open, the latest that mattered. No final newline."""
+    job = document["job"]
+    ranked = sorted(
+        document["incidents"],
+        key=lambda incident: (incident["severity"] == "page", incident["opened_at"]),
+        reverse=True,
+    )
+    earlier = [incident for incident in ranked if incident.get("resolved_at")]
+    blocks = [
+        f"{render_incident(document, incident, color)}\n"
+        f"  {paint(_footnote(job, incident), 'dim', color)}"
+        for incident in ranked
+        if not incident.get("resolved_at")
+    ]
+    if not blocks:
+        blocks.append(
+            _state_line(job) + (", with no open incident" if earlier else ", no incident")
+        )
+        if earlier:
+            latest = earlier.pop(0)
+            lines = [render_incident(document, latest, color), *_explanation(latest, color)]
+            blocks.append("\n".join(lines))
+    if earlier:
+        rows = [
+            (_moment(past["opened_at"]), title(past), format_ranges(past["ranks"]), past["id"])
+            for past in earlier[:_EARLIER_SHOWN]
+        ]
+        lines = table([("Earlier", "cause", "ranks", "incident"), *rows])
+        blocks.append("\n".join(f"  {line}" for line in lines))
+    remarks = [f"not watched: {note}" for note in job.get("not_watched", [])]
+    remarks += [f"page not delivered: {reason}" for reason in document.get("undelivered", [])]
+    if remarks:
+        blocks.append("\n".join(f"stallwatch: {printable(remark)}" for remark in remarks))
+    return "\n\n".join(blocks)
