@@ -1,23 +1,134 @@
-"""What a process looks like from outside."""
+"""What a process looks like from outside. It holds no variable, argument or environment."""
 
-from stallwatch_agent.wire.base import Count, Name, Struct, Text
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from stallwatch_agent.wire.base import Count, Name, Seconds, Struct, Text
+
+MAX_FRAMES = 32
+MAX_THREADS = 16
+MAX_RELATIVES = 12
+MAX_HOTSPOTS = 4
+MAX_PEERS = 8
+MAX_UNSEEN = 4
+
+Rate = Annotated[float, Meta(ge=0, le=1e15)]
+"""Per second; for CPU time that makes it a number of cores."""
+Share = Annotated[float, Meta(ge=0, le=1)]
+
+BlockerKind = Literal[
+    "lock", "file_lock", "stdin", "pipe_read", "pipe_write", "child", "socket", "file", "flush",
+    "sleep", "poll",
+]  # fmt: skip
+"""A ``lock`` is any futex: a mutex, a condition, a thread being joined, the GIL."""
+
+Resource = Literal["threads", "memory", "descriptors"]
 
 
 class Frame(Struct, frozen=True, kw_only=True):
     where: Text
-    """``train.py:58``"""
+    """``train.py:58``; a library's file is named from its package on."""
     function: Name
     user: bool = False
     """In the user's own code rather than a library's."""
 
 
+Stack = Annotated[tuple[Frame, ...], Meta(max_length=MAX_FRAMES)]
+
+
+class Blocker(Struct, frozen=True, kw_only=True):
+    """What the kernel says that a thread sleeps on."""
+
+    kind: BlockerKind
+    target: Text = ""
+    """A path, or a socket's peer."""
+    mount: Text = ""
+    """``/data (nfs4)``"""
+    pids: Annotated[tuple[Count, ...], Meta(max_length=MAX_PEERS)] = ()
+    """Who holds the lock or the pipe's other end, or the child being waited for."""
+
+
 class ThreadState(Struct, frozen=True, kw_only=True):
+    """One thread, or several that are in the same place."""
+
     name: Name = ""
     main: bool = False
-    stack: tuple[Frame, ...] | None = None
+    stack: Stack | None = None
     """Innermost frame first."""
+    count: Count = 1
+    cpu: Rate = 0.0
+    """Of all ``count`` together."""
+    wakes: Rate = 0.0
+    working: bool = False
+    """It does work of the job's own: neither a framework's polling nor waking only to sleep."""
+    holds_gil: bool = False
+    blocker: Blocker | None = None
+    library: Name = ""
+    """The native library that it probably is in, where Python has no stack to show."""
 
 
-class Process(Struct, frozen=True, kw_only=True):
+class Growth(Struct, frozen=True, kw_only=True):
+    """Something that has risen throughout the time it was watched."""
+
+    resource: Resource
+    start: Count
+    now: Count
+    over_s: Seconds
+    room: Count | None = None
+    """How much more there can be."""
+
+
+class Hotspot(Struct, frozen=True, kw_only=True):
+    """A line where sampled stacks found the work."""
+
+    frame: Frame
+    """The innermost of the user's own, if there is one."""
+    inside: Name = ""
+    """The library function that it was in most often."""
+    share: Share
+
+
+class Member(Struct, frozen=True, kw_only=True):
+    """One process, or several that are in the same place."""
+
     pid: Count
-    threads: tuple[ThreadState, ...] = ()
+    command: Name = ""
+    """The program and its script, without arguments."""
+    parent: Count | None = None
+    """``None`` for the rank itself, and for a stranger that holds a lock it waits for."""
+    count: Count = 1
+    state: Literal["alive", "stopped", "traced", "dead"] = "alive"
+    status: Annotated[int, Meta(ge=-128, le=255)] | None = None
+    """How a dead one ended: its status, or minus the signal."""
+    python: bool = False
+    console: bool = False
+    """A shell or an interpreter that takes its commands from a person."""
+    working: bool = False
+    threads: Annotated[tuple[ThreadState, ...], Meta(max_length=MAX_THREADS)] = ()
+    thread_count: Count = 0
+    growth: Annotated[tuple[Growth, ...], Meta(max_length=3)] = ()
+
+
+class Process(Member, frozen=True, kw_only=True):
+    """A rank with its relatives. Moments are values of the rank's ``quiet_s``."""
+
+    relatives: Annotated[tuple[Member, ...], Meta(max_length=MAX_RELATIVES)] = ()
+    seen_s: Seconds = 0.0
+    """When this was observed."""
+    worked_s: Seconds | None = None
+    """When it or a relative last worked; ``None`` if never since it fell quiet."""
+    wrote_s: Seconds | None = None
+    """When it or a relative last wrote to a file, however little."""
+    starved_s: Seconds = 0.0
+    """For how long its main thread has spent most of its time waiting for the GIL."""
+    cpu: Rate = 0.0
+    """This and the next three are recent averages, relatives included."""
+    read: Rate = 0.0
+    written: Rate = 0.0
+    transferred: Rate = 0.0
+    """Bytes through its busiest TCP connection."""
+    hotspots: Annotated[tuple[Hotspot, ...], Meta(max_length=MAX_HOTSPOTS)] = ()
+    samples: Count = 0
+    unseen: Annotated[tuple[Text, ...], Meta(max_length=MAX_UNSEEN)] = ()
+    """What could not be observed, and why."""

@@ -1,0 +1,89 @@
+"""The peers of sockets, and how much has passed through them."""
+
+import ipaddress
+import socket
+import struct
+
+from stallwatch_agent.process import procfs
+
+# From linux/sock_diag.h, inet_diag.h and tcp.h.
+_NETLINK_SOCK_DIAG = 4
+_SOCK_DIAG_BY_FAMILY = 20
+_DUMP_REQUEST = 0x301
+_INET_DIAG_INFO = 2
+_ESTABLISHED = 1
+_HEADER = struct.Struct("=IHHII")
+_REQUEST = struct.Struct("=BBBxI48x")
+_MESSAGE = struct.Struct("=68xI")
+_ATTRIBUTE = struct.Struct("=HH")
+_ACKED_AND_RECEIVED = struct.Struct("=120xQQ")
+
+_LISTENING, _CONNECTING = "0A", "02"
+
+
+def inode_of(target: str) -> int | None:
+    return int(target[8:-1]) if target.startswith("socket:[") else None
+
+
+def describe(pid: int, inode: int) -> str:
+    for table in ("tcp", "tcp6", "udp", "udp6"):
+        for line in procfs.read(f"/proc/{pid}/net/{table}").splitlines()[1:]:
+            _, local, remote, state, *rest = line.split()
+            if int(rest[5]) != inode:
+                continue
+            if state == _LISTENING or remote.endswith(":0000"):
+                return f"{_address(local)}, listening"
+            return _address(remote) + (", connecting" if state == _CONNECTING else "")
+    return ""
+
+
+def _address(text: str) -> str:
+    host, _, port = text.partition(":")
+    words = [int(host[start : start + 8], 16) for start in range(0, len(host), 8)]
+    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+    if isinstance(address, ipaddress.IPv6Address):
+        return f"{address.ipv4_mapped or f'[{address}]'}:{int(port, 16)}"
+    return f"{address}:{int(port, 16)}"
+
+
+def traffic() -> dict[int, int]:
+    """Bytes through each TCP connection, by inode. ``/proc/PID/io`` misses send and recv."""
+    totals: dict[int, int] = {}
+    for family in (socket.AF_INET, socket.AF_INET6):
+        try:
+            with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
+                kernel.settimeout(1)
+                size = _HEADER.size + _REQUEST.size
+                kernel.send(
+                    _HEADER.pack(size, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, 0, 0)
+                    + _REQUEST.pack(
+                        family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), 1 << _ESTABLISHED
+                    )
+                )
+                while _take_in(kernel.recv(65536), totals):
+                    pass
+        except (OSError, struct.error):
+            continue
+    return totals
+
+
+def _take_in(messages: bytes, totals: dict[int, int]) -> bool:
+    """Whether more messages follow."""
+    start = 0
+    while start < len(messages):
+        length, kind, *_ = _HEADER.unpack_from(messages, start)
+        if kind != _SOCK_DIAG_BY_FAMILY:
+            return False
+        (inode,) = _MESSAGE.unpack_from(messages, start + _HEADER.size)
+        at = start + _HEADER.size + _MESSAGE.size
+        while at < start + length:
+            size, attribute = _ATTRIBUTE.unpack_from(messages, at)
+            if attribute == _INET_DIAG_INFO and size >= _ATTRIBUTE.size + _ACKED_AND_RECEIVED.size:
+                totals[inode] = sum(_ACKED_AND_RECEIVED.unpack_from(messages, at + _ATTRIBUTE.size))
+            at += max(_aligned(size), _ATTRIBUTE.size)
+        start += _aligned(length)
+    return bool(messages)
+
+
+def _aligned(size: int) -> int:
+    return (size + 3) & ~3

@@ -1,0 +1,50 @@
+"""How long a main thread has been kept from the GIL."""
+
+from stallwatch_agent.process.subject import Subject
+from stallwatch_agent.process.syscalls import sleeping_in
+
+_SWITCH_INTERVAL_S = 0.005
+"""A thread that wants the GIL wakes this often to ask again; one that waits for a lock sleeps."""
+_STARVED_SHARE = 0.6
+_FORGIVEN_S = 3.0
+"""A starved thread still gets through to a collective or a sleep now and then."""
+
+
+class Starvation:
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._asleep = self._on_futex = 0
+        self._since: float | None = None
+        self._last = 0.0
+
+    def glance(self, pid: int) -> None:
+        if call := sleeping_in(pid, pid):
+            self._asleep += 1
+            self._on_futex += call.family == "futex"
+
+    def update(self, subject: Subject, began: float) -> None:
+        """Close the window of glances that ``began`` at the subject's previous reading."""
+        now = subject.counters.at
+        if self._is_starved(subject):
+            self._since = began if self._since is None else self._since
+            self._last = now
+        elif self._since is not None and now - self._last > min(_FORGIVEN_S, self.seconds):
+            self._since = None
+        self.seconds = 0.0 if self._since is None else self._last - self._since
+        self._asleep = self._on_futex = 0
+
+    def _is_starved(self, subject: Subject) -> bool:
+        main = subject.efforts.get(subject.pid)
+        if main is None or not subject.program.python:
+            return False
+        busy = subject.working_threads - {subject.pid}
+        if subject.stacks:
+            holders = {tid for tid, thread in subject.stacks.items() if thread.holds_gil}
+            busy = (busy & subject.stacks.keys()) | (holders - {subject.pid})
+        rivals_cpu = sum(subject.efforts[tid].cpu for tid in busy & subject.efforts.keys())
+        return (
+            bool(busy)
+            and self._on_futex >= _STARVED_SHARE * self._asleep
+            and main.wakes * _SWITCH_INTERVAL_S + main.ready >= _STARVED_SHARE
+            and (main.polls or main.cpu < rivals_cpu / 9)
+        )

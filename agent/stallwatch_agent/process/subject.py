@@ -1,0 +1,249 @@
+"""One process under observation: which of its threads work, and what the others wait on."""
+
+import os
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+from stallwatch_agent.process import descriptors, sockets
+from stallwatch_agent.process.blockers import Blockers
+from stallwatch_agent.process.counters import (
+    Counters,
+    Effort,
+    computes,
+    departed_effort,
+    efforts,
+    read_counters,
+)
+from stallwatch_agent.process.growth import History
+from stallwatch_agent.process.program import (
+    calling_library,
+    has_terminal,
+    identify_program,
+    runs_horovod,
+)
+from stallwatch_agent.process.python_stacks import PythonThread, StacksUnavailable, take_stacks
+from stallwatch_agent.process.syscalls import Syscall, sleeping_in
+from stallwatch_agent.wire.base import clip
+from stallwatch_agent.wire.process import MAX_THREADS, Blocker, Member, ThreadState
+
+_MAIN_CORES = 0.05
+_HELPER_CORES = 0.10
+_READ_PER_S = 16 * 1024
+_WRITTEN_PER_S = 2 * 1024
+_TRANSFERRED_PER_S = 8 * 1024
+_MAX_RESOLVED = 64
+_FRAMEWORK_THREAD = re.compile(r"gloo|nccl|tcpstore|^cuda|^ucx|^async$|^ZMQ|^jemalloc", re.I)
+_MONITOR_FILE = re.compile(r"(wandb|mlflow|comet_ml|neptune|clearml|sentry_sdk|codecarbon)/")
+
+
+class Subject:
+    def __init__(self, pid: int, counters: Counters) -> None:
+        self.pid = pid
+        self.counters = counters
+        self.program = identify_program(pid, counters.stat.name)
+        self.stacks: dict[int, PythonThread] = {}
+        self.stacks_problem = ""
+        self.efforts: dict[int, Effort] = {}
+        self.blockers: dict[int, Blocker | None] = {}
+        self.working_threads: set[int] = set()
+        self.working = False
+        self.total = Effort(0.0, 0.0, 0.0, 0.0, 0.0)
+        self.transferred = 0.0
+        self._before = counters
+        self._main_call: Syscall | None = None
+        self._awaited_sockets: set[int] = set()
+        self._horovod = False
+        self._history = History(pid)
+        self._history.add(counters.at, counters.stat)
+
+    @property
+    def dead(self) -> bool:
+        # A main thread that has ended is a zombie for as long as other threads run on.
+        return self.counters.stat.state in "ZX" and self.counters.stat.threads <= 1
+
+    @property
+    def main_blocker(self) -> Blocker | None:
+        return self.blockers.get(self.pid)
+
+    def advance(self, family: Sequence[int]) -> bool:
+        """Take the next reading; False if the process is gone or its pid is another's."""
+        counters = read_counters(self.pid)
+        if counters is None or counters.stat.started != self.counters.stat.started:
+            return False
+        if counters.stat.name != self.counters.stat.name:
+            self.program = identify_program(self.pid, counters.stat.name)
+        self._before, self.counters = self.counters, counters
+        self.efforts = efforts(self._before, counters)
+        self._history.add(counters.at, counters.stat)
+
+        resolver = Blockers(self.pid, counters.opened, family)
+        threads = sorted(
+            counters.threads, key=lambda tid: (tid != self.pid, tid not in self.stacks)
+        )
+        self.blockers = {}
+        self._awaited_sockets = set()
+        for tid in threads[:_MAX_RESOLVED]:
+            call = sleeping_in(self.pid, tid)
+            self.blockers[tid] = call and resolver.resolve(call, counters.threads[tid].state == "D")
+            if tid == self.pid:
+                self._main_call = call
+            if tid == self.pid or (tid in self.stacks and not self._is_monitor(tid)):
+                self._awaited_sockets |= resolver.sockets
+            resolver.sockets.clear()
+        return True
+
+    def take_stacks(self) -> None:
+        if not self.program.python or self.dead:
+            self.stacks = {}
+            return
+        try:
+            self.stacks, self.stacks_problem = take_stacks(self.pid), ""
+        except StacksUnavailable as problem:
+            self.stacks, self.stacks_problem = {}, str(problem)
+        self._horovod = self._horovod or runs_horovod(self.pid)
+
+    def judge(self, traffic: dict[int, float]) -> None:
+        """Decide who worked between the last two readings, given each socket's bytes a second."""
+        own = {tid: self.efforts[tid] for tid in self._own_threads()}
+        helpers = {tid: effort for tid, effort in own.items() if tid != self.pid}
+        departed = departed_effort(self._before, self.counters, self.efforts.values())
+        self.total = Effort(*map(sum, zip(departed, *own.values(), strict=True)))
+
+        working = {tid for tid, effort in own.items() if _moves_data(effort)}
+        if self.pid in own and computes([own[self.pid]], _MAIN_CORES):
+            working.add(self.pid)
+        if helpers and computes(helpers.values(), _HELPER_CORES):
+            most = max(effort.cpu for effort in helpers.values())
+            working |= {tid for tid, effort in helpers.items() if effort.cpu > most / 100}
+
+        inodes = {sockets.inode_of(target) or 0 for target in self.counters.opened.values()}
+        # Horovod's ranks talk to each other every millisecond, whatever the job does.
+        rates = {inode: traffic.get(inode, 0.0) for inode in inodes}
+        self.transferred = max(
+            (
+                rate
+                for inode, rate in rates.items()
+                if inode in self._awaited_sockets
+                or (rate >= _TRANSFERRED_PER_S and not self._horovod)
+            ),
+            default=0.0,
+        )
+        if self.transferred and not working:
+            waiting = (tid for tid in own if (on := self.blockers.get(tid)) and on.kind == "socket")
+            working.add(next(waiting, self.pid))
+
+        self.working_threads = working
+        self.working = not self.program.monitor and bool(
+            working or departed.cpu >= _HELPER_CORES or _moves_data(self.total)
+        )
+
+    def _own_threads(self) -> list[int]:
+        """The threads whose effort is the job's, not a framework's or a monitor's."""
+        threads = self.counters.threads
+        python = [tid for tid in threads if tid in self.stacks and not self._is_monitor(tid)]
+        native = [
+            tid
+            for tid, thread in threads.items()
+            if tid != self.pid
+            and tid not in self.stacks
+            and not _FRAMEWORK_THREAD.search(thread.name)
+        ]
+        blocker = self.main_blocker
+        if self.stacks and blocker is not None and blocker.kind != "lock" and len(python) == 1:
+            # Native code that had handed work to a pool would be waiting for it on a lock.
+            native = []
+        if self._horovod and native:
+            # Horovod's background thread has no name, but no other is switched as often.
+            native.remove(max(native, key=lambda t: threads[t].sleeps + threads[t].preemptions))
+        return list({self.pid, *python, *native} & self.efforts.keys())
+
+    def _is_monitor(self, tid: int) -> bool:
+        stack = self.stacks[tid].stack
+        return tid != self.pid and any(_MONITOR_FILE.match(frame.where) for frame in stack)
+
+    def wrote_anything(self) -> bool:
+        return self.counters.written > self._before.written
+
+    def has_file_open_for_writing(self) -> bool:
+        opened = self.counters.opened
+        output = (opened.get(1), opened.get(2))
+        return any(
+            descriptors.is_file(path)
+            and path not in output
+            and descriptors.is_writable(self.pid, fd)
+            for fd, path in opened.items()
+        )
+
+    def describe(self, parent: int | None) -> Member:
+        stat = self.counters.stat
+        if self.dead:
+            status = os.waitstatus_to_exitcode(stat.wait_status)
+            return Member(
+                pid=self.pid,
+                command=self.program.command,
+                parent=parent,
+                state="dead",
+                status=status,
+                python=self.program.python,
+            )
+        blocker = self.main_blocker
+        prompts = has_terminal(self.pid) or (blocker is not None and blocker.kind == "stdin")
+        return Member(
+            pid=self.pid,
+            command=self.program.command,
+            parent=parent,
+            state="stopped" if stat.state == "T" else "traced" if stat.state == "t" else "alive",
+            python=self.program.python,
+            console=self.program.console and prompts,
+            working=self.working,
+            threads=self._merged_threads(),
+            thread_count=stat.threads,
+            growth=self._history.growth(),
+        )
+
+    def _merged_threads(self) -> tuple[ThreadState, ...]:
+        merged: dict[object, ThreadState] = {}
+        for tid in sorted(self.efforts):
+            thread = self._describe_thread(tid)
+            place = (thread.main, thread.working, thread.stack or thread.name)
+            key = place if thread.working else (place, thread.blocker)
+            if (first := merged.get(key)) is not None:
+                thread = msgspec.structs.replace(
+                    first,
+                    count=first.count + 1,
+                    cpu=first.cpu + thread.cpu,
+                    holds_gil=first.holds_gil or thread.holds_gil,
+                )
+            merged[key] = thread
+        ranked = sorted(merged.values(), key=_interest)[:MAX_THREADS]
+        return tuple(msgspec.structs.replace(each, cpu=round(each.cpu, 2)) for each in ranked)
+
+    def _describe_thread(self, tid: int) -> ThreadState:
+        python = self.stacks.get(tid)
+        library = ""
+        call = self._main_call
+        if tid == self.pid and not (python and python.stack) and call and call.stack_pointer:
+            library = calling_library(self.pid, call.stack_pointer)
+        return ThreadState(
+            name=(python and python.name) or clip(self.counters.threads[tid].name),
+            main=tid == self.pid,
+            stack=python.stack if python else None,
+            cpu=self.efforts[tid].cpu,
+            wakes=round(self.efforts[tid].wakes, 1),
+            working=tid in self.working_threads,
+            holds_gil=python is not None and python.holds_gil,
+            blocker=self.blockers.get(tid),
+            library=library,
+        )
+
+
+def _moves_data(effort: Effort) -> bool:
+    return effort.read >= _READ_PER_S or effort.written >= _WRITTEN_PER_S
+
+
+def _interest(thread: ThreadState) -> tuple[bool, ...]:
+    in_user_code = any(frame.user for frame in thread.stack or ())
+    wanted = (thread.main, thread.holds_gil, thread.working, in_user_code, bool(thread.stack))
+    return tuple(not quality for quality in wanted)
