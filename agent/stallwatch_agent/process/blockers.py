@@ -73,9 +73,9 @@ class Blockers:
 
     def _on_descriptor(self, fd: int, writing: bool) -> Blocker:
         target = self._opened.get(fd, "")
-        if not writing and (fd == 0 or descriptors.is_terminal(target)):
-            if not descriptors.is_file(target):
-                return Blocker(kind="stdin")
+        is_input = descriptors.is_terminal(target) or (fd == 0 and not descriptors.is_file(target))
+        if is_input and not writing:
+            return Blocker(kind="stdin")
         if (inode := sockets.inode_of(target)) is not None:
             self.sockets.add(inode)
             return Blocker(kind="socket", target=sockets.describe(self._pid, inode))

@@ -41,6 +41,7 @@ class Study:
         self._rates = [0.0] * 4
         self._quiet_s = 0.0
         self._worked_s: float | None = None
+        self._main_worked_s: float | None = None
         self._wrote_s: float | None = None
         self._wrote_at: float | None = None
         self._longest_rest_s = 0.0
@@ -158,10 +159,12 @@ class Study:
 
     def _note_work(self, subjects: list[Subject], quiet_s: float, seconds: float) -> None:
         if quiet_s < self._quiet_s:
-            self._worked_s = self._wrote_s = None
+            self._worked_s = self._main_worked_s = self._wrote_s = None
         self._quiet_s = quiet_s
         if any(subject.working for subject in subjects):
             self._worked_s = quiet_s
+        if self._pid in self._subjects[self._pid].working_threads:
+            self._main_worked_s = quiet_s
         writers = [subject for subject in subjects if subject.wrote_anything()]
         on_disk = any(
             blocker is not None and blocker.kind in ("file", "flush")
@@ -205,6 +208,7 @@ class Study:
             relatives=_merge(relatives),
             seen_s=self._quiet_s,
             worked_s=self._worked_s,
+            main_worked_s=self._main_worked_s,
             wrote_s=self._wrote_s,
             starved_s=round(self._starvation.seconds, 1),
             cpu=round(cpu, 2),

@@ -118,6 +118,8 @@ class Process(Member, frozen=True, kw_only=True):
     """When this was observed."""
     worked_s: Seconds | None = None
     """When it or a relative last worked; ``None`` if never since it fell quiet."""
+    main_worked_s: Seconds | None = None
+    """The same for its main thread alone."""
     wrote_s: Seconds | None = None
     """When it or a relative last wrote to a file, however little."""
     starved_s: Seconds = 0.0

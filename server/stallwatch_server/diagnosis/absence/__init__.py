@@ -1,0 +1,1 @@
+"""Why a rank that waits for no other rank does not move: one module per cause."""

@@ -1,0 +1,99 @@
+"""A rank waits for data from workers that are idle or dead."""
+
+import re
+
+from stallwatch_server.diagnosis.absence.blocked import advice_for, may_end_unaided
+from stallwatch_server.diagnosis.absence.cause import Cause, Line, Suspect
+from stallwatch_server.diagnosis.absence.stacks import (
+    helpers,
+    library_calls,
+    line_of,
+    user_frame,
+    waits_for_handover,
+)
+from stallwatch_server.diagnosis.absence.trail import (
+    Link,
+    follow,
+    into_member,
+    into_thread,
+    lines_of,
+    start_of,
+    unlikeliness,
+    workers,
+)
+
+_TAKES_DATA = re.compile(
+    r"^(queue|multiprocess(ing)?/queues)\.py:get$"
+    r"|^multiprocess(ing)?/(connection\.py:(recv|poll)|pool\.py:(next|__next__|get))"
+    r"|^torch/utils/data/dataloader\.py:_(try_)?get_data$"
+    r"|^tensorflow/python/data/ops/iterator_ops\.py:_next_internal$",
+    re.MULTILINE,
+)
+_WORKERS_SHOWN = 3
+_FORK_ADVICE = (
+    " If the workers are forked, start them with the 'spawn' method: a lock that a thread or a "
+    "library held at the fork stays locked in the child."
+)
+
+
+def waits_for_data(suspect: Suspect) -> bool:
+    main = start_of(suspect.process)
+    if main.thread.stack:
+        return _TAKES_DATA.search(library_calls(main.thread)) is not None
+    # With no stack to read, forked copies of the rank that it listens to are its workers.
+    return (
+        suspect.process.python
+        and main.awaits in ("pipe_read", "poll")
+        and any(each.command == suspect.process.command for each in workers(suspect.process))
+    )
+
+
+def find_input_stall(suspect: Suspect) -> Cause | None:
+    if not waits_for_data(suspect):
+        return None
+    process = suspect.process
+    feeders = [into_member(member, "worker") for member in workers(process)]
+    feeders += [into_thread(process, thread) for thread in helpers(process) if user_frame(thread)]
+    feeders.sort(key=lambda link: (not _has_failed(link), unlikeliness(link.thread)))
+    trainer: Line = ("waits for data", line_of(start_of(process).thread))
+
+    may_pass = False
+    if not feeders or (feeders[0].awaits == "dead" and not _has_failed(feeders[0])):
+        state, lines = "waiting for data, and no worker is left", []
+        advice = "find why the workers ended, and have them signal their end or their exception."
+    elif feeders[0].awaits == "dead":
+        state, lines = "waiting for data from a worker that has died", [feeders[0].line()]
+        advice = (
+            "find why the worker died (SIGKILL usually means that memory ran out: see dmesg), "
+            "and read the queue with a timeout that checks on the workers."
+        )
+    elif waits_for_handover(feeders[0].thread) and feeders[0].awaits != "stopped":
+        state = "waiting for data from workers that wait themselves"
+        lines = [link.line() for link in feeders[:_WORKERS_SHOWN]]
+        advice = (
+            "an item was lost or never asked for. Look for a worker that died or raised while "
+            "it held one, and check that as many items are put as are taken." + _FORK_ADVICE
+        )
+    else:
+        trail = follow(process, feeders[0])
+        may_pass = may_end_unaided(trail[-1])
+        stuck = [link for link in feeders[1:] if unlikeliness(link.thread) == (False, False)]
+        stuck = [link for link in stuck if all(link.thread is not on.thread for on in trail)]
+        state = "waiting for data from workers that are stuck"
+        lines = [*lines_of(trail), *(link.line() for link in stuck[: _WORKERS_SHOWN - 1])]
+        advice = f"look at the workers' line, not the trainer's: {advice_for(trail[-1])}"
+        if feeders[0].member is not process and trail[-1].awaits == "lock":
+            advice = "look at the workers' line, not the trainer's." + _FORK_ADVICE
+    return Cause(
+        kind="input_stall",
+        state=state,
+        lines=(*lines, trainer),
+        advice=advice,
+        lasted_s=suspect.idle_s,
+        self_inflicted=True,
+        may_pass=may_pass,
+    )
+
+
+def _has_failed(link: Link) -> bool:
+    return link.awaits == "stopped" or (link.awaits == "dead" and link.member.status != 0)
