@@ -104,7 +104,7 @@ class Blockers:
             if target.startswith("pipe:") and descriptors.is_writable(self._pid, fd) == writing
         }
         if len(fitting) == 1:
-            return self._on_descriptor(*fitting.values(), writing=writing)
+            return self._on_descriptor(fitting.popitem()[1], writing)
         ends = {pid for pipe in list(fitting)[:8] for pid in self._other_ends(pipe, writing)}
         return Blocker(
             kind="pipe_write" if writing else "pipe_read", pids=tuple(sorted(ends)[:MAX_PEERS])

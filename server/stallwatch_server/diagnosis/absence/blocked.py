@@ -16,7 +16,7 @@ _ENDS = {
     ),
     "lock_file": (
         "a lock file",
-        "if a job that has ended left the lock file behind, delete it; otherwise look at its holder.",
+        "delete the lock file if an earlier job left it behind; otherwise look at its holder.",
     ),
     "lock": (
         "a lock",

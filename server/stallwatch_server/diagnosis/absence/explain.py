@@ -112,7 +112,8 @@ def _share_blame(
 ) -> tuple[list[Explained], list[Explained], list[Explained]]:
     """The ranks to look at, those with another cause, and those that queue behind the first."""
     holders = {(rank.node.id, rank.report.pid) for rank, _ in explained}
-    free, queued = [], []
+    free: list[Explained] = []
+    queued: list[Explained] = []
     for rank, cause in explained:
         behind = any((rank.node.id, pid) in holders for pid in _lock_holders(rank))
         (queued if behind else free).append((rank, cause))

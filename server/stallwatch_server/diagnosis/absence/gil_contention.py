@@ -67,7 +67,7 @@ def _is_crowded_out(suspect: Suspect) -> bool:
     crowd = sum(each.count for each in helpers(process) if each.working and each.wakes >= 30)
     return (
         crowd >= _A_CROWD
-        and suspect.report.steps > 0
+        and suspect.report.progress > 0
         and not main.working
         and (waits_for_data(suspect) or (in_library and _on_lock(suspect)))
         and process.read + process.written + process.transferred < _DATA_PER_S
