@@ -1,0 +1,1 @@
+"""Reads the stall warnings and collective timeouts in a saved log."""
