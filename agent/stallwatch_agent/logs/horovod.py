@@ -108,7 +108,7 @@ class HorovodReader:
 
     def _continue(self, draft: _Draft, line: Line) -> None:
         draft.skipped += 1
-        if line.rank == draft.start.rank:
+        if line.rank in (draft.start.rank, None):
             unfinished, draft.unfinished = draft.unfinished, ""
             if not unfinished or not self._read_entries(
                 draft, unfinished + line.text, line, at_entry=True

@@ -54,6 +54,14 @@ class Untangler:
         self._unfinished: dict[int, str] = {}
         self._rank: int | None = None
         self._label: int | None = None
+        self._launcher_tags: set[int] = set()
+        self._torch_tags: set[int] = set()
+
+    @property
+    def ranks_seen(self) -> set[int]:
+        """``[1200] `` may also be a step or a pid, so such tags count only as a last resort."""
+        tags = self._launcher_tags
+        return self._torch_tags or {rank for rank in tags if rank < 2 * len(tags)}
 
     def split(self, block: str, first_line: int) -> Iterator[Line]:
         for number, physical in enumerate(block.split("\n"), first_line):
@@ -80,6 +88,8 @@ class Untangler:
             return
         for tag, piece in zip(parts[1::2], parts[2::2], strict=True):
             rank = int(tag)
+            if len(self._launcher_tags) < MAX_WRITERS:
+                self._launcher_tags.add(rank)
             joined = self._unfinished.pop(rank, "") + piece
             if len(joined) > BLOCK or len(self._unfinished) >= _MAX_UNFINISHED:
                 yield from self._untag(joined, number, rank)
@@ -99,6 +109,8 @@ class Untangler:
             yield Line(number, before, self._rank, self._label)
         for tag, piece in zip(tagged[::2], tagged[1::2], strict=True):
             self._rank = int(tag)
+            if len(self._torch_tags) < MAX_WRITERS:
+                self._torch_tags.add(self._rank)
             yield Line(number, piece, self._rank, None)
 
 

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 from stallwatch_agent.logs import errors, horovod
 from stallwatch_agent.logs.blocks import read_blocks
-from stallwatch_agent.logs.lines import MAX_WRITERS, Line, Untangler
+from stallwatch_agent.logs.lines import Line, Untangler
 from stallwatch_agent.wire.logs import LogReport
 
 _CUES = tuple(cue.replace(" ", "").encode() for cue in (*horovod.CUES, *errors.CUES))
@@ -49,7 +49,6 @@ class _Readers:
         self.lines = 0
         self._notes = notes
         self._untangler = Untangler()
-        self._seen: set[int] = set()
 
     def read(self, block: str, first_line: int) -> None:
         self._share(self._untangler.split(block, first_line))
@@ -61,8 +60,6 @@ class _Readers:
 
     def _share(self, lines: Iterable[Line]) -> None:
         for line in lines:
-            if line.rank is not None and len(self._seen) < MAX_WRITERS:
-                self._seen.add(line.rank)
             self.horovod.read(line)
             self.errors.read(line)
 
@@ -75,7 +72,7 @@ class _Readers:
             warnings=tuple(self.horovod.history.items),
             failures=tuple(self.errors.history.items),
             left_out=self.horovod.history.left_out + self.errors.history.left_out,
-            ranks_seen=tuple(sorted(self._seen | hosts.keys())),
+            ranks_seen=tuple(sorted(self._untangler.ranks_seen | hosts.keys())),
             least_world_size=self.errors.least_world_size,
             hosts=tuple(sorted(hosts.items())),
             notes=tuple(sorted(self._notes)),

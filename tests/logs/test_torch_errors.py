@@ -1,0 +1,127 @@
+import re
+
+from tests.logs.samples import (
+    GLOO_CLOSED,
+    RANK_2_AT_FAULT,
+    blamed,
+    dump_signal,
+    explained,
+    traceback,
+    verdict,
+    watchdog,
+)
+
+TORCHRUN_ENDS = "E0301 api.py:869] failed (exitcode: 1) local_rank: 0 (pid: 7) of binary: python\n"
+
+
+def root_cause(rank, status):
+    return (
+        "Root Cause (first observed failure):\n[0]:\n  time      : 2024-03-01_10:00:09\n"
+        f"  host      : node-b\n  rank      : {rank} (local_rank: {rank})\n"
+        f"  exitcode  : {status} (pid: 7)\n"
+    )
+
+
+def test_gloo_blames_the_rank_that_waits_elsewhere_not_torchruns_root_cause():
+    finding = verdict(RANK_2_AT_FAULT["gloo"] + TORCHRUN_ENDS + root_cause(1, 1))
+    assert (finding.kind, finding.ranks) == ("uneven_batches", (2,))
+    assert finding.evidence[0].where == "/home/me/train.py:25"
+    assert "blames rank 1 only because" in finding.summary
+
+
+def test_the_rank_that_enqueued_less_is_blamed_and_silent_ones_are_not():
+    finding = verdict(RANK_2_AT_FAULT["nccl"], world_size=8)
+    assert (finding.kind, finding.ranks, finding.stalled_s) == ("blocked", (2,), 600)
+    assert finding.evidence[0].what == "last enqueued 89, last completed 89"
+
+
+def test_the_wording_of_torch_2_3():
+    log = "".join(
+        f"[E ProcessGroupNCCL.cpp:1537] [PG 0 Rank {rank}] Timeout at NCCL work: 8, last enqueued "
+        "NCCL work: 9, last completed NCCL work: 7.\n"
+        for rank in (0, 2, 3)
+    )
+    assert blamed(log) == ("blocked", (1,))
+
+
+def test_the_wording_of_torch_1():
+    log = "".join(
+        f"[E ProcessGroupNCCL.cpp:587] [Rank {rank}] Watchdog caught collective operation timeout: "
+        "WorkNCCL(OpType=BROADCAST, Timeout(ms)=1800000) ran for 1800412 milliseconds\n"
+        for rank in (1, 2, 3)
+    )
+    assert blamed(log) == ("blocked", (0,))
+
+
+def test_a_collective_of_another_size_is_a_mismatch_unless_sizes_may_differ():
+    log = watchdog(0) + watchdog(1, size=1) + watchdog(2)
+    assert blamed(log) == ("collective_mismatch", (1,))
+    assert blamed(log.replace("ALLREDUCE", "ALLTOALL_BASE")) == ("transport_stall", ())
+
+
+def test_nobody_is_blamed_when_all_entered_the_same_collective():
+    log = watchdog(0) + watchdog(1) + dump_signal(2, 90, 89)
+    assert blamed(log, world_size=3) == ("transport_stall", ())
+    assert "If the job has more ranks" in verdict(log).summary
+    assert blamed(log, world_size=4) == ("blocked", (3,))
+
+
+def test_nccls_start_up_lines_give_the_number_of_ranks():
+    start = "n1:7:7 [0] NCCL INFO comm 0x1 rank 0 nranks 3 cudaDev 0 busId 1 - Init COMPLETE\n"
+    assert blamed(start + watchdog(0) + watchdog(1)) == ("blocked", (2,))
+
+
+def test_one_nodes_log_does_not_blame_the_other_nodes():
+    assert verdict("".join(watchdog(rank) for rank in range(8, 16))).ranks == ()
+
+
+def test_ranks_are_global_though_the_message_counts_within_a_group():
+    log = "".join(watchdog(rank, group=3, local=rank % 2) for rank in (0, 1, 3))
+    assert verdict(log).ranks == (2,)
+
+
+def test_the_untagged_echo_of_a_timeout_is_not_given_to_the_rank_before_it():
+    echo = watchdog(0).splitlines()[0].partition("632] ")[2]
+    log = watchdog(0) + watchdog(1) + dump_signal(2, 89, 89) + f"  what():  {echo}\n"
+    assert verdict(log).ranks == (2,)
+
+
+def test_a_rank_that_raised_is_blamed_and_its_message_is_not_repeated():
+    log = traceback(0, 18, "backward", GLOO_CLOSED) + traceback(1, 9, "f", "KeyError: 'hunter2'")
+    finding = verdict(log)
+    assert (finding.kind, finding.ranks) == ("rank_failed", (1,))
+    assert "KeyError" in finding.summary
+    assert "hunter2" not in repr(finding)
+
+
+def test_a_killed_rank_is_blamed():
+    log = traceback(0, 18, "backward", GLOO_CLOSED) + TORCHRUN_ENDS + root_cause(2, -9)
+    assert blamed(log) == ("rank_failed", (2,))
+
+
+def test_errors_that_held_nobody_up_are_no_stall():
+    log = traceback(0, 9, "f", "ConnectionResetError: [Errno 104] Connection reset by peer")
+    assert not explained(log).history
+
+
+def test_attempts_are_judged_apart():
+    first = watchdog(0) + watchdog(2) + TORCHRUN_ENDS
+    second = watchdog(1, 500) + watchdog(2, 500)
+    assert [moment.finding.ranks for moment in explained(first + second).history] == [(1,), (0,)]
+
+
+def test_tracebacks_without_ranks_blame_nobody():
+    finding = verdict(re.sub(r"\[rank\d\]: ", "", RANK_2_AT_FAULT["gloo"]))
+    assert finding.ranks == ()
+    assert {line.where[-2:] for line in finding.evidence} == {"18", "25"}
+
+
+def test_slurm_labels_stand_for_ranks_where_nothing_else_does():
+    log = re.sub(r"\[rank(\d)\]: ", r"\1: ", RANK_2_AT_FAULT["gloo"])
+    assert blamed(log) == ("uneven_batches", (2,))
+
+
+def test_a_start_up_timeout():
+    log = "DistStoreError: Timed out after 601 seconds waiting for clients. 3/4 clients joined.\n"
+    assert blamed(log) == ("startup_stall", ())
+    assert "3 of 4" in verdict(log).summary
