@@ -1,0 +1,48 @@
+"""Optional hints for stallwatch, from inside a training script.
+
+All three are harmless where nothing watches. Every other name in this package is private.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import ContextManager, Iterable, TypeVar
+
+    _Batch = TypeVar("_Batch")
+del TYPE_CHECKING
+
+__all__ = ["phase", "step", "track"]
+
+_watched = False
+
+
+def _watch() -> None:
+    global _watched
+    from stallwatch._start import start
+
+    _watched = start()
+
+
+def step(samples: int | None = None, tokens: int | None = None) -> None:
+    """Count one training step, and the samples and tokens that this rank had in it."""
+    if _watched:
+        from stallwatch._data import count_step
+
+        count_step(samples, tokens)
+
+
+def track(batches: Iterable[_Batch]) -> Iterable[_Batch]:
+    """Count the batches of any iterable: ``for batch in stallwatch.track(batches)``."""
+    if _watched:
+        from stallwatch._data import tracked
+
+        return tracked(batches)
+    return batches
+
+
+def phase(name: str) -> ContextManager[None]:
+    """Name a long stretch of work without steps: ``with stallwatch.phase("checkpoint")``."""
+    from stallwatch._phases import Phase
+
+    return Phase(name, _watched)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import os
-import re
 
 _PROBE = os.path.dirname(os.path.abspath(__file__)) + os.sep
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d+\.\d+t?/|/torchinductor_")
+_LIBRARY_MARKS = (
+    "/site-packages/",
+    "/dist-packages/",
+    "/lib/python3.",
+    "/lib64/python3.",
+    "/torchinductor_",
+    "/__autograph_generated_",
+)
 
 
 def is_user_file(filename: str) -> bool:
     """Judged by the path alone, so that it also serves for another interpreter's stacks."""
     if filename.startswith("<"):
         return filename in ("<string>", "<stdin>") or filename.startswith("<ipython-input")
-    return not (
-        filename.startswith(_PROBE)
-        or _LIBRARY.search(filename)
-        or os.path.basename(filename).startswith("__autograph_generated_")
-    )
+    return not (filename.startswith(_PROBE) or any(mark in filename for mark in _LIBRARY_MARKS))
 
 
 def place(filename: str, line: int, folder: str) -> str:

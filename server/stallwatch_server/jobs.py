@@ -138,9 +138,12 @@ class JobState:
 
     def _latest_launch(self, processes: list[Rank]) -> tuple[list[Rank], list[str]]:
         """A command may call launchers several times. Ranks of two launches never mix."""
-        alive = [rank for rank in processes if rank.report.stage != "exited"]
-        latest = max(alive or processes, key=self._born).report.launch
-        others = [rank for rank in processes if rank.report.launch != latest]
+        # A launcher passes for a rank, or for a world of one, until ranks show up on its node.
+        ranks = [rank for rank in processes if rank.report.framework]
+        ranks = ranks or [rank for rank in processes if rank.report.launch]
+        alive = [rank for rank in ranks if rank.report.stage != "exited"]
+        latest = max(alive or ranks, key=self._born).report.launch
+        others = [rank for rank in ranks if rank.report.launch != latest and rank.report.framework]
         notes: list[str] = []
         if all(rank.report.stage == "exited" for rank in others):
             self._supersede(others)

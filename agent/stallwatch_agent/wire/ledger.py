@@ -10,11 +10,12 @@ Bound = Annotated[int, Meta(ge=-MAX_RANKS, le=2 * MAX_RANKS)]
 Run = tuple[RankNumber, Bound, Bound]
 """The arguments of a ``range`` of global ranks."""
 
-Needs = Literal["all", "root", "none", "join", "send", "recv", "probe"]
+Needs = Literal["all", "root", "none", "join", "leave", "send", "recv", "probe"]
 """What must happen before a call can return.
 
 ``all`` members have submitted it; its ``root`` has; ``none``, since it may be buffered; all members
-``join``, and meanwhile this rank stands in for whatever they submit. The rest are messages, of
+``join``, and meanwhile this rank stands in for whatever they submit; all members ``leave`` or
+end. The rest are messages, of
 which a ``probe`` waits like a ``recv`` but consumes nothing.
 """
 
@@ -60,6 +61,8 @@ class Call(Struct, frozen=True, kw_only=True):
     """``None`` receives any tag. Large tags are folded, so equal ones only may match."""
     shape: Name | None = None
     dtype: Name | None = None
+    blocking: bool = False
+    """It cannot be pending unless a thread waits in it."""
     soft: bool = False
     """It can stay inside the call, or leave it, for reasons of its own: pickling, a timeout."""
 

@@ -18,6 +18,7 @@ Stage = Literal["starting", "joining", "running", "script_ended", "finalizing", 
 Status = Annotated[int, Meta(ge=-128, le=255)]
 """An exit status, or minus the number of the signal that ended the process."""
 
+StepSource = Literal["step", "optimizer", "loader", "site", "output"]
 OnStall = Literal["notify", "kill", "restart", "requeue"]
 OnExitHang = Literal["notify", "finish"]
 
@@ -29,7 +30,8 @@ class JobOptions(Struct, frozen=True, kw_only=True):
     busy_after: Seconds | None = None
     imbalance: Annotated[float, Meta(gt=0, le=1000)] | None = None
     straggler_cost: Annotated[float, Meta(gt=0, le=1)] | None = None
-    on_stall: OnStall = "notify"
+    on_stall: StepSource = Literal["step", "optimizer", "loader", "site", "output"]
+OnStall = "notify"
     on_exit_hang: OnExitHang = "notify"
     end_after: Seconds = 0.0
     """How long a stall that has paged must have lasted before ``on_stall`` applies."""
@@ -85,9 +87,11 @@ class RankReport(Struct, frozen=True, kw_only=True):
     silent_s: Seconds = 0.0
     """Since it last submitted or completed an operation."""
     steps: Count = 0
-    step_source: Literal["step", "optimizer", "loader", "site", "output"] | None = None
+    step_source: StepSource | None = None
     step_s: Seconds | None = None
     """The usual length of a step."""
+    recent_step_s: Seconds | None = None
+    """The length of the latest steps."""
     longest_idle_s: Seconds = 0.0
     """The longest pause between steps that it spent idle, outside any wait, and came back from."""
     operations: Count = 0

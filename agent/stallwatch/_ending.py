@@ -1,0 +1,155 @@
+"""How the script ended: with which exception, and asking for which status."""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import os
+import sys
+import threading
+import time
+
+from stallwatch import _waits
+from stallwatch._files import is_user_file, place
+from stallwatch._guard import Hook, hide_wrapper
+from stallwatch._record import record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any, Callable
+
+HOOK = Hook("the end of the script", communicates=False)
+
+_main_frame: FrameType | None = None
+_exit_status: int | None = None
+_framework_error = ""
+
+
+def raised_by_framework(error: BaseException) -> None:
+    """Frameworks raise on healthy ranks when a peer goes away, so such errors blame nobody."""
+    global _framework_error
+    _framework_error = _message(error)
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)[:400]
+    except Exception:
+        return ""
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and len(chain) < 8:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
+def failed(error: BaseException) -> None:
+    where = None
+    traceback = error.__traceback__
+    while traceback is not None:
+        filename = traceback.tb_frame.f_code.co_filename
+        if is_user_file(filename):
+            where = place(filename, traceback.tb_lineno, os.getcwd())
+        traceback = traceback.tb_next
+    in_collective = _waits.abandon_main_wait() or (
+        bool(_framework_error) and any(_message(e) == _framework_error for e in _causes(error))
+    )
+    failure = {
+        "type": type(error).__name__[:80],
+        "message": _message(error),
+        "where": where and where[-200:],
+        "in_collective": in_collective,
+        "at_ns": time.monotonic_ns(),
+    }
+    record.state(failure=failure, asked_status=1)
+
+
+def aborted(where: str) -> None:
+    record.state(failure={"type": "Abort", "where": where[-200:], "at_ns": time.monotonic_ns()})
+
+
+def status_of(code: object) -> int:
+    return code & 0xFF if isinstance(code, int) else int(code is not None)
+
+
+class _ExitWitness:
+    """Rides on a ``SystemExit``. Only an uncaught one is dropped with no Python code running."""
+
+    def __init__(self, code: object) -> None:
+        self.status = status_of(code)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def __del__(self) -> None:
+        global _exit_status
+        if sys._getframe().f_back is None:
+            _exit_status = self.status
+
+
+def _witnessed(leave: Callable[..., Any]) -> Callable[..., Any]:
+    def exit(*arguments: Any, **options: Any) -> None:
+        try:
+            leave(*arguments, **options)
+        except SystemExit as request:
+            request._witness = _ExitWitness(request.code)  # type: ignore[attr-defined]
+            hide_wrapper(request)
+            raise
+
+    return exit
+
+
+def find_main_frame() -> None:
+    """Where the script's frame stopped tells a return from a bare ``raise SystemExit``."""
+    global _main_frame
+    frame: FrameType | None = sys._getframe() if _main_frame is None else None
+    while frame is not None:
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+            _main_frame = frame
+        frame = frame.f_back
+
+
+def _main_returned() -> bool:
+    if _main_frame is None:
+        return False
+    from opcode import opname
+
+    return opname[_main_frame.f_code.co_code[_main_frame.f_lasti]].startswith("RETURN_")
+
+
+def _script_ended() -> None:
+    global _main_frame
+    if "asked_status" not in record.facts:
+        error = getattr(sys, "last_value", None)
+        if _main_returned():
+            record.state(asked_status=0)
+        elif _exit_status is not None:
+            record.state(asked_status=_exit_status)
+        elif error is not None:
+            failed(error)
+    _main_frame = None
+    record.state(stage="script_ended")
+
+
+def _finalizing() -> None:
+    record.state(stage="finalizing")
+
+
+def watch_ending() -> None:
+    # Python calls this first when the script is over, before it joins threads and runs atexit.
+    shutdown = threading._shutdown  # type: ignore[attr-defined]
+
+    def _shutdown() -> None:
+        HOOK.attempt(_script_ended)
+        shutdown()
+
+    threading._shutdown = _shutdown  # type: ignore[attr-defined]
+    atexit.register(HOOK.attempt, _finalizing)  # The first to be registered runs last.
+    sys.exit = _witnessed(sys.exit)
+    quitter = type(getattr(builtins, "exit", None))
+    if quitter.__name__ == "Quitter":
+        quitter.__call__ = _witnessed(quitter.__call__)  # type: ignore[method-assign]

@@ -1,0 +1,1 @@
+"""One module per framework, imported when the job imports that framework."""

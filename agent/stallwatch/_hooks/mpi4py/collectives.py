@@ -1,0 +1,203 @@
+"""Collectives, including those that make communicators."""
+
+from __future__ import annotations
+
+import sys
+from time import monotonic_ns
+
+from stallwatch import _ending, _waits
+from stallwatch._groups import describe
+from stallwatch._guard import hide_wrapper
+from stallwatch._hooks.mpi4py import communicators, requests
+from stallwatch._hooks.mpi4py.patching import HOOK, argument, replace
+from stallwatch._layout import RING_LENGTH, SLOT_WAITED_NS
+from stallwatch._record import record
+from stallwatch._sites import is_settled_by, site_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+    from stallwatch._groups import Call, Signature
+    from stallwatch._hooks.mpi4py.patching import Method
+
+# Where the root stands among the arguments of the buffer form and of the pickle form.
+_TO_ROOT = {"Gather": (2, 1), "Gatherv": (2, 0), "Reduce": (3, 2)}
+_FROM_ROOT = {"Bcast": (1, 1), "Scatter": (2, 1), "Scatterv": (2, 0)}
+_NEED_ALL = (
+    *("Barrier", "Allreduce", "Allgather", "Allgatherv", "Alltoall"),
+    *("Reduce_scatter", "Reduce_scatter_block"),
+)
+# These may finish without some of the members.
+_NEED_SOME = (
+    *("Scan", "Exscan", "Alltoallv", "Alltoallw", "Neighbor_allgather", "Neighbor_allgatherv"),
+    *("Neighbor_alltoall", "Neighbor_alltoallv", "Neighbor_alltoallw"),
+)
+_MAKERS = (
+    *("Dup", "Dup_with_info", "Clone", "Split", "Split_type", "Create", "Create_cart", "Sub"),
+    *("Create_graph", "Create_dist_graph", "Create_dist_graph_adjacent"),
+)
+
+
+class _Collective:
+    def __init__(self, method: str, family: str, blocking: bool) -> None:
+        self.op = "Barrier" if method == "barrier" else method
+        self.family = family
+        self.blocking = blocking
+        self.pickles = method.islower()
+        positions = _TO_ROOT.get(family) or _FROM_ROOT.get(family)
+        self.root_at = positions[self.pickles] if positions else -1
+
+    def signature(self, arguments: tuple[Any, ...]) -> Signature:
+        """Only where every rank must give the same one."""
+        if self.pickles or self.family not in ("Allreduce", "Reduce", "Bcast"):
+            return None, None
+        for buffer in arguments[:2]:
+            signature = describe(buffer[0] if isinstance(buffer, (list, tuple)) else buffer)
+            if signature[0] is not None:
+                return signature
+        return None, None
+
+    def _needs(self, is_root: bool) -> str:
+        if self.family in _TO_ROOT:
+            return "all" if is_root else "none"
+        if self.family in _FROM_ROOT:
+            return "none" if is_root else "root"
+        return "none" if self.family in _NEED_SOME else "all"
+
+    def call(
+        self,
+        comm: Any,
+        arguments: tuple[Any, ...],
+        options: dict[str, Any],
+        frame: FrameType | None,
+    ) -> Call | None:
+        group, ranks = communicators.lookup(comm)
+        if group is None:
+            return None
+        root, is_root = None, False
+        if self.root_at >= 0:
+            given = argument(arguments, options, self.root_at, "root", 0)
+            if not hasattr(given, "__index__") or not 0 <= given < len(ranks):
+                return None  # MPI is about to refuse it.
+            root, is_root = ranks[given], comm.Get_rank() == given
+        return group.call(
+            site_of(frame),
+            self.op,
+            self._needs(is_root),
+            root,
+            blocking=self.blocking,
+            signature=lambda: self.signature(arguments),
+        )
+
+
+def _went_wrong(collective: _Collective, call: Call, arguments: Any, error: Exception) -> None:
+    _ending.raised_by_framework(error)
+    call.group.doubt()
+    if collective.signature(arguments)[0] is not None:
+        call.redescribe(collective.signature(arguments))
+
+
+def _watch_blocking(real: Method, collective: _Collective) -> Method:
+    """The hot path, so ``Call.submit`` and ``_waits`` are written out in it."""
+    shortcut: dict[int, Any] = {}
+    communicators.shortcuts.append(shortcut)
+    root_at = collective.root_at
+    current, get_frame = _waits.current, sys._getframe
+
+    def find(comm: Any, arguments: Any, options: Any, frame: FrameType | None) -> Any:
+        call = collective.call(comm, arguments, options, frame)
+        if call is None:
+            return None
+        _waits.own_slot()
+        root = argument(arguments, options, root_at, "root", 0) if root_at >= 0 else None
+        group = call.group
+        code = frame.f_code if frame is not None else None
+        entry = (code, comm, root, call, call.cell, call.submissions, group.sequence, group.ring)
+        if frame is not None and is_settled_by(frame):
+            shortcut[frame.f_lasti] = entry
+        return entry
+
+    def blocking(self: Any, *arguments: Any, **options: Any) -> Any:
+        slot = current.slot
+        try:
+            frame = get_frame(1)
+            code, comm, root, call, cell, submissions, sequence, ring = shortcut[frame.f_lasti]
+            is_known = code is frame.f_code and comm is self and slot
+            if root_at >= 0 and root is not (
+                arguments[root_at] if len(arguments) > root_at else options.get("root", 0)
+            ):
+                is_known = False
+        except (KeyError, ValueError):
+            is_known = False
+        if not is_known:
+            entry = HOOK.attempt(find, self, arguments, options, get_frame().f_back)
+            if entry is None:
+                return real(self, *arguments, **options)
+            code, comm, root, call, cell, submissions, sequence, ring = entry
+            slot = current.slot
+        words = record.words
+        words[ring + next(sequence) % RING_LENGTH] = cell
+        words[cell] = next(submissions)
+        words[slot] = cell
+        began = monotonic_ns()
+        try:
+            return real(self, *arguments, **options)
+        except Exception as error:
+            HOOK.attempt(_went_wrong, collective, call, arguments, error)
+            hide_wrapper(error)
+            raise
+        finally:
+            words[slot] = 0
+            words[slot + SLOT_WAITED_NS] += monotonic_ns() - began
+
+    return blocking
+
+
+def _watch_request(real: Method, collective: _Collective, persistent: bool) -> Method:
+    def calls(*arguments: Any) -> list[Call]:
+        call = collective.call(*arguments)
+        return [] if call is None else [call]
+
+    return requests.watch_start(real, calls, persistent)
+
+
+def _adopt(parent: Any, result: Any) -> None:
+    comm = result[0] if isinstance(result, tuple) else result
+    communicators.register(comm, communicators.lookup(parent)[0])
+
+
+def _watch_maker(real: Method, collective: _Collective | None) -> Method:
+    watched = _watch_blocking(real, collective) if collective else real
+
+    def make(self: Any, *arguments: Any, **options: Any) -> Any:
+        result = watched(self, *arguments, **options)
+        HOOK.attempt(_adopt, self, result)
+        return result
+
+    return make
+
+
+def _watch_free(real: Method) -> Method:
+    def free(self: Any) -> Any:
+        HOOK.attempt(communicators.forget, self)
+        return real(self)
+
+    return free
+
+
+def install(mpi: Any) -> None:
+    for owner in (mpi.Comm, mpi.Intracomm, mpi.Topocomm, mpi.Cartcomm):
+        for family in (*_TO_ROOT, *_FROM_ROOT, *_NEED_ALL, *_NEED_SOME):
+            for method in (family, family.lower()):
+                replace(owner, method, _watch_blocking, _Collective(method, family, True))
+            for method, persistent in ((f"I{family.lower()}", False), (f"{family}_init", True)):
+                collective = _Collective(method, family, False)
+                replace(owner, method, _watch_request, collective, persistent)
+        for method in _MAKERS:
+            replace(owner, method, _watch_maker, _Collective(method, method, True))
+    # Not every member of the parent calls this one.
+    replace(mpi.Intracomm, "Create_group", _watch_maker, None)
+    for method in ("Free", "free", "Disconnect"):
+        replace(mpi.Comm, method, _watch_free)

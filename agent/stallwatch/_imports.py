@@ -1,0 +1,90 @@
+"""Wraps a framework when, and only if, the job imports it."""
+
+from __future__ import annotations
+
+import sys
+
+from stallwatch._ending import find_main_frame
+from stallwatch._guard import Hook
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any, Sequence
+
+_HOOKS = {
+    "mpi4py.MPI": ["mpi4py"],
+    "horovod.common.basics": ["horovod"],
+    "horovod.torch.mpi_ops": ["horovod_torch"],
+    "torch.optim.optimizer": ["torch_optimizer"],
+    "multiprocessing.process": ["multiprocessing"],
+}
+"""For each of the job's modules, the modules in ``_hooks`` that wrap it.
+
+Each has a ``HOOK``, an ``install(module)``, and may have a ``before_import()``.
+"""
+
+
+def _notify(name: str, event: str, *arguments: ModuleType) -> None:
+    for hook_name in _HOOKS[name]:
+        try:
+            module = __import__(f"stallwatch._hooks.{hook_name}", fromlist=["HOOK"])
+        except Exception as error:
+            Hook(hook_name).fail(error)
+        else:
+            if hasattr(module, event):
+                module.HOOK.attempt(getattr(module, event), *arguments)
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        _notify(spec.name, "before_import")
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: Any) -> None:
+        name = module.__spec__.name
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _notify(name, "install", sys.modules.get(name, module))
+
+
+class _Finder:
+    def __init__(self) -> None:
+        # Other finders of this kind ask all the rest too, and so ask this one again.
+        self._searching: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        find_main_frame()
+        if name not in _HOOKS or name in self._searching:
+            return None
+        self._searching.add(name)
+        try:
+            for finder in sys.meta_path:
+                spec = (
+                    finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                )
+                if spec is not None:
+                    if hasattr(spec.loader, "exec_module"):
+                        spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+                    return spec
+        finally:
+            self._searching.discard(name)
+        return None
+
+
+def watch_imports() -> None:
+    sys.meta_path.insert(0, _Finder())
+    for name in _HOOKS:
+        if name in sys.modules:
+            _notify(name, "install", sys.modules[name])

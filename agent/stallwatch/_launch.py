@@ -1,0 +1,98 @@
+"""What launchers say in the environment. It is a hint: helpers and workers inherit it too."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Mapping
+
+    Environment = Mapping[str, str]
+
+# Innermost launcher first: under mpirun inside sbatch, every rank has SLURM_PROCID=0.
+_RANK_AND_SIZE = (
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_ANCESTORS_SEARCHED = 8
+
+
+def number(environment: Environment, name: str) -> int | None:
+    text = environment.get(name, "")
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None
+
+
+def identify(environment: Environment) -> tuple[int, int] | None:
+    """The rank and world size that a launcher gave this process."""
+    for rank_name, size_name in _RANK_AND_SIZE:
+        rank, size = number(environment, rank_name), number(environment, size_name)
+        if rank is not None and size is not None and rank < size:
+            return rank, size
+    return None
+
+
+def _hydra_control_port() -> str | None:
+    """MPICH names no job, but every node's proxy is told the same control port."""
+    pid = os.getppid()
+    try:
+        for _ in range(_ANCESTORS_SEARCHED):
+            with open(f"/proc/{pid}/cmdline", "rb") as file:
+                arguments = file.read().split(b"\0")
+            if b"--control-port" in arguments[:-1]:
+                return arguments[arguments.index(b"--control-port") + 1].decode("ascii", "replace")
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                pid = int(file.read().rpartition(b")")[2].split()[1])
+    except OSError:
+        pass
+    return None
+
+
+def launch_key(environment: Environment) -> str:
+    """The same for all ranks of one launch on every node, or empty where nothing tells."""
+    get = environment.get
+    if "HOROVOD_GLOO_RENDEZVOUS_PORT" in environment:
+        return f"gloo-{get('HOROVOD_GLOO_RENDEZVOUS_ADDR')}-{get('HOROVOD_GLOO_RENDEZVOUS_PORT')}"
+    if get("TORCHELASTIC_RUN_ID", "none") != "none":
+        return f"torchrun-{get('TORCHELASTIC_RUN_ID')}"
+    if "TORCHELASTIC_RUN_ID" not in environment:
+        port = _hydra_control_port() if "PMI_RANK" in environment else None
+        if port is not None:
+            return f"hydra-{port}"
+        if "OMPI_COMM_WORLD_RANK" in environment and "PMIX_NAMESPACE" in environment:
+            return f"pmix-{get('PMIX_NAMESPACE')}"
+        if "SLURM_STEP_NUM_TASKS" in environment:
+            return f"slurm-{get('SLURM_JOB_ID')}.{get('SLURM_STEP_ID')}"
+    if "MASTER_PORT" in environment:
+        # Nodes may spell the master's address differently; only the port is sure to agree.
+        return f"master-{get('MASTER_PORT')}"
+    return ""
+
+
+def shared_job_id(environment: Environment) -> str | None:
+    """An id at which ranks that were started separately all arrive."""
+    import zlib
+
+    get = environment.get
+    if "SLURM_JOB_ID" in environment:
+        step = number(environment, "SLURM_STEP_ID")
+        in_step = "SLURM_STEP_NUM_TASKS" in environment and step is not None
+        if in_step and "MPI_LOCALRANKID" not in environment:
+            return f"slurm-{number(environment, 'SLURM_JOB_ID')}.{step}"
+    key = launch_key(environment) if identify(environment) else ""
+    if not key:
+        return None
+    if key.startswith("master-"):
+        key += f"-{get('MASTER_ADDR')}"
+    checksum = zlib.crc32(f"{os.getuid()}-{key}".encode("utf-8", "replace"))
+    return f"{key.partition('-')[0]}-{checksum:08x}"
+
+
+def restarts_failed_ranks(environment: Environment) -> bool:
+    if environment.get("HOROVOD_ELASTIC") == "1":
+        return True
+    allowed = number(environment, "TORCHELASTIC_MAX_RESTARTS") or 0
+    return (number(environment, "TORCHELASTIC_RESTART_COUNT") or 0) < allowed

@@ -1,0 +1,95 @@
+"""Counts for operations that pair by name. Names come and go, so their room is reused."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import zlib
+
+from stallwatch import _layout as layout
+from stallwatch._layout import NAME_CALL, NAME_COMPLETED, NAME_STAMP, WORD
+from stallwatch._record import RecordFull, record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from stallwatch._groups import Call, Group
+
+    Key = tuple[Group, str, str]
+
+_cells: dict[Key, int] = {}
+_keys: list[Key] = []
+_stamps = itertools.count(1)
+_hand = itertools.cycle(range(layout.NAME_COUNT))
+
+
+def _cell_at(index: int) -> int:
+    return layout.NAMES + index * layout.NAME_WORDS
+
+
+def _fit(name: str) -> bytes:
+    text = name.encode("utf-8", "replace").replace(b"\0", b"?")
+    if len(text) > layout.NAME_BYTES:
+        # The end tells layers apart, and the checksum keeps different names different.
+        text = b"%08x~%s" % (zlib.crc32(text), text[9 - layout.NAME_BYTES :])
+    return text.ljust(layout.NAME_BYTES, b"\0")
+
+
+def _free_index() -> int:
+    """A name that recurs keeps its room, because the ranks compare its count."""
+    words = record.words
+    for index in itertools.islice(_hand, layout.NAME_COUNT):
+        cell = _cell_at(index)
+        if words[cell] == words[cell + NAME_COMPLETED] <= 1:
+            del _cells[_keys[index]]
+            return index
+    raise RecordFull(f"the job uses more than {layout.NAME_COUNT} tensor names")
+
+
+def _add(key: Key) -> int:
+    with record.lock:
+        if len(_keys) < layout.NAME_COUNT:
+            index = len(_keys)
+            record.reserve(layout.NAMES, (index + 1) * layout.NAME_WORDS * WORD)
+        else:
+            index = _free_index()
+        _keys[index : index + 1] = [key]
+        cell = _cells[key] = _cell_at(index)
+        record.words[cell] = record.words[cell + NAME_COMPLETED] = 0
+        record.write((cell + layout.NAME_TEXT) * WORD, _fit(key[2]))
+        record.words[layout.NAMES_USED] = len(_keys)
+        return cell
+
+
+def submit(call: Call, op: str, name: str) -> int:
+    """Count it, and return the cell that ``complete`` and ``_waits.begin`` take."""
+    key = (call.group, op, name)
+    cell = _cells.get(key) or _add(key)
+    words = record.words
+    words[cell + NAME_CALL] = call.cell
+    words[cell + NAME_STAMP] = next(_stamps)
+    words[cell] += 1
+    call.submit()
+    return cell
+
+
+def complete(call: Call, cell: int) -> None:
+    record.words[cell + NAME_COMPLETED] += 1
+    call.complete()
+
+
+def start_over(group: Group) -> None:
+    """After a join, ranks that rightly submitted different numbers are level again."""
+    words = record.words
+    for (owner, op, _), cell in list(_cells.items()):
+        if owner is group and op != "join":
+            pending = words[cell] - words[cell + NAME_COMPLETED]
+            words[cell + NAME_COMPLETED] = 0
+            words[cell] = pending
+
+
+def _forget_names() -> None:
+    _cells.clear()
+    _keys.clear()
+
+
+os.register_at_fork(after_in_child=_forget_names)

@@ -1,0 +1,130 @@
+"""The folder that a job's processes on one node share, and the sidecar that reads it."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+
+from stallwatch import _launch
+from stallwatch._record import record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Mapping
+
+_PR_SET_PTRACER = 0x59616D61
+_PR_SET_PTRACER_ANY = -1
+# The shell ends at once, so the sidecar is nobody's child. It is handed the folder's lock, so
+# that no other rank starts a second. -I keeps the job's Python settings away from it.
+_SUPERVISOR = """
+exec 9<&0 </dev/null
+cd /
+trap '' HUP INT TERM USR1 USR2
+for life in 1 2 3; do "$0" -I -m stallwatch_agent.sidecar $life && break; done &
+"""
+_environment: dict[str, str] = {}
+
+
+def folder_for(environment: Mapping[str, str]) -> str:
+    root = environment.get("STALLWATCH_SHM_DIR") or "/dev/shm"
+    # Several SLURM nodes can share one machine.
+    parts = (str(os.getuid()), environment["STALLWATCH_JOB_ID"], environment.get("SLURMD_NODENAME"))
+    return os.path.join(root, "-".join(["stallwatch", *filter(None, parts)]).replace("/", "_"))
+
+
+def open_folder(folder: str) -> int:
+    """Make it if need be. Its parent is open to all users, so it must prove to be ours."""
+    try:  # noqa: SIM105 - contextlib is slow to import
+        os.mkdir(folder, 0o700)
+    except FileExistsError:
+        pass
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    status = os.fstat(descriptor)
+    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+        os.close(descriptor)
+        raise PermissionError(f"{folder} is not private to this user")
+    return descriptor
+
+
+def try_to_lock(descriptor: int) -> bool:
+    """Whoever holds the folder's lock is its sidecar."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def ensure_sidecar(environment: Mapping[str, str]) -> bool:
+    """Start one unless it runs already, and say whether one was started."""
+    python = environment.get("STALLWATCH_PYTHON")
+    if not python or not os.access(python, os.X_OK):
+        return False
+    descriptor = open_folder(folder_for(environment))
+    try:
+        if not try_to_lock(descriptor):
+            return False
+        # A launcher waits until its pipes are closed, so the sidecar must not hold them.
+        inherited = [fd for fd in map(int, os.listdir("/proc/self/fd")) if fd > 2]
+        shell = os.posix_spawn(
+            "/bin/sh",
+            ["sh", "-c", _SUPERVISOR, python],
+            environment,
+            file_actions=[
+                (os.POSIX_SPAWN_DUP2, descriptor, 0),
+                (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+                (os.POSIX_SPAWN_DUP2, 1, 2),
+                *((os.POSIX_SPAWN_CLOSE, fd) for fd in inherited),
+            ],
+            setpgroup=0,
+            setsigmask=(),
+        )
+    finally:
+        os.close(descriptor)
+    try:  # noqa: SIM105
+        os.waitpid(shell, 0)
+    except ChildProcessError:  # The job ignores SIGCHLD.
+        pass
+    return True
+
+
+def admit_sidecar() -> None:
+    """Let the sidecar read stacks where Yama allows that to ancestors alone."""
+    try:
+        with open("/proc/sys/kernel/yama/ptrace_scope", "rb") as file:
+            if file.read(1) != b"1":
+                return
+        import ctypes
+    except (OSError, ImportError):
+        return
+    # A process has one such setting, and MPI libraries need theirs to stay "any" for copying
+    # between ranks. It admits no more than this user's own processes.
+    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_long(_PR_SET_PTRACER_ANY), 0, 0, 0)
+
+
+def own_identity() -> dict[str, object]:
+    """What finds this process from another process namespace."""
+    try:
+        return {"namespace": os.stat("/proc/self/ns/pid").st_ino}
+    except OSError:
+        return {}
+
+
+def remember(environment: Mapping[str, str]) -> None:
+    _environment.update(environment)
+
+
+def publish() -> None:
+    folder = folder_for(_environment)
+    os.close(open_folder(folder))
+    record.facts.update(
+        own_identity(),
+        stage="starting",
+        launched_as=_launch.identify(os.environ),
+        launch=_launch.launch_key(os.environ),
+    )
+    try:
+        record.publish(folder)
+    finally:
+        ensure_sidecar(_environment)

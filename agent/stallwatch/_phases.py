@@ -1,0 +1,42 @@
+"""Named stretches of work in which no steps are expected."""
+
+from __future__ import annotations
+
+import time
+
+from stallwatch import _layout as layout
+from stallwatch._guard import Hook
+from stallwatch._record import record
+
+HOOK = Hook("phases", communicates=False)
+_open: list[Phase] = []
+
+
+def checkpoint_written() -> None:
+    record.words[layout.CHECKPOINT_NS] = time.monotonic_ns()
+
+
+def _show_innermost() -> None:
+    name = str(_open[-1].name) if _open else ""
+    text = name.encode("utf-8", "replace")[: layout.PHASE_BYTES]
+    record.words[layout.PHASE_LENGTH] = 0
+    record.write(layout.PHASE * layout.WORD, text)
+    record.words[layout.PHASE_LENGTH] = len(text)
+
+
+class Phase:
+    def __init__(self, name: str, watched: bool = True) -> None:
+        self.name = name
+        self._watched = watched
+
+    def __enter__(self) -> None:
+        if self._watched:
+            _open.append(self)
+            HOOK.attempt(_show_innermost)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if self in _open:
+            _open.remove(self)
+            HOOK.attempt(_show_innermost)
+            if error_type is None and self.name == "checkpoint":
+                checkpoint_written()

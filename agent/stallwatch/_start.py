@@ -1,0 +1,33 @@
+"""Starts the probe in a process of a watched job."""
+
+from __future__ import annotations
+
+import os
+
+from stallwatch import _ending, _imports, _launch, _node
+from stallwatch._guard import Hook
+from stallwatch._record import record
+
+_FORK = Hook("forking", communicates=False)
+
+
+def _in_forked_child() -> None:
+    record.become_private()
+    _FORK.attempt(_node.admit_sidecar)
+
+
+def start() -> bool:
+    """Say whether this process is now watched."""
+    environment = dict(os.environ)
+    job_id = environment.get("STALLWATCH_JOB_ID") or _launch.shared_job_id(environment)
+    if job_id is None:
+        return False
+    _node.remember({**environment, "STALLWATCH_JOB_ID": job_id})
+    os.register_at_fork(after_in_child=_in_forked_child)
+    # Where nobody named the job, as under a prolog, only a process that joins a group is watched.
+    if "STALLWATCH_JOB_ID" in environment:
+        _node.publish()
+    _node.admit_sidecar()
+    _ending.watch_ending()
+    _imports.watch_imports()
+    return True

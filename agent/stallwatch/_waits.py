@@ -1,0 +1,91 @@
+"""What each thread is blocked on, and for how long it has been in all."""
+
+from __future__ import annotations
+
+import os
+import threading
+from time import monotonic_ns
+
+from stallwatch import _layout as layout
+from stallwatch._layout import SLOT_MORE, SLOT_WAITED_NS
+from stallwatch._record import RecordFull, record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Sequence
+
+_owners: list[threading.Thread] = []
+
+
+def _claim_slot() -> int:
+    # A thread that Python did not start belongs to a framework, and acts for the main thread.
+    thread = threading._active.get(threading.get_ident())  # type: ignore[attr-defined]
+    main = threading.main_thread()
+    with record.lock:
+        record.reserve(layout.SLOTS, (layout.CELLS - layout.SLOTS) * layout.WORD)
+        if not _owners:
+            _owners.append(main)
+        index = 0
+        if thread not in (None, main) and type(thread).__name__ != "_DummyThread":
+            free = (i for i, owner in enumerate(_owners) if i and not owner.is_alive())
+            index = next(free, len(_owners))
+            if index == layout.SLOT_COUNT:
+                raise RecordFull(f"more than {layout.SLOT_COUNT} threads communicate")
+            _owners[index : index + 1] = [thread]
+        slot = layout.SLOTS + index * layout.SLOT_WORDS
+        record.words[slot + layout.SLOT_THREAD] = threading.get_native_id() if index else 0
+        record.words[layout.SLOTS_USED] = len(_owners)
+        return slot
+
+
+class _Current(threading.local):
+    slot = 0
+
+
+current = _Current()
+
+
+def own_slot() -> int:
+    """The calling thread's slot. Having one marks it as a thread that can communicate."""
+    slot = current.slot
+    if not slot:
+        slot = current.slot = _claim_slot()
+    return slot
+
+
+def begin(target: int, more: Sequence[int] = (), any_of: bool = False) -> int:
+    """Say that this thread is about to block. Pass the result to ``end``."""
+    slot = current.slot or own_slot()
+    words = record.words
+    if more:
+        if any_of and len(more) > layout.MORE_TARGETS:
+            return monotonic_ns()  # Naming only some would claim too much.
+        more = more[: layout.MORE_TARGETS]
+        for offset, other in enumerate(more, layout.SLOT_TARGETS):
+            words[slot + offset] = other
+        words[slot + SLOT_MORE] = -len(more) if any_of else len(more)
+    words[slot] = target
+    return monotonic_ns()
+
+
+def end(began: int) -> None:
+    slot = current.slot or own_slot()
+    words = record.words
+    words[slot] = words[slot + SLOT_MORE] = 0
+    words[slot + SLOT_WAITED_NS] += monotonic_ns() - began
+
+
+def abandon_main_wait() -> bool:
+    """Clear a wait that an exception cut short, and say whether there was one."""
+    if not _owners or not record.words[layout.SLOTS]:
+        return False
+    record.words[layout.SLOTS] = 0
+    return True
+
+
+def _forget_threads() -> None:
+    _owners.clear()
+    current.slot = 0
+
+
+os.register_at_fork(after_in_child=_forget_threads)

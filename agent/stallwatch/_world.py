@@ -1,0 +1,87 @@
+"""Joining a framework's world, which is what makes a process a rank."""
+
+from __future__ import annotations
+
+import itertools
+import os
+
+from stallwatch import _launch, _node
+from stallwatch._guard import blind
+from stallwatch._record import record
+
+
+class World:
+    def __init__(self, framework: str, rank: int, size: int) -> None:
+        self.framework = framework
+        self.rank = rank
+        self.size = size
+        self.number = next(_numbers)
+
+
+_numbers = itertools.count()
+_worlds: dict[str, World] = {}
+_joined_before: set[str] = set()
+_generation = 0
+
+
+def joining(framework: str, rank: int | None = None, size: int | None = None) -> None:
+    """Call before the framework's ``init``, with its arguments where it has any."""
+    if record.path is None:
+        _node.publish()  # A forked child becomes a rank of its own.
+    # A script that spawns its own ranks sets their environment after Python has started.
+    launch = _launch.identify(os.environ)
+    if rank is not None and size is not None and 0 <= rank < size:
+        record.state(launched_as=[rank, size])
+    elif launch is not None:
+        record.state(launched_as=launch)
+    if not _worlds:
+        record.state(framework=framework, launch=_launch.launch_key(os.environ))
+    record.state(stage="joining")
+
+
+def did_not_join() -> None:
+    record.state(stage="running" if _worlds else "starting")
+
+
+def stand_aside() -> None:
+    """This process is a helper of the job, in a world of its own."""
+    record.state(stage="starting", framework=None, launched_as=None)
+
+
+def joined(framework: str, rank: int, size: int, elastic: bool = False) -> World | None:
+    """Call after ``init``. Returns ``None`` where this world's groups cannot be watched."""
+    global _generation
+    if framework in _joined_before:
+        _generation += 1
+    _joined_before.add(framework)
+    _worlds.pop(framework, None)
+    other = next(iter(_worlds.values()), None)
+    if other is not None and (other.rank, other.size) != (rank, size):
+        if other.size > 1:
+            if size > 1:
+                blind(f"{framework} numbers its ranks differently from {other.framework}")
+            record.state(stage="running")
+            return None
+        _worlds.clear()  # A framework that was only imported, and thinks it is alone.
+    world = _worlds[framework] = World(framework, rank, size)
+    record.state(
+        stage="running",
+        framework="+".join(sorted(_worlds)),
+        joined_as=[rank, size],
+        generation=_generation,
+        elastic=elastic or _launch.restarts_failed_ranks(os.environ),
+        worlds=[each.number for each in _worlds.values()],
+    )
+    return world
+
+
+def _forget_worlds() -> None:
+    global _generation
+    _worlds.clear()
+    _joined_before.clear()
+    _generation = 0
+    for fact in ("framework", "joined_as", "generation", "worlds", "failure", "asked_status"):
+        record.facts.pop(fact, None)
+
+
+os.register_at_fork(after_in_child=_forget_worlds)

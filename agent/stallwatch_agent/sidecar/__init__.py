@@ -1,0 +1,1 @@
+"""Reads one job's records on one node, and reports them."""

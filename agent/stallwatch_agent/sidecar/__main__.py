@@ -1,0 +1,31 @@
+"""The sidecar as a probe or ``run`` starts it, with the folder's lock on descriptor 9."""
+
+import contextlib
+import os
+import shutil
+import sys
+
+from stallwatch import _node
+from stallwatch_agent.sidecar.loop import Sidecar
+from stallwatch_agent.sidecar.settings import read_settings
+
+_LOCK = 9
+_LAST_LIFE = 3
+
+
+def main(life: int) -> None:
+    with contextlib.suppress(OSError):
+        os.setsid()
+    folder = _node.folder_for(os.environ)
+    try:
+        sidecar = Sidecar(read_settings(os.environ), folder, _LOCK)
+        if life > 1:
+            sidecar.census.note("the sidecar died and was started again")
+        sidecar.run()
+    except Exception:
+        if life >= _LAST_LIFE:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+main(int(sys.argv[1]))

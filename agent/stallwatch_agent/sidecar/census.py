@@ -1,0 +1,184 @@
+"""Which processes of the job are on this node, and which of them are its ranks."""
+
+import contextlib
+import os
+
+from stallwatch import _layout as layout
+from stallwatch_agent.records.entries import CommandFact
+from stallwatch_agent.records.reader import DamagedRecord, RecordReader
+from stallwatch_agent.sidecar.handles import Handle, find_writer
+from stallwatch_agent.sidecar.watched import Watched
+
+_MOST_RANKS = 1024
+_MOST_NOTES = 8
+_LINGERING_S = 1.0
+
+
+class Command(Watched):
+    """What a ``run`` started. ``run`` keeps a record for it, since it need not be Python."""
+
+    def __init__(self, record: RecordReader, runner: Handle, pid: int, now: float) -> None:
+        super().__init__(record, Handle(pid), now)
+        self.runner = runner
+
+    @property
+    def told(self) -> CommandFact:
+        return self.facts.command or CommandFact()
+
+    def is_over(self) -> bool:
+        is_orphan = self.exited_at is not None and self.runner.state() == "X"
+        return self.told.status is not None or is_orphan
+
+
+class Census:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.processes: list[Watched] = []
+        self.commands: list[Command] = []
+        self.notes: list[str] = []
+        self._seen: set[str] = set()
+        self._unready: dict[str, RecordReader] = {}
+
+    def note(self, text: str) -> None:
+        if text not in self.notes and len(self.notes) < _MOST_NOTES:
+            self.notes.append(text)
+
+    def update(self, now: float) -> None:
+        self._discover(now)
+        for watched in [*self.processes, *self.commands]:
+            try:
+                watched.update(now)
+            except DamagedRecord as error:
+                self.note(f"a record cannot be read: {error}")
+                self.drop(watched)
+        counted = [c for c in self.commands if c.told.counts_output]
+        for command in counted:
+            command.output_steps = command.record.count(layout.OUTPUT_STEPS)
+            for watched in self.processes:
+                if watched.handle.pid == command.handle.pid:
+                    watched.output_steps = command.output_steps
+
+    def _discover(self, now: float) -> None:
+        try:
+            names = set(os.listdir(self.folder))
+        except OSError:
+            names = set()
+        for name in sorted(names - self._seen):
+            if name.endswith(layout.RECORD_SUFFIX):
+                with contextlib.suppress(OSError):
+                    self._unready[name] = RecordReader(os.path.join(self.folder, name))
+            elif name.endswith(layout.FAILURE_SUFFIX):
+                code = name.split(".")[-2]
+                reason = os.strerror(int(code)) if code.isdigit() else "unknown error"
+                self.note(f"a process found no room in {os.path.dirname(self.folder)}: {reason}")
+                self._unlink(name)
+        self._seen = names
+        for name, record in list(self._unready.items()):
+            try:
+                is_settled = self._admit(name, record, now)
+            except (DamagedRecord, OSError) as error:
+                self.note(f"a record cannot be read: {error}")
+                self._unlink(name)
+                record.close()
+                is_settled = True
+            if is_settled:
+                del self._unready[name]
+
+    def _admit(self, name: str, record: RecordReader, now: float) -> bool:
+        is_ready = record.refresh()
+        command = record.facts.command
+        if not is_ready or (command and command.pid is None):
+            if os.path.exists(f"/proc/{name.partition('-')[0]}") and not record.is_deleted():
+                return False
+            self._unlink(name)
+            record.close()
+            return True
+        writer = find_writer(record.facts.pid, record.facts.namespace, name)
+        if command and command.pid is not None:
+            self.commands.append(Command(record, writer, command.pid, now))
+        else:
+            for earlier in [w for w in self.processes if w.handle.pid == writer.pid]:
+                if earlier.exited_at is None:
+                    self.drop(earlier)  # It has replaced itself with exec.
+            self.processes.append(Watched(record, writer, now))
+        return True
+
+    def _unlink(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(self.folder, name))
+
+    def drop(self, watched: Watched) -> None:
+        if isinstance(watched, Command):
+            self.commands.remove(watched)
+            watched.runner.close()
+        else:
+            self.processes.remove(watched)
+        self._unlink(os.path.basename(watched.record.path))
+        watched.record.close()
+        watched.handle.close()
+
+    def is_expecting(self) -> bool:
+        return bool(self._unready)
+
+    def ranks(self, now: float) -> list[Watched]:
+        """A rank has joined a group. Until some do, the likeliest processes stand in."""
+        joined = [watched for watched in self.processes if watched.facts.framework]
+        others = [watched for watched in self.processes if not watched.facts.framework]
+        python_pids = {watched.handle.pid for watched in self.processes}
+        others += [command for command in self.commands if command.handle.pid not in python_pids]
+        for watched in others:
+            if not watched.is_helper:
+                watched.is_helper = any(_are_related(watched, rank) for rank in joined)
+        candidates = [watched for watched in others if not watched.is_helper]
+        launched = [watched for watched in candidates if watched.facts.launched_as]
+        ranks = joined + _innermost_launched(launched)
+        if not ranks:
+            ranks = self._world_of_one(candidates, now)
+        self._forget_the_rest(ranks)
+        return ranks[-_MOST_RANKS:]
+
+    def _world_of_one(self, candidates: list[Watched], now: float) -> list[Watched]:
+        if not self.commands:
+            return [watched for watched in candidates if watched.steps][:1]
+        command = self.commands[0]
+        alive = [w for w in candidates if w.exited_at is None or command.exited_at is not None]
+        stepping = [watched for watched in alive if watched.steps]
+        lingering = [
+            watched
+            for watched in alive
+            if watched.has_ended()
+            and watched.exited_at is None
+            and watched.quiet_s(now) > _LINGERING_S
+        ]
+        itself = [watched for watched in candidates if watched.handle.pid == command.handle.pid]
+        latest_to_step = sorted(stepping, key=lambda watched: watched.quiet_s(now) > _LINGERING_S)
+        return (latest_to_step or [w for w in itself if w is not command] or lingering or itself)[:1]
+
+    def _forget_the_rest(self, ranks: list[Watched]) -> None:
+        command_pids = {command.handle.pid for command in self.commands}
+        kept = set(ranks[-_MOST_RANKS:])
+        for watched in [w for w in self.processes if w.exited_at is not None]:
+            if watched not in kept and watched.handle.pid not in command_pids:
+                self.drop(watched)
+
+
+def _are_related(one: Watched, other: Watched) -> bool:
+    return one.handle.pid in other.ancestors or other.handle.pid in one.ancestors
+
+
+def _innermost_launched(launched: list[Watched]) -> list[Watched]:
+    """Of nested processes that all have a launcher's variables, the one that they are meant for."""
+
+    def yields_to(one: Watched, other: Watched) -> bool:
+        same = (one.facts.launch, one.facts.launched_as) == (
+            other.facts.launch,
+            other.facts.launched_as,
+        )
+        if one.handle.pid in other.ancestors:
+            return not same or isinstance(one, Command) or other.steps > one.steps
+        if other.handle.pid in one.ancestors:
+            return same and not isinstance(other, Command) and one.steps <= other.steps
+        # Two in a row from one wrapper script.
+        return same and one.exited_at is not None and other.exited_at is None
+
+    return [one for one in launched if not any(yields_to(one, other) for other in launched)]

@@ -1,0 +1,93 @@
+"""Carries reports to the server on its own thread, so that a slow server delays no sample."""
+
+import http.client
+import threading
+import zlib
+from urllib.parse import urlsplit
+
+import msgspec
+
+from stallwatch_agent.sidecar.settings import Settings
+from stallwatch_agent.wire.report import Reply, Report
+
+_TIMEOUT_S = 20.0
+_COMPRESS_ABOVE = 16384
+_LARGEST_REPLY = 65536
+
+
+class Courier:
+    """Reports are cumulative, so only the latest is ever worth sending."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.reply = Reply()
+        self.delivered = 0
+        """The number of the last report that the server took."""
+        self.problem: str | None = None
+        self._settings = settings
+        self._url = urlsplit(settings.server)
+        self._connection: http.client.HTTPConnection | None = None
+        self._next: Report | None = None
+        self._changed = threading.Condition()
+        threading.Thread(target=self._run, name="courier", daemon=True).start()
+
+    def send(self, report: Report) -> None:
+        with self._changed:
+            self._next = report
+            self._changed.notify_all()
+
+    def await_delivery(self, number: int, timeout: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: self.delivered >= number, timeout)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._next is not None)
+                report, self._next = self._next, None
+            if report is not None:
+                self._deliver(report)
+
+    def _deliver(self, report: Report) -> None:
+        was_connected = self._connection is not None
+        try:
+            reply = self._post(report)
+        except (OSError, ValueError, http.client.HTTPException, msgspec.MsgspecError) as error:
+            if self._connection is not None:
+                self._connection.close()
+            self._connection = None
+            if was_connected and isinstance(error, ConnectionError):
+                self._deliver(report)  # The server had closed an idle connection.
+            else:
+                # A report holds ages, so sending this one later would tell a lie.
+                self.problem = str(error) or type(error).__name__
+            return
+        with self._changed:
+            self.reply, self.delivered, self.problem = reply, report.number, None
+            self._changed.notify_all()
+
+    def _connect(self) -> http.client.HTTPConnection:
+        """Never through a proxy: a job's HTTP_PROXY is meant for its downloads."""
+        host, port = self._url.hostname or "", self._url.port
+        if self._url.scheme != "https":
+            return http.client.HTTPConnection(host, port, timeout=_TIMEOUT_S)
+        import ssl
+
+        context = ssl.create_default_context(cafile=self._settings.ca_file)
+        return http.client.HTTPSConnection(host, port, timeout=_TIMEOUT_S, context=context)
+
+    def _post(self, report: Report) -> Reply:
+        body = msgspec.json.encode(report)
+        headers = {"Content-Type": "application/json"}
+        if len(body) > _COMPRESS_ABOVE:
+            body, headers["Content-Encoding"] = zlib.compress(body, 1, wbits=31), "gzip"
+        if self._settings.token:
+            headers["Authorization"] = f"Bearer {self._settings.token}"
+        self._connection = self._connection or self._connect()
+        path = f"{self._url.path.rstrip('/')}/api/v1/jobs/{self._settings.job_id}/reports"
+        self._connection.request("POST", path, body, headers)
+        response = self._connection.getresponse()
+        answer = response.read(_LARGEST_REPLY)
+        if response.status != 200:
+            detail = answer[:200].decode("utf-8", "replace")
+            raise ValueError(f"the server answered {response.status}: {detail}")
+        return msgspec.json.decode(answer, type=Reply)

@@ -1,0 +1,106 @@
+"""A hold on one process, which stays true when its pid is given to another."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import struct
+
+from stallwatch_agent.process import procfs
+
+_PIDFD_GET_INFO = 0xC040FF0B
+_PIDFD_INFO_EXIT = 8
+_MOST_ANCESTORS = 64
+
+
+class Handle:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.descriptor: int | None = None
+        """Readable once the process has exited. Kernels before 5.3 have none."""
+        with contextlib.suppress(OSError, OverflowError, AttributeError):
+            self.descriptor = os.pidfd_open(pid)
+        self.started = self._field(22)
+        """In clock ticks since boot; ``None`` if it was gone already."""
+        self._status: int | None = None
+
+    def close(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+            self.descriptor = None
+
+    def _fields(self) -> list[str]:
+        """Padded, so that the numbers are those of proc(5)."""
+        return ["", "", "", *procfs.read(f"/proc/{self.pid}/stat").rpartition(")")[2].split()]
+
+    def _field(self, number: int) -> int | None:
+        fields = self._fields()
+        return int(fields[number]) if len(fields) > number else None
+
+    def state(self) -> str:
+        """A letter of proc(5): ``T`` is stopped, and ``X`` stands for any process that is gone."""
+        fields = self._fields()
+        if len(fields) <= 22 or int(fields[22]) != self.started:
+            return "X"
+        if fields[3] == "Z" and int(fields[20]) <= 1:
+            if len(fields) > 52:
+                self._status = int(fields[52])
+            return "X"
+        return fields[3]
+
+    def status(self) -> int | None:
+        """How it ended. Only its parent is sure to learn that, before Linux 6.15."""
+        if self._status is None and self.descriptor is not None:
+            info = bytearray(struct.pack("Q56x", _PIDFD_INFO_EXIT))
+            with contextlib.suppress(OSError):
+                fcntl.ioctl(self.descriptor, _PIDFD_GET_INFO, info)
+                known, status = struct.unpack("Q52xi", info)
+                if known & _PIDFD_INFO_EXIT:
+                    self._status = status
+        return None if self._status is None else os.waitstatus_to_exitcode(self._status)
+
+    def send(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            if self.descriptor is not None:
+                signal.pidfd_send_signal(self.descriptor, number)
+            elif self.state() != "X":
+                os.kill(self.pid, number)
+
+    def has_thread(self, thread_id: int) -> bool:
+        if os.path.exists(procfs.task(self.pid, thread_id)):
+            return True
+        # In a container the probe knows its threads by other numbers.
+        threads = procfs.numbered(f"/proc/{self.pid}/task")
+        return any(_own_number(procfs.task(self.pid, tid)) == thread_id for tid in threads)
+
+    def ancestors(self) -> frozenset[int]:
+        found: list[int] = []
+        pid = self.pid
+        while len(found) < _MOST_ANCESTORS and (stat := procfs.stat(pid)) and stat.parent > 1:
+            found.append(pid := stat.parent)
+        return frozenset(found)
+
+
+def _own_number(folder: str) -> int | None:
+    numbers = procfs.fields(f"{folder}/status").get("NSpid", "").split()
+    return int(numbers[-1]) if numbers else None
+
+
+def _namespace_of(pid: int | str) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}/ns/pid").st_ino
+    except OSError:
+        return None
+
+
+def find_writer(pid: int, namespace: int | None, record_name: str) -> Handle:
+    """The process that knows itself as ``pid``, as this side of its container numbers it."""
+    if namespace is not None and namespace != _namespace_of("self"):
+        inside = (each for each in procfs.numbered("/proc") if _namespace_of(each) == namespace)
+        pid = next((each for each in inside if _own_number(f"/proc/{each}") == pid), 0)
+    handle = Handle(pid)
+    mappings = procfs.read_mapped(pid, "maps")
+    if mappings and record_name not in mappings:
+        handle.close()
+        handle.started = None  # The pid is another's by now.
+    return handle

@@ -1,0 +1,175 @@
+"""The sidecar's life: sample four times a second, report, and leave nothing behind."""
+
+import contextlib
+import errno
+import os
+import select
+import signal
+import time
+
+from stallwatch import _node
+from stallwatch_agent.process.observer import Observer
+from stallwatch_agent.sidecar import ending
+from stallwatch_agent.sidecar.census import Census
+from stallwatch_agent.sidecar.courier import Courier
+from stallwatch_agent.sidecar.reporter import Reporter
+from stallwatch_agent.sidecar.settings import Settings
+from stallwatch_agent.sidecar.watched import Watched
+
+_TICK_S = 0.25
+_LONGEST_TICK_S = 2.0
+_PATIENCE_S = 3.0
+_STRAGGLERS_S = 2.0
+
+
+class Clock:
+    """Leaves out the time for which the sidecar itself was suspended, as its job then was too."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+        self._now = 0.0
+
+    def now(self) -> float:
+        moment = time.monotonic()
+        elapsed, self._last = moment - self._last, moment
+        self._now += _TICK_S if elapsed > _LONGEST_TICK_S else elapsed
+        return self._now
+
+
+class Sidecar:
+    def __init__(self, settings: Settings, folder: str, lock: int, stays: bool = False) -> None:
+        """``stays`` is for a sidecar that starts before its job, and waits for it."""
+        self.census = Census(folder)
+        self.courier = Courier(settings)
+        self._settings = settings
+        self._lock = lock
+        self._stays = stays
+        # The folder outlasts a sidecar that is replaced, and differs between containers.
+        node = f"{settings.host[:200]}-{os.fstat(lock).st_dev:x}-{os.fstat(lock).st_ino:x}"
+        self._reporter = Reporter(settings, self.census, node)
+        self._observer = Observer()
+        self._clock = Clock()
+        self._termination: ending.Termination | None = None
+        self._over_at: float | None = None
+        self._ranks: list[Watched] = []
+
+    def on_signal(self, number: int, _: object) -> None:
+        """A scheduler signals all of a job's processes, so this one learns that it is cancelled."""
+        self._reporter.cancelled_ns = time.monotonic_ns()
+        self._stays = False
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self.on_signal)
+        while True:
+            now = self._clock.now()
+            self._tick(now)
+            if self._is_over(now) and self._finish():
+                return
+            self._sleep()
+
+    def _tick(self, now: float) -> None:
+        self._keep_folder()
+        was_stopped = any(rank.stopped_at is not None for rank in self._ranks)
+        self.census.update(now)
+        self._ranks = ranks = self.census.ranks(now)
+        is_resumed = was_stopped and all(rank.stopped_at is None for rank in ranks)
+        for rank in ranks:
+            if rank.exited_at is None:
+                if is_resumed:
+                    rank.resume(now)
+                rank.follow_output(now)
+                self._observe(rank, now)
+        self._obey(now)
+        has_failed = self.courier.problem is not None
+        if ranks and self._reporter.is_due(ranks, now, has_failed):
+            self.courier.send(self._reporter.make(ranks, now, self.courier.reply.interval_s))
+
+    def _observe(self, rank: Watched, now: float) -> None:
+        pid = rank.handle.pid
+        if rank.is_unusually_quiet(now) or rank.pace.is_crawling():
+            self._observer.watch(pid, rank.quiet_s(now))
+            rank.process = self._observer.latest(pid)
+        else:
+            self._observer.forget(pid)
+            rank.process = None
+
+    def _obey(self, now: float) -> None:
+        order = self.courier.reply.end
+        is_ordered = order and not self._termination and ending.is_allowed(order, self._settings)
+        if order and is_ordered and ending.may_begin(order, self.census, self._observer.writing):
+            self._termination = ending.Termination(order, self.census, self._settings.grace_s, now)
+            self._reporter.was_ended = True
+        if self._termination:
+            self._termination.proceed(now)
+
+    def _keep_folder(self) -> None:
+        """Open records survive its deletion, but ranks that start later need it back."""
+        if os.fstat(self._lock).st_nlink == 0:
+            with contextlib.suppress(OSError):
+                lock = _node.open_folder(self.census.folder)
+                _node.try_to_lock(lock)
+                os.dup2(lock, self._lock)
+                os.close(lock)
+            self.census.note(
+                f"{self.census.folder} was deleted; processes that had started are still watched"
+            )
+
+    def _sleep(self) -> None:
+        """Wake at once when a process exits: the first to go is the likeliest cause."""
+        alive = {
+            watched.handle.descriptor: watched
+            for watched in [*self.census.processes, *self.census.commands]
+            if watched.exited_at is None and watched.handle.descriptor is not None
+        }
+        is_ending = any(c.exited_at is not None for c in self.census.commands)
+        with select.epoll() as exits:
+            for descriptor in alive:
+                exits.register(descriptor, select.EPOLLIN | select.EPOLLONESHOT)
+            timeout = _TICK_S / 5 if is_ending else _TICK_S
+            while events := exits.poll(timeout):
+                for descriptor, _ in events:
+                    alive[descriptor].exited_at = self._clock.now()
+                    alive[descriptor].handle.state()  # A zombie still tells its status.
+                timeout = 0.02
+
+    def _is_over(self, now: float) -> bool:
+        census = self.census
+        if self._stays or census.is_expecting():
+            return False
+        if self._termination and not self._termination.is_done():
+            return False
+        if not census.commands:
+            return all(watched.exited_at is not None for watched in census.processes)
+        if not all(command.is_over() for command in census.commands):
+            self._over_at = None
+            return False
+        self._over_at = now if self._over_at is None else self._over_at
+        is_empty = all(rank.exited_at is not None for rank in self._ranks)
+        return is_empty or now - self._over_at > _STRAGGLERS_S
+
+    def _finish(self) -> bool:
+        """Say farewell and clear up. Returns False if a newcomer got in first."""
+        census = self.census
+        patience_s = max((c.told.patience_s for c in census.commands), default=_PATIENCE_S)
+        if self._ranks or census.commands:
+            report = self._reporter.make(self._ranks, self._clock.now(), 0, last=True)
+            self.courier.send(report)
+            deadline = time.monotonic() + min(patience_s, 60)
+            has_failed_before = self.courier.problem is not None
+            while not self.courier.await_delivery(report.number, 0.1):
+                if has_failed_before or self.courier.problem or time.monotonic() > deadline:
+                    break
+        order = self.courier.reply.end
+        if order and ending.is_allowed(order, self._settings):
+            ending.tell_runners(order, census)  # Another node's sidecar was quicker.
+        for watched in [*census.processes, *census.commands]:
+            census.drop(watched)
+        self._ranks = []
+        try:
+            os.rmdir(census.folder)
+        except OSError as error:
+            census.update(self._clock.now())
+            has_newcomers = bool(census.processes or census.commands or census.is_expecting())
+            return error.errno != errno.ENOTEMPTY or not has_newcomers
+        return True

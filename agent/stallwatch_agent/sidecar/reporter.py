@@ -1,0 +1,110 @@
+"""Decides when a report is due, and makes it."""
+
+import time
+
+import msgspec
+
+from stallwatch_agent.sidecar.census import Census, Command
+from stallwatch_agent.sidecar.settings import Settings
+from stallwatch_agent.sidecar.watched import Watched, age
+from stallwatch_agent.wire.base import MAX_TEXT, clip
+from stallwatch_agent.wire.report import VERSION, Ending, Report
+
+_INTERVAL_BOUNDS_S = (1.0, 60.0)
+_CONFIRM_AFTER_S = 0.45
+_RETRY_S = 1.0
+
+
+class Reporter:
+    def __init__(self, settings: Settings, census: Census, node: str) -> None:
+        self.number = 0
+        self.was_ended = False
+        self.cancelled_ns: int | None = None
+        self._settings = settings
+        self._census = census
+        self._node = node
+        self._life = time.time_ns() // 1000
+        self._situation: object = None
+        self._sent_at = self._due_at = float("-inf")
+
+    def is_due(self, ranks: list[Watched], now: float, has_failed: bool) -> bool:
+        if has_failed:
+            return now >= self._sent_at + _RETRY_S
+        is_news = self._situation_of(ranks, now) != self._situation
+        return is_news or now >= self._due_at or any(rank.data.is_news() for rank in ranks)
+
+    def _situation_of(self, ranks: list[Watched], now: float) -> object:
+        """Whatever the server should hear at once when it changes."""
+        return (
+            [
+                (
+                    rank.handle.pid,
+                    rank.stage,
+                    rank.facts,
+                    rank.stopped_at,
+                    rank.is_silent(now),
+                    rank.is_unusually_quiet(now),
+                    rank.process is None,
+                )
+                for rank in ranks
+            ],
+            [command.told for command in self._census.commands],
+            (self.was_ended, self.cancelled_ns, len(self._census.notes)),
+        )
+
+    def make(self, ranks: list[Watched], now: float, asked_s: float, last: bool = False) -> Report:
+        situation = self._situation_of(ranks, now)
+        is_silent = any(rank.is_silent(now) or rank.has_ended() for rank in ranks)
+        is_quiet = is_silent or any(rank.is_unusually_quiet(now) for rank in ranks)
+        shortest, longest = _INTERVAL_BOUNDS_S
+        interval_s = min(max(asked_s / 5 if is_quiet else asked_s, shortest), longest)
+        # A wait counts once it is the same in two reports, so the second follows soon.
+        needs_confirming = is_silent and situation != self._situation
+        self._due_at = now + (_CONFIRM_AFTER_S if needs_confirming else interval_s)
+        self._situation, self._sent_at = situation, now
+        self.number += 1
+
+        ledgers: dict[bytes, int] = {}
+        entries = []
+        for rank in ranks:
+            index = None
+            if is_silent and rank.facts.framework:
+                index = ledgers.setdefault(msgspec.json.encode(rank.ledger()), len(ledgers))
+            entries.append(rank.report(now, index, self._status_of(rank)))
+        return Report(
+            version=VERSION,
+            job=self._settings.job,
+            node=self._node,
+            host=self._settings.host,
+            sidecar=self._life,
+            number=self.number,
+            interval_s=interval_s,
+            last=last,
+            ranks=tuple(entries),
+            ledgers=tuple(map(msgspec.Raw, ledgers)),
+            ending=self._ending(self._census.commands),
+            notes=tuple(clip(note, MAX_TEXT) for note in self._census.notes),
+        )
+
+    def _status_of(self, rank: Watched) -> int | None:
+        if rank.exited_at is None:
+            return None
+        for command in self._census.commands:
+            if command.handle.pid == rank.handle.pid and command.told.status is not None:
+                return command.told.status
+        return rank.handle.status()
+
+    def _ending(self, commands: list[Command]) -> Ending | None:
+        moments = [self.cancelled_ns, *(command.told.cancelled_ns for command in commands)]
+        cancelled_ns = max((moment for moment in moments if moment), default=None)
+        status = None
+        if commands and all(command.is_over() for command in commands):
+            status = next((c.told.status for c in commands if c.told.status), 0)
+        if status is None and cancelled_ns is None and not self.was_ended:
+            return None
+        return Ending(
+            status=status,
+            cancelled_s=None if cancelled_ns is None else age(cancelled_ns),
+            by_stallwatch=self.was_ended,
+            whole_job=any(command.told.whole_job for command in commands),
+        )

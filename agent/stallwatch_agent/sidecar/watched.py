@@ -1,0 +1,244 @@
+"""One process under watch: what its record says, and for how long it has said so."""
+
+import os
+import time
+
+from stallwatch import _layout as layout
+from stallwatch_agent.process.activity import Activity, activity, made_output, was_idle
+from stallwatch_agent.records.data import DataWatch
+from stallwatch_agent.records.entries import Facts
+from stallwatch_agent.records.ledger import read_ledger
+from stallwatch_agent.records.reader import RecordReader
+from stallwatch_agent.sidecar.handles import Handle
+from stallwatch_agent.sidecar.pace import Pace
+from stallwatch_agent.wire.base import MAX_TEXT, clip
+from stallwatch_agent.wire.ledger import Ledger
+from stallwatch_agent.wire.process import Process
+from stallwatch_agent.wire.report import Failure, RankReport, Stage, StepSource
+
+SILENT_AFTER_S = 0.7
+_UNUSUAL_BOUNDS_S = (0.7, 5.0)
+_OUTPUT_CHECKED_EVERY_S = 1.0
+_ENDED = ("script_ended", "finalizing", "exited")
+
+
+def age(at_ns: int) -> float:
+    return max(time.monotonic_ns() - at_ns, 0) / 1e9
+
+
+class Watched:
+    """All times are on the sidecar's clock, which stands still while the sidecar does."""
+
+    def __init__(self, record: RecordReader, handle: Handle, now: float) -> None:
+        self.record = record
+        self.handle = handle
+        self.ancestors = handle.ancestors()
+        self.is_helper = False
+        """It is a rank's ancestor or descendant, so its launcher's variables are not its own."""
+        self.exited_at: float | None = None if handle.started is not None else now
+        self.stopped_at: float | None = None
+        self.output_steps: int | None = None
+        self.process: Process | None = None
+        self.data = DataWatch(record)
+        self.pace = Pace()
+        self.steps = 0
+        self._step_source: StepSource | None = None
+        self._born_at = now - self._age_at_discovery()
+        self._snapshot = b""
+        self._operations = self._outputs = 0
+        self._activity_mark: object = None
+        self._communication_mark: object = None
+        self._changed_at = self._communicated_at = self._output_checked_at = now
+        self._pause: tuple[float, Activity] | None = None
+        self._output = Activity()
+        self._longest_idle_s = 0.0
+        self._ledger: Ledger | None = None
+
+    def _age_at_discovery(self) -> float:
+        started_s = (self.handle.started or 0) / os.sysconf("SC_CLK_TCK")
+        return max(time.clock_gettime(time.CLOCK_BOOTTIME) - started_s, 0) if started_s else 0.0
+
+    @property
+    def facts(self) -> Facts:
+        return self.record.facts
+
+    @property
+    def stage(self) -> Stage:
+        if self.exited_at is not None:
+            return "exited"
+        if self.facts.stage == "starting" and self.steps:
+            return "running"
+        return self.facts.stage
+
+    def has_ended(self) -> bool:
+        return self.stage in _ENDED
+
+    def is_waiting(self) -> bool:
+        return any(map(self.record.word, self.record.slots()))
+
+    def quiet_s(self, now: float) -> float:
+        return now - self._changed_at
+
+    def is_silent(self, now: float) -> bool:
+        return bool(self.facts.framework) and now - self._communicated_at >= SILENT_AFTER_S
+
+    def is_unusually_quiet(self, now: float) -> bool:
+        shortest, longest = _UNUSUAL_BOUNDS_S
+        return self.quiet_s(now) >= min(max(2 * (self.pace.usual_s or 0), shortest), longest)
+
+    def update(self, now: float) -> None:
+        """Raises ``DamagedRecord``."""
+        self.record.refresh()
+        if self.record.snapshot is not self._snapshot or self.output_steps is not None:
+            self._snapshot = self.record.snapshot
+            self._take_in(now)
+        if self.exited_at is None and (self.quiet_s(now) > 0 or self.handle.descriptor is None):
+            self._look_from_outside(now)
+
+    def _take_in(self, now: float) -> None:
+        record = self.record
+        self.data.update(now)
+        counts = list(map(record.count, record.calls))
+        self._operations = sum(counts)
+        self.steps, self._step_source = self._count_steps(counts)
+        self.pace.update(self.steps, now)
+
+        slots = self._snapshot[layout.SLOTS * layout.WORD : layout.CELLS * layout.WORD]
+        communication = (self._operations, slots, self.facts.stage, self.facts.generation)
+        if communication != self._communication_mark:
+            self._communication_mark, self._communicated_at = communication, now
+        cells = self._snapshot[layout.CELLS * layout.WORD :]
+        mark = (communication, cells, self.steps, record.phase())
+        if mark != self._activity_mark:
+            self._activity_mark = mark
+            self._advance(now)
+
+    def _count_steps(self, call_counts: list[int]) -> tuple[int, StepSource | None]:
+        record = self.record
+        if steps := record.count(layout.EXPLICIT_STEPS):
+            return steps, "step"
+        if self.output_steps:
+            return self.output_steps, "output"
+        if steps := record.count(layout.OPTIMIZER_STEPS):
+            return steps, "optimizer"
+        if steps := self.data.batches():
+            return steps, "loader"
+        # Horovod's start-up broadcasts also repeat one site, but in none of the user's loops.
+        repeated = (
+            count
+            for count, call in zip(call_counts, record.calls.values(), strict=True)
+            if any(step.startswith("for ") for step in record.sites[call.site].path)
+        )
+        steps = max(repeated, default=0)
+        return steps, "site" if steps else None
+
+    def _advance(self, now: float) -> None:
+        if self._pause is not None:
+            since, before = self._pause
+            if now - since > 1 and was_idle(before, activity(self.handle.pid), now - since):
+                self._longest_idle_s = max(self._longest_idle_s, self.quiet_s(now))
+        self._pause = None
+        self._changed_at = now
+
+    def _look_from_outside(self, now: float) -> None:
+        state = self.handle.state()
+        if state == "X":
+            self.exited_at = now
+        elif state == "T":
+            self.stopped_at = now if self.stopped_at is None else self.stopped_at
+        elif self.stopped_at is not None:
+            self.resume(now)
+        elif self._pause is None and self.quiet_s(now) >= SILENT_AFTER_S:
+            is_between_steps = (self.steps or self._outputs) and not self.has_ended()
+            if is_between_steps and not self.is_waiting():
+                self._pause = now, activity(self.handle.pid)
+
+    def resume(self, now: float) -> None:
+        """A suspension is no pause of the job's own."""
+        self.stopped_at = self._pause = None
+        self._changed_at = self._communicated_at = now
+        self.pace.interrupt()
+
+    def follow_output(self, now: float) -> None:
+        """For a program that shows no other progress."""
+        shows_progress = self.steps or self.facts.framework or self.output_steps is not None
+        if shows_progress or self.has_ended():
+            return
+        if now - self._output_checked_at >= _OUTPUT_CHECKED_EVERY_S / 2:
+            before, self._output = self._output, activity(self.handle.pid)
+            self._output_checked_at = now
+            if made_output(before, self._output):
+                self._outputs += 1
+                self._advance(now)
+
+    def ledger(self) -> Ledger:
+        # A dead rank has no threads to ask about, so its last ledger is made once.
+        if self.exited_at is None or self._ledger is None:
+            ledger = read_ledger(self.record, self.handle.has_thread)
+            if self.exited_at is None:
+                return ledger
+            self._ledger = ledger
+        return self._ledger
+
+    def _failure(self) -> Failure | None:
+        failure = self.facts.failure
+        return failure and Failure(
+            type=clip(failure.type),
+            message=clip(failure.message, MAX_TEXT),
+            where=failure.where and clip(failure.where, MAX_TEXT),
+            age_s=age(failure.at_ns),
+            in_collective=failure.in_collective,
+        )
+
+    def report(self, now: float, ledger: int | None, status: int | None) -> RankReport:
+        facts, record = self.facts, self.record
+        is_rejoining = facts.stage == "joining" and facts.joined_as is None
+        place = (None if is_rejoining else facts.joined_as) or facts.launched_as or (0, 1)
+        waiting = self.is_waiting()
+        until = now if self.exited_at is None else self.exited_at
+        waited_ns = sum(
+            max(record.word(slot + layout.SLOT_WAITED_NS), 0) for slot in record.slots()[:1]
+        )
+        still_waiting_s = until - self._communicated_at if record.word(layout.SLOTS) else 0.0
+        checkpoint_ns = record.word(layout.CHECKPOINT_NS)
+        return RankReport(
+            rank=place[0],
+            world_size=place[1],
+            pid=self.handle.pid,
+            started=self.handle.started or 0,
+            launch=clip(facts.launch),
+            framework=facts.framework and clip(facts.framework),
+            launched_as=facts.launched_as if facts.launched_as != place else None,
+            generation=facts.generation,
+            elastic=facts.elastic,
+            stage=self.stage,
+            age_s=round(now - self._born_at, 2),
+            progress=self._operations + self.steps + self.data.batches() + self._outputs,
+            quiet_s=round(self.quiet_s(now), 2),
+            silent_s=round(now - self._communicated_at, 2),
+            steps=self.steps,
+            step_source=self._step_source,
+            step_s=_rounded(self.pace.usual_s),
+            recent_step_s=_rounded(self.pace.recent_s),
+            longest_idle_s=round(self._longest_idle_s, 2),
+            operations=self._operations,
+            waited_s=round(waited_ns / 1e9 + max(still_waiting_s, 0), 3),
+            waiting=waiting,
+            phase=record.phase(),
+            checkpoint_age_s=round(age(checkpoint_ns), 1) if checkpoint_ns > 0 else None,
+            stopped=self.stopped_at is not None and self.exited_at is None,
+            stopped_s=0.0 if self.stopped_at is None else round(now - self.stopped_at, 2),
+            failure=self._failure(),
+            asked_status=facts.asked_status,
+            status=status,
+            exited_s=0.0 if self.exited_at is None else max(now - self.exited_at, 0),
+            blind=tuple(clip(text, MAX_TEXT) for text in facts.blind[:16]),
+            notes=tuple(clip(text, MAX_TEXT) for text in facts.notes[:16]),
+            ledger=ledger,
+            data=self.data.report(),
+            process=self.process,
+        )
+
+
+def _rounded(seconds: float | None) -> float | None:
+    return None if seconds is None else float(f"{seconds:.3g}")

@@ -1,0 +1,133 @@
+"""One run of the command, and the record through which the sidecar hears of it."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from stallwatch import _launch, _node
+from stallwatch import _layout as layout
+from stallwatch._record import Record
+from stallwatch_cli.running.child import Supervisor
+from stallwatch_cli.running.progress import StepCounter, Tap
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    ended_to: str
+    """The action for which stallwatch ended it, or ``""``."""
+    was_cancelled: bool
+
+
+class Attempt:
+    def __init__(self, environment: Mapping[str, str], tell: Callable[[str, str], None]) -> None:
+        """Raises ``OSError`` where there is no shared memory to be had."""
+        self._environment = environment
+        self._tell = tell
+        self._folder = _node.folder_for(environment)
+        self._has_requeued = False
+        launched_as = _launch.identify(environment)
+        self._leads = launched_as is None or launched_as[0] == 0
+        self._command: dict[str, object] = {"whole_job": not launched_as or launched_as[1] == 1}
+        self._record = Record()
+        self._record.facts.update(
+            _node.own_identity(),
+            launched_as=launched_as,
+            launch=_launch.launch_key(environment) if launched_as else "",
+            command=self._command,
+        )
+        os.close(_node.open_folder(self._folder))
+        try:
+            self._record.publish(self._folder)
+            _node.ensure_sidecar(environment)
+        except OSError:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            raise
+
+    def _state(self, **facts: object) -> None:
+        self._command.update(facts)
+        self._record.state(command=self._command)
+
+    def _ordered(self) -> str:
+        return layout.END_ACTIONS[self._record.words[layout.END_ORDER] % len(layout.END_ACTIONS)]
+
+    def run(
+        self,
+        supervisor: Supervisor,
+        command: Sequence[str],
+        progress: re.Pattern[str] | None,
+        patience: Callable[[], float],
+    ) -> Outcome:
+        tap = Tap(StepCounter(progress, self._count_output)) if progress else None
+        try:
+            child = supervisor.start(command, self._environment, tap.outputs if tap else (None, None))
+        except OSError:
+            self._withdraw()
+            raise
+        self._state(pid=child.pid, counts_output=tap is not None)
+        if tap:
+            tap.start()
+        status = supervisor.wait(child, self._on_cancel, self._on_tick)
+        if tap:
+            tap.drain()
+        self._state(status=status, patience_s=patience())
+        self._await_sidecar(supervisor, patience() + 3 if self._command["whole_job"] else 0.5)
+        if ordered := self._ordered():
+            status = self._record.words[layout.END_STATUS]
+            self._requeue_if_ordered()
+        return Outcome(status, ordered, "cancelled_ns" in self._command)
+
+    def _count_output(self, steps: int) -> None:
+        self._record.words[layout.OUTPUT_STEPS] = steps
+
+    def _on_cancel(self) -> None:
+        if not self._ordered():
+            self._state(cancelled_ns=time.monotonic_ns())
+
+    def _on_tick(self) -> None:
+        self._requeue_if_ordered()
+        self._revive_sidecar()
+
+    def _revive_sidecar(self) -> None:
+        # A sidecar brings back a deleted folder itself, and would then have a twin.
+        with contextlib.suppress(OSError):
+            if self._is_published() and _node.ensure_sidecar(self._environment):
+                self._tell("sidecar", "the sidecar died and was started again")
+
+    def _is_published(self) -> bool:
+        return os.path.exists(self._record.path or "")
+
+    def _requeue_if_ordered(self) -> None:
+        if self._ordered() != "requeue" or self._has_requeued or not self._leads:
+            return
+        self._has_requeued = True
+        job = self._environment["SLURM_JOB_ID"]
+        self._tell("requeue", f"requeueing job {job}")
+        try:
+            done = subprocess.run(
+                ["scontrol", "requeue", job], capture_output=True, text=True, timeout=30
+            )
+            problem = done.stderr.strip() if done.returncode else ""
+        except (OSError, subprocess.TimeoutExpired) as error:
+            problem = str(error)
+        if problem:
+            self._tell("not requeued", f"scontrol failed, so the job is only ended: {problem}")
+
+    def _await_sidecar(self, supervisor: Supervisor, patience_s: float) -> None:
+        """It removes the folder once its last report is delivered."""
+        self._revive_sidecar()
+        deadline = time.monotonic() + patience_s
+        while os.path.exists(self._folder) and time.monotonic() < deadline:
+            if supervisor.is_cancelled():
+                deadline = min(deadline, time.monotonic() + 2)
+            time.sleep(0.02)
+
+    def _withdraw(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._record.path or "")
+            os.rmdir(self._folder)

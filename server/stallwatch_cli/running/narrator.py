@@ -1,0 +1,154 @@
+"""Follows the job's document, tells the terminal what is new, and saves it."""
+
+import contextlib
+import json
+import sys
+import threading
+import time
+from pathlib import Path
+
+from stallwatch_cli import local_jobs, render
+from stallwatch_cli.client import ServerError
+from stallwatch_cli.running.child import say
+from stallwatch_cli.running.link import Link
+from stallwatch_server.headlines import Json, printable
+from stallwatch_server.words import counted
+
+_POLL_S = {"embedded": 0.25, "central": 1.0}
+_TIMEOUT_S = {"embedded": 30.0, "central": 4.0}
+_SAVE_EVERY_S = 10.0
+_ALL_RANKS_AWAITED_S = 10.0
+_FIRST_REPORT_AWAITED_S = 20.0
+
+
+def _gist(incident: Json) -> object:
+    """What makes an incident worth printing again."""
+    keys = ("kind", "severity", "certainty", "ranks")
+    return [incident[key] for key in keys], bool(incident.get("resolved_at"))
+
+
+class Narrator:
+    def __init__(self, link: Link, job_id: str, save: Path | None) -> None:
+        self.document: Json | None = None
+        self.is_reachable = link.is_reachable
+        self._link = link
+        self._kind = "embedded" if link.is_embedded else "central"
+        self._client = link.client(_TIMEOUT_S[self._kind])
+        self._path = f"/api/v1/jobs/{job_id}"
+        self._save_to = save
+        self._color = sys.stderr is not None and render.wants_color(sys.stderr)
+        self._said: set[str] = set() if link.is_reachable else {"server"}
+        self._shown: dict[str, object] = {}
+        self._saved: object = None
+        self._saved_at = self._began = self._coverage_at = time.monotonic()
+        self._coverage: object = None
+        self._lock = threading.Lock()
+        self._stop = threading.Event()
+        threading.Thread(target=self._follow, name="narrator", daemon=True).start()
+
+    def say_once(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            say(f"stallwatch: {printable(text)}")
+
+    def _follow(self) -> None:
+        while not self._stop.wait(_POLL_S[self._kind]):
+            self.catch_up()
+
+    def catch_up(self, final: bool = False) -> None:
+        try:
+            document = self._client.get(f"{self._path}?ranks=false")
+            with self._lock:
+                if final or not self._stop.is_set():
+                    self._tell(document, final)
+                    self._keep(document, final)
+        except ServerError as error:
+            self._explain(error)
+        except (KeyError, TypeError, ValueError, AttributeError):
+            self.say_once("server", f"{self._link.url} does not answer like a stallwatch server")
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def finish(self) -> None:
+        self.stop()
+        if self.is_reachable:
+            self.catch_up(final=True)
+
+    def _explain(self, error: ServerError) -> None:
+        self.is_reachable = error.status == 404
+        if self._stop.is_set() and self.document is not None:
+            return
+        if error.status != 404:
+            self.say_once("server", f"{error}. The job runs on, unwatched until that changes.")
+        elif self.document is None and time.monotonic() - self._began > _FIRST_REPORT_AWAITED_S:
+            self.say_once("server", "no report has reached the server. Try `stallwatch doctor`.")
+
+    def _tell(self, document: Json, final: bool) -> None:
+        self.document, self.is_reachable = document, True
+        self._announce(document, final)
+        for incident in document["incidents"]:
+            gist, before = _gist(incident), self._shown.get(incident["id"])
+            if gist == before:
+                continue
+            self._shown[incident["id"]] = gist
+            if incident.get("resolved_at"):
+                if incident["severity"] != "page" or (before is None and not final):
+                    continue
+                if before is None:
+                    unresolved = {**incident, "resolved_at": None}
+                    say(render.render_incident(document, unresolved, self._color) + "\n")
+                if incident.get("resolution") in ("ended", "cancelled"):
+                    continue
+            ending = "" if incident.get("resolved_at") else "\n"
+            say(render.render_incident(document, incident, self._color) + ending)
+        for reason in document.get("undelivered", []):
+            self.say_once(reason, f"page not delivered: {reason}")
+
+    def _announce(self, document: Json, final: bool) -> None:
+        job, now = document["job"], time.monotonic()
+        coverage = (job["watched"], job["world_size"], job["frameworks"])
+        if coverage != self._coverage:
+            self._coverage, self._coverage_at = coverage, now
+        is_whole = job["watched"] == job["world_size"] and bool(job["frameworks"] or job["steps"])
+        is_settled = final or now - self._coverage_at > _ALL_RANKS_AWAITED_S
+        has_news = any(not incident.get("resolved_at") for incident in document["incidents"])
+        if not (is_whole or is_settled or has_news):
+            return
+        if job["frameworks"] or job["world_size"] > 1:
+            what = f"{job['watched']} of {counted(job['world_size'], 'rank')}"
+            how = ", ".join(job["frameworks"]) or "no framework seen"
+        else:
+            what, how = "1 process", "no framework seen"
+        if job["watched"]:
+            verb, place = ("watched", "") if final else ("watching", f" at {self._link.url}")
+            self.say_once(what, f"{verb} {what} ({how}){place}")
+        for note in job["not_watched"]:
+            self.say_once(note, f"not watched: {note}")
+        if job["watched"] < job["world_size"] and self._is_loopback() and is_settled:
+            self.say_once(
+                "loopback",
+                "ranks on other nodes cannot reach a server on loopback: "
+                "pass --listen 0.0.0.0, or --server",
+            )
+
+    def _is_loopback(self) -> bool:
+        return self._link.is_embedded and "//127." in self._link.url
+
+    def _keep(self, brief: Json, final: bool) -> None:
+        job = brief["job"]
+        incidents = [(_gist(each), each["paged_at"]) for each in brief["incidents"]]
+        gist = (job["state"], job["watched"], job["attempt"], incidents)
+        is_due = final or gist != self._saved or time.monotonic() - self._saved_at > _SAVE_EVERY_S
+        if not is_due or not (self._save_to or self._link.is_embedded or final):
+            return
+        self.document = document = self._client.get(self._path)
+        self._saved, self._saved_at = gist, time.monotonic()
+        if self._link.is_embedded:
+            with contextlib.suppress(OSError):
+                local_jobs.save_document(document)
+        if self._save_to:
+            try:
+                local_jobs.write_atomically(self._save_to, json.dumps(document, indent=1) + "\n")
+            except OSError as error:
+                self.say_once("save", f"cannot save {self._save_to}: {error.strerror}")

@@ -1,0 +1,217 @@
+"""``run`` from start to end."""
+
+import os
+import re
+import secrets
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+import stallwatch
+from stallwatch import _launch
+from stallwatch_agent.sidecar.settings import read_settings
+from stallwatch_cli.errors import UserError
+from stallwatch_cli.running import child, link
+from stallwatch_cli.running.attempt import Attempt, Outcome
+from stallwatch_cli.running.child import say
+from stallwatch_cli.running.narrator import Narrator
+from stallwatch_server.headlines import printable
+
+BOOT_FOLDER = str(Path(stallwatch.__file__).resolve().parent / "_boot")
+
+# Launchers put the environment on ssh's command line, where all users can read it.
+_KEPT_FROM_RANKS = (
+    *("STALLWATCH_WEBHOOK", "STALLWATCH_WEBHOOK_FILE", "STALLWATCH_TOKEN", "STALLWATCH_TOKEN_FILE"),
+    *("STALLWATCH_WEBHOOK_SECRET", "STALLWATCH_WEBHOOK_SECRET_FILE"),
+)
+_OTHER_RANKS_AWAITED_S = 3.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    command: Sequence[str]
+    variables: dict[str, str] = field(default_factory=dict)
+    """The options that the sidecars need."""
+    server: str | None = None
+    token: str | None = None
+    ca_file: Path | None = None
+    webhook: link.Webhook = field(default_factory=link.Webhook)
+    listen: str = "127.0.0.1"
+    advertise: str | None = None
+    save: Path | None = None
+    progress: re.Pattern[str] | None = None
+
+
+def name_of(command: Sequence[str]) -> str:
+    """After the script, never after an argument, which may be a secret."""
+    scripts = [word for word in command if word.endswith((".py", ".sh")) and "=" not in word]
+    if scripts and not any(character.isspace() for character in scripts[0]):
+        return Path(scripts[0]).stem
+    return Path(command[0]).name or "job"
+
+
+def _new_job_id(name: str) -> str:
+    stem = re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-._")[:48] or "job"
+    return f"{stem}-{secrets.token_hex(3)}"
+
+
+def _job_environment(plan: Plan, given: dict[str, str]) -> dict[str, str]:
+    environment = {key: value for key, value in given.items() if key not in _KEPT_FROM_RANKS}
+    environment.update(plan.variables)
+    if not environment.get("STALLWATCH_JOB"):
+        scheduled_as = environment.get("SLURM_JOB_NAME", "stallwatch")
+        is_telling = scheduled_as not in ("stallwatch", "wrap", "bash", "interactive")
+        environment["STALLWATCH_JOB"] = scheduled_as if is_telling else name_of(plan.command)
+    if not environment.get("STALLWATCH_JOB_ID"):
+        environment["STALLWATCH_JOB_ID"] = _launch.shared_job_id(given) or _new_job_id(
+            environment["STALLWATCH_JOB"]
+        )
+    paths = [BOOT_FOLDER, environment.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    environment["STALLWATCH_PYTHON"] = sys.executable
+    environment["STALLWATCH_RUNNER"] = "1"
+    if plan.ca_file:
+        environment["STALLWATCH_CA_FILE"] = str(plan.ca_file.resolve())
+    return environment
+
+
+def _check(environment: dict[str, str], is_one_of_many: bool) -> None:
+    try:
+        read_settings(environment)
+    except ValueError as error:
+        raise UserError(printable(str(error))) from None
+    action = environment.get("STALLWATCH_ON_STALL")
+    if action == "requeue" and "SLURM_JOB_ID" not in environment:
+        raise UserError("--on-stall requeue works inside a SLURM job. Elsewhere, use restart.")
+    if action == "restart" and is_one_of_many:
+        raise UserError(
+            "--on-stall restart must start the launcher again: put `stallwatch run` before it"
+        )
+
+
+def _connect(plan: Plan, job_id: str, leads: bool) -> link.Link | None:
+    if plan.server:
+        connection = link.central(job_id, plan.server, plan.token, plan.ca_file, leads)
+        if plan.webhook.url and leads:
+            link.relay(connection, job_id, plan.webhook)
+        return connection
+    if leads:
+        return link.embed(job_id, plan.webhook, plan.listen, plan.advertise)
+    return link.follow_leader(job_id)
+
+
+def run(plan: Plan) -> NoReturn:
+    child.exit_like(watch(plan).status)
+
+
+def watch(plan: Plan) -> Outcome:
+    given = child.original_environment()
+    if given.get("STALLWATCH_RUNNER"):
+        child.become(plan.command, given)  # An outer `run` watches already.
+    environment = _job_environment(plan, given)
+    rank, world_size = _launch.identify(given) or (0, 1)
+    _check(environment, world_size > 1)
+    job_id = environment["STALLWATCH_JOB_ID"]
+    try:
+        connection = _connect(plan, job_id, leads=rank == 0)
+    except OSError as error:
+        say(f"stallwatch: cannot start its server ({error}), so the job runs unwatched")
+        child.become(plan.command, given)
+    if connection is None:
+        say(
+            f"stallwatch: rank {rank} runs unwatched, since it found no server of rank 0. "
+            "Share the home folder between the nodes, or pass --server."
+        )
+        child.become(plan.command, given)
+    environment["STALLWATCH_SERVER"] = connection.url
+    environment["STALLWATCH_REPORT_TOKEN"] = connection.report_token
+    return _Session(plan, connection, environment, rank == 0, world_size == 1).run(given)
+
+
+class _Session:
+    def __init__(
+        self, plan: Plan, connection: link.Link, environment: dict[str, str], leads: bool, alone: bool
+    ) -> None:
+        self._plan = plan
+        self._link = connection
+        self._environment = environment
+        self._alone = alone
+        self._supervisor = child.Supervisor()
+        job_id = environment["STALLWATCH_JOB_ID"]
+        # Of many `run`s under one launcher, only the first speaks.
+        self._narrator = Narrator(connection, job_id, plan.save) if leads else None
+
+    def _tell(self, topic: str, text: str) -> None:
+        if self._narrator:
+            self._narrator.say_once(topic, text)
+
+    def _patience(self) -> float:
+        """For the last report. An embedded server may still be starting."""
+        if self._narrator and not self._narrator.is_reachable:
+            return 0.5
+        return 20.0 if self._link.is_embedded else 3.0
+
+    def run(self, given: dict[str, str]) -> Outcome:
+        try:
+            outcome = self._run_attempts(given)
+            self._await_other_ranks(outcome)
+        except OSError as error:
+            child.cannot_run(self._plan.command, error)
+        else:
+            if self._narrator:
+                self._narrator.finish()
+        finally:
+            for reason in self._link.close():
+                self._tell(reason, f"page not delivered: {reason}")
+            self._supervisor.close()
+        if outcome.ended_to == "finish":
+            self._tell("end", f"ended the finished job, with status {outcome.status}")
+        elif outcome.ended_to:
+            self._tell("end", "ended the stalled job")
+        return outcome
+
+    def _run_attempts(self, given: dict[str, str]) -> Outcome:
+        restarts = 0
+        while True:
+            try:
+                attempt = Attempt(dict(self._environment), self._tell)
+            except OSError as error:
+                say(f"stallwatch: no shared memory to use ({error}), so the job runs unwatched")
+                if self._narrator:
+                    self._narrator.stop()
+                self._narrator = None
+                process = self._supervisor.start(self._plan.command, given)
+                return Outcome(self._supervisor.wait(process, _nothing, _nothing), "", False)
+            plan = self._plan
+            outcome = attempt.run(self._supervisor, plan.command, plan.progress, self._patience)
+            if outcome.ended_to != "restart" or self._supervisor.is_cancelled():
+                return outcome
+            restarts += 1
+            if self._narrator:
+                self._narrator.catch_up()
+            say(f"stallwatch: starting the command again (restart {restarts})")
+            self._environment["STALLWATCH_RESTARTS"] = str(restarts)
+
+    def _await_other_ranks(self, outcome: Outcome) -> None:
+        """The first rank's ``run`` speaks for all, and may hold their server.
+
+        After a success the launcher waits for the others anyway. A failure it must hear of soon.
+        """
+        narrator = self._narrator
+        if self._alone or narrator is None:
+            return
+        deadline = time.monotonic() + _OTHER_RANKS_AWAITED_S
+        while narrator.is_reachable:
+            narrator.catch_up()
+            state = narrator.document["job"]["state"] if narrator.document else "unknown"
+            is_hurried = outcome.status or state == "unknown" or self._supervisor.is_cancelled()
+            if state in ("finished", "failed") or (is_hurried and time.monotonic() > deadline):
+                return
+            time.sleep(0.25)
+
+
+def _nothing() -> None:
+    pass
