@@ -14,7 +14,8 @@ _log = logging.getLogger(__name__)
 class _Watch:
     """One thread per rank: a read that hangs on one delays no other."""
 
-    def __init__(self, pid: int, quiet_s: float) -> None:
+    def __init__(self, pid: int, quiet_s: float, thrift: float) -> None:
+        self._thrift = thrift
         self.pid = pid
         self.quiet_s = quiet_s
         self.latest: Process | None = None
@@ -34,7 +35,7 @@ class _Watch:
                 self.stop.wait(5.0)
 
     def _observe(self) -> None:
-        study = self.study = Study(self.pid)
+        study = self.study = Study(self.pid, self._thrift)
         while study.wait(self.stop.wait):
             self.latest = study.sample(self.quiet_s)
             if self.latest is None:
@@ -42,7 +43,9 @@ class _Watch:
 
 
 class Observer:
-    def __init__(self) -> None:
+    def __init__(self, hurried: bool = False) -> None:
+        """A ``hurried`` one spends more CPU, to see all it can in a few seconds."""
+        self._thrift = 1.0 if hurried else 20.0
         self._watches: dict[int, _Watch] = {}
 
     def watch(self, pid: int, quiet_s: float) -> None:
@@ -50,7 +53,7 @@ class Observer:
         if (watch := self._watches.get(pid)) is not None:
             watch.quiet_s = quiet_s
             return
-        watch = _Watch(pid, quiet_s)
+        watch = _Watch(pid, quiet_s, self._thrift)
         try:
             watch.thread.start()
         except RuntimeError:

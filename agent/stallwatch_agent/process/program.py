@@ -25,8 +25,16 @@ class Program(NamedTuple):
     """It only observes the job, so its work is not the job's."""
 
 
+def _executable(pid: int) -> str:
+    return os.path.basename(procfs.link(f"/proc/{pid}/exe")).removesuffix(" (deleted)")
+
+
+def is_shell(pid: int) -> bool:
+    return _executable(pid) in _SHELLS
+
+
 def identify_program(pid: int, name: str) -> Program:
-    executable = os.path.basename(procfs.link(f"/proc/{pid}/exe")).removesuffix(" (deleted)")
+    executable = _executable(pid)
     python = bool(_PYTHON.match(executable or name))
     if not python and executable not in _SHELLS:
         embeds_python = "/libpython" in procfs.read_mapped(pid, "maps")

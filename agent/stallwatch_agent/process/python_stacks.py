@@ -8,7 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import threading
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +17,8 @@ from stallwatch._files import is_user_file, place
 from stallwatch_agent.process import procfs
 from stallwatch_agent.wire.base import MAX_TEXT, clip
 from stallwatch_agent.wire.process import MAX_FRAMES, Frame
+
+NO_INTERPRETER = "its interpreter has shut down, or py-spy cannot read that version"
 
 _TIMEOUT_S = 5.0
 _ATTEMPTS = 3
@@ -35,7 +37,7 @@ class PythonThread(NamedTuple):
     holds_gil: bool
 
 
-class _Frame(msgspec.Struct):
+class _Frame(msgspec.Struct, frozen=True, gc=False):
     name: str
     filename: str
     line: int
@@ -43,7 +45,7 @@ class _Frame(msgspec.Struct):
 
 class _Thread(msgspec.Struct):
     thread_id: int
-    frames: list[_Frame]
+    frames: tuple[_Frame, ...]
     thread_name: str | None = None
     os_thread_id: int | None = None
     owns_gil: bool = False
@@ -84,7 +86,7 @@ def _dump(pid: int) -> list[_Thread]:
             return msgspec.json.decode(output.decode(errors="replace"), type=list[_Thread])
         except msgspec.DecodeError:
             continue
-    raise StacksUnavailable("py-spy found no running interpreter that it can read")
+    raise StacksUnavailable(NO_INTERPRETER)
 
 
 def _may_trace(pid: int) -> bool:
@@ -135,7 +137,8 @@ def _inner_id(pid: int, tid: int) -> int:
     return int(procfs.fields(f"{procfs.task(pid, tid)}/status").get("NSpid", str(tid)).split()[-1])
 
 
-def _stack(frames: list[_Frame], folder: str) -> tuple[Frame, ...]:
+@lru_cache(maxsize=256)
+def _stack(frames: tuple[_Frame, ...], folder: str) -> tuple[Frame, ...]:
     stack = [_frame(frame, folder) for frame in frames if not _PROBE_FILE.search(frame.filename)]
     if len(stack) <= MAX_FRAMES:
         return tuple(stack)

@@ -25,13 +25,16 @@ from stallwatch_agent.wire.process import (
 
 _MAX_SUBJECTS = 256
 _STACKS_PER_ROUND = 8
+_LONGEST_STACK_PAUSE_S = 20.0
 _GLANCES = 8
 _AVERAGED_S = 10.0
 _WRITER_REST_S = 5.0
 
 
 class Study:
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, thrift: float) -> None:
+        """Each reading is followed by a rest of at least ``thrift`` times what it cost."""
+        self._thrift = thrift
         self._pid = pid
         self._subjects: dict[int, Subject] = {}
         self._strangers: set[int] = set()
@@ -46,7 +49,6 @@ class Study:
         self._wrote_at: float | None = None
         self._longest_rest_s = 0.0
         self._stacks_due = 0.0
-        self._stacks_at: dict[int, float] = {}
         self._situation: object = None
         self._hotspots: defaultdict[Frame, Counter[str]] = defaultdict(Counter)
         self._cost_s = 0.0
@@ -56,7 +58,7 @@ class Study:
     def wait(self, stopped: Callable[[float], bool]) -> bool:
         """Let the next window pass, longer as the pause goes on; False if told to stop."""
         window = min(0.4 + (time.monotonic() - self._began) / 20, 2.0)
-        window = max(window, min(20 * self._cost_s, 5.0))
+        window = max(window, min(self._thrift * self._cost_s, 5.0))
         for _ in range(_GLANCES):
             if stopped(window / _GLANCES):
                 return False
@@ -81,6 +83,7 @@ class Study:
         traffic = self._socket_rates(seconds)
         for subject in subjects:
             subject.judge(traffic)
+        self._cost_s = time.thread_time() - cpu_before
         if self._refresh_stacks(root, subjects):
             for subject in subjects:
                 subject.judge(traffic)
@@ -97,7 +100,6 @@ class Study:
             if holder not in family
         }
         self._adopt([*family, *self._strangers])
-        self._cost_s = time.thread_time() - cpu_before
         return process
 
     def may_be_writing(self) -> bool:
@@ -128,18 +130,20 @@ class Study:
         now = time.monotonic()
         working = any(subject.working for subject in subjects)
         situation = working or [(subject.pid, subject.main_blocker) for subject in subjects]
-        pythons = [each for each in subjects if each.program.python and each is not root]
-        self._stacks_at = {each.pid: self._stacks_at.get(each.pid, 0.0) for each in pythons}
-        unread = not working and not all(self._stacks_at.values())
+        age_s = now - self._began
+        others = [
+            each
+            for each in subjects
+            if each.program.python and each is not root and each.may_have_moved(age_s / 2)
+        ]
+        unread = not working and not all(each.stacks_at for each in others)
         if now < self._stacks_due and situation == self._situation and not unread:
             return False
-        # A rank that stands still keeps its workers' stacks, so each round reads the oldest.
-        pythons.sort(key=lambda each: (not each.working, self._stacks_at[each.pid]))
-        for subject in [root, *pythons[: 2 if working else _STACKS_PER_ROUND]]:
+        others.sort(key=lambda each: (not each.working, each.stacks_at))
+        for subject in [root, *others[: 2 if working else _STACKS_PER_ROUND]]:
             subject.take_stacks()
-            self._stacks_at[subject.pid] = now
-        pause = min((now - self._began) / (10 if working else 2), 20.0)
-        self._stacks_due = now + max(pause, 5 * (time.monotonic() - now))
+        pause_s = min(age_s / (10 if working else 2), _LONGEST_STACK_PAUSE_S)
+        self._stacks_due = now + max(pause_s, self._thrift * (time.monotonic() - now))
         self._situation = situation
         return True
 
@@ -150,7 +154,7 @@ class Study:
             stacks = [
                 subject.stacks.get(tid)
                 for subject in subjects
-                if subject.working and self._stacks_at.get(subject.pid, 0.0) >= self._sampled_at
+                if subject.working and subject.stacks_at >= self._sampled_at
                 for tid in subject.working_threads
             ]
         for stack in [thread.stack for thread in stacks if thread and thread.stack]:
@@ -197,11 +201,7 @@ class Study:
         ]
         samples = sum(insides.total() for insides in self._hotspots.values())
         hottest = sorted(self._hotspots.items(), key=lambda item: -item[1].total())
-        problems = {
-            clip(f"no Python stack of {each.program.command}: {each.stacks_problem}", MAX_TEXT)
-            for each in subjects
-            if each.stacks_problem and not each.dead
-        }
+        problems = {clip(note, MAX_TEXT) for each in subjects for note in each.unseen()}
         cpu, read, written, transferred = self._rates
         return Process(
             **msgspec.structs.asdict(root.describe(None)),

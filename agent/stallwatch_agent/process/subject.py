@@ -2,11 +2,12 @@
 
 import os
 import re
+import time
 from collections.abc import Sequence
 
 import msgspec
 
-from stallwatch_agent.process import descriptors, sockets
+from stallwatch_agent.process import descriptors, procfs, sockets
 from stallwatch_agent.process.blockers import Blockers
 from stallwatch_agent.process.counters import (
     Counters,
@@ -51,6 +52,9 @@ class Subject:
         self.working = False
         self.total = Effort(0.0, 0.0, 0.0, 0.0, 0.0)
         self.transferred = 0.0
+        self.stacks_at = 0.0
+        self._when_dumped: tuple[Blocker | None, float] = (None, 0.0)
+        self._has_worked = True
         self._before = counters
         self._main_call: Syscall | None = None
         self._awaited_sockets: set[int] = set()
@@ -95,14 +99,39 @@ class Subject:
         return True
 
     def take_stacks(self) -> None:
+        self.stacks_at = time.monotonic()
+        self._when_dumped = (self.main_blocker, self._ran_s())
+        self._has_worked = self.working
         if not self.program.python or self.dead:
             self.stacks = {}
             return
         try:
             self.stacks, self.stacks_problem = take_stacks(self.pid), ""
         except StacksUnavailable as problem:
-            self.stacks, self.stacks_problem = {}, str(problem)
+            # Busy threads can spoil one reading, and the one before is then still the best.
+            if self.stacks_problem or not self.working:
+                self.stacks = {}
+            self.stacks_problem = str(problem)
         self._horovod = self._horovod or runs_horovod(self.pid)
+
+    def may_have_moved(self, kept_s: float) -> bool:
+        """Whether its stacks are worth taking again. Those of a poller are kept for a while."""
+        waited_on, ran_s = self._when_dumped
+        if self._has_worked or waited_on != self.main_blocker:
+            return True
+        return self._ran_s() != ran_s and self.counters.at - self.stacks_at > kept_s
+
+    def _ran_s(self) -> float:
+        return sum(thread.ran_s for thread in self.counters.threads.values())
+
+    def unseen(self) -> list[str]:
+        command = self.program.command
+        notes = []
+        if self.stacks_problem and not self.stacks:
+            notes.append(f"no Python stack of {command}: {self.stacks_problem}")
+        if not procfs.read(f"/proc/{self.pid}/io"):
+            notes.append(f"the I/O and the waits of {command} are hidden from this user")
+        return [] if self.dead else notes
 
     def judge(self, traffic: dict[int, float]) -> None:
         """Decide who worked between the last two readings, given each socket's bytes a second."""
@@ -138,6 +167,7 @@ class Subject:
         self.working = not self.program.monitor and bool(
             working or departed.cpu >= _HELPER_CORES or _moves_data(self.total)
         )
+        self._has_worked = self._has_worked or self.working
 
     def _own_threads(self) -> list[int]:
         """The threads whose effort is the job's, not a framework's or a monitor's."""

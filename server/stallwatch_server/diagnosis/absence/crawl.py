@@ -1,5 +1,6 @@
 """A job that still advances, but only as fast as a rank's own threads let it."""
 
+from stallwatch_agent.wire.report import RankReport
 from stallwatch_server.diagnosis.absence.choice import make_suspect
 from stallwatch_server.diagnosis.absence.gil_contention import find_contention
 from stallwatch_server.diagnosis.absence.phases import recognise_phase
@@ -10,19 +11,20 @@ from stallwatch_server.diagnosis.absence.wording import (
     numbers,
     summary_of,
 )
-from stallwatch_server.diagnosis.model import Finding, Job, Options
+from stallwatch_server.diagnosis.model import Evidence, Finding, Job, Options
 
 TOPIC = "crawl"
 _NOTICE_S = 10.0
+_NOTICED_AT = 5
+_PAGES_AT = 10
 
 
 def find_crawl(job: Job, options: Options) -> Finding | None:
-    """A sidecar observes a rank that makes steps only once they have become many times slower."""
     soon_s = min(_NOTICE_S, options.stall_after / 2)
     starved = []
     for rank in job.ranks.values():
         report, process = rank.report, rank.report.process
-        if process is None or report.stage != "running" or not report.steps:
+        if process is None or report.stage != "running" or _slowdown(report) < _NOTICED_AT:
             continue
         if process.starved_s < max(soon_s, report.quiet_s + 1):
             continue
@@ -35,14 +37,20 @@ def find_crawl(job: Job, options: Options) -> Finding | None:
     groups = group_alike(starved)
     ranks = numbers(starved)
     lasted_s = max(cause.lasted_s for _, cause in starved)
+    slowdown = max(_slowdown(rank.report) for rank, _ in starved)
+    pace = Evidence(ranks, f"a step takes {slowdown:,.0f} times as long as it used to")
     return Finding(
         kind="gil_contention",
-        severity="page" if lasted_s >= options.stall_after else "notice",
+        severity="page" if lasted_s >= options.stall_after and slowdown >= _PAGES_AT else "notice",
         certainty="likely",
         ranks=ranks,
         waiting=tuple(sorted(job.ranks.keys() - ranks)),
         summary=f"The job still advances, but crawls. {summary_of(groups, ())}{equal_counts(job)}",
         advice=groups[0][0][1].advice,
-        evidence=tuple(evidence_of(groups)),
+        evidence=(*evidence_of(groups), pace),
         topic=TOPIC,
     )
+
+
+def _slowdown(report: RankReport) -> float:
+    return (report.recent_step_s or 0.0) / report.step_s if report.step_s else 0.0

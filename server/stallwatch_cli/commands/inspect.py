@@ -1,0 +1,78 @@
+"""``stallwatch inspect``: diagnose a job that was started without stallwatch."""
+
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stallwatch_agent.process.discovery import NotInspectable, find_ranks, is_same_process
+from stallwatch_cli.errors import UserError
+from stallwatch_cli.inspection.survey import Sighting, is_alive, make_report, survey
+from stallwatch_cli.inspection.verdict import diagnose_from_outside
+from stallwatch_cli.local_jobs import write_atomically
+from stallwatch_cli.render import printable, render_document, wants_color
+from stallwatch_server.describe import build_document, incident_from
+from stallwatch_server.document import Document
+from stallwatch_server.jobs import JobState
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+_MAX_PID = 2**22
+
+
+@app.command()
+def inspect(
+    pids: Annotated[
+        list[int],
+        typer.Argument(
+            metavar="PID...", min=1, max=_MAX_PID, help="The job's launcher, or its ranks."
+        ),
+    ],
+    as_json: Annotated[
+        bool, typer.Option("--json", envvar="STALLWATCH_JSON", help="Print the job document.")
+    ] = False,
+    save: Annotated[
+        Path | None,
+        typer.Option(envvar="STALLWATCH_SAVE", metavar="FILE", help="Save the job document."),
+    ] = None,
+) -> None:
+    """Say why a running job stands still. It is only read: never paused or signalled."""
+    try:
+        ranks = find_ranks(pids)
+    except NotInspectable as error:
+        raise UserError(printable(str(error))) from None
+    sightings, seconds = survey(ranks)
+    for rank in ranks:
+        if not is_alive(rank):
+            raise UserError(f"process {rank.pid} ended while it was being inspected.")
+        if not is_same_process(rank):
+            raise UserError(f"process {rank.pid} has ended, and another now has its pid.")
+
+    document = _document(pids[0], sightings, seconds)
+    text = document.model_dump_json(indent=2)
+    plain = document.model_dump(mode="json")
+    print(text if as_json else render_document(plain, wants_color(sys.stdout)))
+    if save:
+        try:
+            write_atomically(save, text + "\n")
+        except OSError as error:
+            raise UserError(f"cannot write {printable(str(save))}: {error.strerror}.") from None
+
+
+def _document(pid: int, sightings: list[Sighting], seconds: float) -> Document:
+    report = make_report(sightings, seconds)
+    state = JobState(f"{report.job.name}-{pid}", report.job)
+    state.apply(report, 0.0)
+    job = state.view()
+    job.notes.append(f"anything before these {seconds:.0f} s: a short pause looks like a stall")
+    if any("not permitted" in note for each in sightings for note in _unseen(each)):
+        job.notes.append("Python stacks: run this with sudo, or the job under `stallwatch run`")
+    diagnosis = diagnose_from_outside(job, sightings, seconds)
+    now = datetime.now(UTC)
+    return build_document(job, diagnosis, [incident_from(f, job, now) for f in diagnosis.findings])
+
+
+def _unseen(sighting: Sighting) -> tuple[str, ...]:
+    return sighting.samples[-1].unseen if sighting.samples else ()

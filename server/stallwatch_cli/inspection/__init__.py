@@ -1,0 +1,1 @@
+"""Diagnosing a job that has no probe in it, from outside alone."""

@@ -1,0 +1,111 @@
+"""Whether a rank sits in a collective, and where in the script that is, from its stack."""
+
+import ast
+import os
+import re
+from typing import NamedTuple
+
+from stallwatch._source import LOOPS, enclosing
+from stallwatch_agent.process import procfs
+from stallwatch_agent.wire.process import Frame, Process
+from stallwatch_server.diagnosis.absence.stacks import library_calls, line_of, main_thread
+
+_COLLECTIVE = (
+    r"all_?(reduce|gather|to_?all)\w*|reduce(_scatter\w*)?|b(road)?cast\w*|barrier"
+    r"|monitored_barrier|gather\w*|scatter\w*|(ex)?scan|send(recv\w*)?|ssend|recv|probe"
+)
+_IN_LIBRARY = re.compile(
+    rf"^(?:torch/distributed/distributed_c10d|horovod/\w+/\w+)\.py:({_COLLECTIVE}|synchronize|join)$",
+    re.MULTILINE,
+)
+_IN_BACKWARD = re.compile(r"\Atorch/autograd/\w+\.py:\w*backward$", re.MULTILINE)
+_MPI_METHOD = re.compile(rf"{_COLLECTIVE}|wait(all|any|some)?", re.IGNORECASE)
+_POLLS_PER_S = 100
+
+
+class Loop(NamedTuple):
+    file: str
+    first: int
+    last: int
+
+
+class Position(NamedTuple):
+    operation: str
+    where: str | None = None
+    lines: tuple[tuple[str, int], ...] = ()
+    """Each of the user's frames."""
+    loops: frozenset[Loop] = frozenset()
+
+    def is_past(self, loop: Loop) -> bool:
+        after = any(file == loop.file and line > loop.last for file, line in self.lines)
+        return after and loop not in self.loops
+
+
+UNSEEN = Position("an MPI call, probably")
+"""For a rank with no stack to read, which only polls."""
+
+
+def position_of(process: Process) -> Position | None:
+    main = main_thread(process)
+    if not main.stack:
+        polls = (main.working or main.wakes > _POLLS_PER_S) and process.wrote_s is None
+        return UNSEEN if polls and _has_loaded(process, "/libmpi") else None
+    operation = _operation(process)
+    if operation is None:
+        return None
+    frames = [frame for frame in main.stack if frame.user]
+    loops = frozenset(
+        Loop(_split(frame)[0], node.lineno, node.end_lineno or node.lineno)
+        for frame in frames
+        for node in _statements(process.pid, frame)
+        if isinstance(node, LOOPS)
+    )
+    return Position(operation, line_of(main), tuple(map(_split, frames)), loops)
+
+
+def _operation(process: Process) -> str | None:
+    main = main_thread(process)
+    calls = library_calls(main)
+    if named := _IN_LIBRARY.findall(calls):
+        return str(named[-1])
+    if _IN_BACKWARD.match(calls) and not process.working and _has_group(process):
+        return "the gradients' all_reduce"
+    # mpi4py is compiled and leaves no frame, so only the source tells what the line calls.
+    waits_elsewhere = main.blocker is not None and main.blocker.kind in ("socket", "stdin")
+    if calls or waits_elsewhere or not main.stack or not _has_loaded(process, "/mpi4py/"):
+        return None
+    for statement in _statements(process.pid, main.stack[0])[-1:]:
+        for node in _own_expressions(statement):
+            is_method = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+            name = getattr(getattr(node, "func", None), "attr", "")
+            if is_method and _MPI_METHOD.fullmatch(name):
+                return name
+    return None
+
+
+def _own_expressions(statement: ast.AST) -> list[ast.AST]:
+    """Of an ``if`` or a loop, only its head."""
+    heads = (each for each in ast.iter_child_nodes(statement) if not isinstance(each, ast.stmt))
+    return [node for head in heads for node in ast.walk(head)]
+
+
+def _has_group(process: Process) -> bool:
+    return any(re.search("gloo|nccl", thread.name, re.IGNORECASE) for thread in process.threads)
+
+
+def _has_loaded(process: Process, library: str) -> bool:
+    return library in procfs.read_mapped(process.pid, "maps")
+
+
+def _split(frame: Frame) -> tuple[str, int]:
+    file, _, line = frame.where.rpartition(":")
+    return file, int(line) if line.isdigit() else 0
+
+
+def _statements(pid: int, frame: Frame) -> list[ast.AST]:
+    """The statements around a frame's line, outermost first. The file's server may be hung."""
+    file, line = _split(frame)
+    if file.startswith("<"):
+        return []
+    path = f"/proc/{pid}/root{file}" if os.path.isabs(file) else f"/proc/{pid}/cwd/{file}"
+    return procfs.patiently(pid, lambda: [node for node, _ in enclosing(path, line)], [])
