@@ -78,6 +78,13 @@ def test_one_nodes_log_does_not_blame_the_other_nodes():
 def test_ranks_are_global_though_the_message_counts_within_a_group():
     log = "".join(watchdog(rank, group=3, local=rank % 2) for rank in (0, 1, 3))
     assert verdict(log).ranks == (2,)
+    assert any("belongs to the process group" in limit for limit in explained(log).limits)
+
+
+def test_a_monitored_barrier_names_ranks_only_where_its_numbers_are_the_jobs():
+    error = "RuntimeError: [Rank 0]: Ranks 1, 3 failed to pass monitoredBarrier in 5000 ms"
+    assert verdict(traceback(0, 7, "monitored_barrier", error)).ranks == (1, 3)
+    assert verdict(traceback(4, 7, "monitored_barrier", error)).ranks == ()
 
 
 def test_the_untagged_echo_of_a_timeout_is_not_given_to_the_rank_before_it():

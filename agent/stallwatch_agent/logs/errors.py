@@ -206,6 +206,8 @@ class ErrorReader:
 
     def _on_barrier_failed(self, match: re.Match[str], line: Line) -> None:
         self._record(line, "timeout", line.rank or 0, timeout_s=_seconds(match))
+        if line.rank:
+            return  # Another rank leads this group, so the numbers are not the job's.
         for number in re.findall(RANK, "".join(match[1].split())):
             self._accuse(int(number), line)
 

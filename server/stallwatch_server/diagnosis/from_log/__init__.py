@@ -117,5 +117,7 @@ def _limits_of_errors(failure: Failure, world: World) -> Iterator[str]:
             "Why a rank is silent: it may be stuck, in another process group, logging elsewhere, "
             "or ended by the launcher before its own timeout."
         )
+    if any(error.group not in (None, "0") for error in failure.errors):
+        yield "Who belongs to the process group that timed out: suspects outside it are innocent."
     if any(error.trouble != "mismatch" for error in failure.errors):
         yield "Where the ranks first parted: different collectives can pair silently for a while."
