@@ -1,12 +1,12 @@
-"""The HTTP client that the commands share. Standard library only, so that ``run`` starts quickly."""
+"""The HTTP client that the commands share. Standard library only, so that it loads quickly."""
 
 import http.client
-import ipaddress
 import json
 import os
-import socket
+import random
 import ssl
 import subprocess
+import time
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -15,10 +15,11 @@ from urllib.parse import urlsplit
 
 from stallwatch_cli.errors import UserError
 from stallwatch_server.headlines import Json, printable
+from stallwatch_server.network import MUNGE_PAYLOAD, is_local
 from stallwatch_server.textfiles import read_secret
 
 DEFAULT_SERVER = "http://127.0.0.1:8642"
-MUNGE_PAYLOAD = "stallwatch"
+_TRIES = 4
 _LARGEST_ANSWER = 512 * 2**20
 
 
@@ -59,14 +60,6 @@ def server_url(text: str) -> str:
     return url
 
 
-def _is_local(host: str) -> bool:
-    try:
-        addresses = [entry[4][0] for entry in socket.getaddrinfo(host, None)]
-    except (OSError, UnicodeError):
-        return "." not in host
-    return "." not in host or not any(ipaddress.ip_address(one).is_global for one in addresses)
-
-
 def _munge_credential() -> str:
     command = ["munge", "--string", MUNGE_PAYLOAD]
     if munge_socket := os.environ.get("STALLWATCH_MUNGE_SOCKET"):
@@ -102,7 +95,7 @@ class Client:
         self._timeout = timeout
         self._uses_munge = False
         handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
-        if urllib.request.getproxies() and _is_local(urlsplit(self.url).hostname or ""):
+        if urllib.request.getproxies() and is_local(urlsplit(self.url).hostname or ""):
             handlers.append(urllib.request.ProxyHandler({}))
         if ca_file:
             try:
@@ -123,12 +116,16 @@ class Client:
         return self.post(f"/api/v1/jobs/{job_id}/token")
 
     def request(self, method: str, path: str, body: Json | None = None) -> Json:
-        try:
-            return self._send(method, path, body)
-        except ServerError as error:
-            if self._token or self._uses_munge or "munge" not in error.challenge.lower():
-                raise
-        self._uses_munge = True
+        for _ in range(_TRIES - 1):
+            try:
+                return self._send(method, path, body)
+            except ServerError as error:
+                if error.status == 429:
+                    time.sleep(random.uniform(0.5, 1.5))
+                elif "munge" in error.challenge.lower() and not (self._token or self._uses_munge):
+                    self._uses_munge = True
+                else:
+                    raise
         return self._send(method, path, body)
 
     def _send(self, method: str, path: str, body: Json | None) -> Json:

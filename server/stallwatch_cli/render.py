@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from stallwatch_server.headlines import Json, evidence_rows, facts, headline, printable, title
-from stallwatch_server.words import counted, format_ranges
+from stallwatch_server.words import counted, format_ranges, name_ranks
 
 __all__ = ["paint", "printable", "render_document", "render_incident", "table", "wants_color"]
 
 _STYLES = {"red": "1;31", "yellow": "1;33", "green": "32", "bold": "1", "dim": "2"}
 _WIDEST_PADDING = 72
 _EARLIER_SHOWN = 5
+_STACKS_SHOWN = 4
+_FRAMES_SHOWN = 6
 
 
 def wants_color(stream: TextIO) -> bool:
@@ -62,7 +64,7 @@ def _state_line(job: Json) -> str:
     return printable(f"stallwatch: {job['id']} {condition} ({', '.join(details)})")
 
 
-def _moment(timestamp: str) -> str:
+def moment(timestamp: str) -> str:
     return timestamp[:19].replace("T", " ") + " UTC"
 
 
@@ -73,6 +75,16 @@ def _footnote(job: Json, incident: Json) -> str:
     if incident.get("held"):
         parts.append(f"Page held back: {incident['held']}")
     return printable(" | ".join(parts))
+
+
+def _stack_lines(stack: Json) -> list[str]:
+    """The innermost frame, then the user's own."""
+    times = f" x{stack['count']}" if stack["count"] > 1 else ""
+    doing = f": {stack['doing']}" if stack["doing"] else ""
+    frames = [frame for depth, frame in enumerate(stack["frames"]) if frame["user"] or not depth]
+    lines = table([(frame["where"], frame["function"]) for frame in frames[:_FRAMES_SHOWN]])
+    heading = printable(f"{name_ranks(stack['ranks'])}, {stack['thread']}{times}{doing}")
+    return [f"  {heading}", *(f"    {line}" for line in lines)]
 
 
 def render_document(document: Json, color: bool) -> str:
@@ -98,9 +110,12 @@ def render_document(document: Json, color: bool) -> str:
             latest = earlier.pop(0)
             lines = [render_incident(document, latest, color), *_explanation(latest, color)]
             blocks.append("\n".join(lines))
+    if stacks := document.get("stacks"):
+        lines = [line for stack in stacks[:_STACKS_SHOWN] for line in _stack_lines(stack)]
+        blocks.append("\n".join([f"  {paint('Stacks, the odd one first:', 'bold', color)}", *lines]))
     if earlier:
         rows = [
-            (_moment(past["opened_at"]), title(past), format_ranges(past["ranks"]), past["id"])
+            (moment(past["opened_at"]), title(past), format_ranges(past["ranks"]), past["id"])
             for past in earlier[:_EARLIER_SHOWN]
         ]
         lines = table([("Earlier", "cause", "ranks", "incident"), *rows])

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from stallwatch_agent.wire.ledger import Ledger
 from stallwatch_agent.wire.report import RankReport
-from stallwatch_server.diagnosis.model import Diagnosis, Evidence, Finding, Job, Rank, State
+from stallwatch_server.diagnosis.model import STALL, Diagnosis, Evidence, Finding, Job, Rank, State
 from stallwatch_server.document import (
     Document,
     EvidenceLine,
@@ -17,6 +17,7 @@ from stallwatch_server.document import (
     RankState,
 )
 from stallwatch_server.headlines import name_hosts
+from stallwatch_server.stacks import MergedStack, merge_stacks
 from stallwatch_server.words import counted, name_ranks
 
 _HOSTS_LISTED = 16
@@ -61,9 +62,15 @@ def build_document(
 ) -> Document:
     """With ``ranks`` false, whatever grows with the number of ranks is left out."""
     document = Document(job=summarize(job, diagnosis.state, started_at), incidents=list(incidents))
+    document.stacks = stalled_stacks(job, diagnosis)
     if ranks:
         document.ranks = rank_table(job, job.ranks)
     return document
+
+
+def stalled_stacks(job: Job, diagnosis: Diagnosis) -> list[MergedStack]:
+    stall = next((finding for finding in diagnosis.findings if finding.topic == STALL), None)
+    return merge_stacks(job, stall.ranks) if stall else []
 
 
 def summarize(job: Job, state: State, started_at: datetime | None = None) -> JobSummary:

@@ -11,13 +11,14 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from stallwatch_server.diagnosis.model import Certainty, Kind, Severity, State
+from stallwatch_server.stacks import MergedStack
 from stallwatch_server.textfiles import read_text
 
 SCHEMA_VERSION = 1
 _LARGEST_FILE = 512 * 2**20
 
 RankState = Literal["starting", "running", "waiting", "stopped", "exiting", "exited", "failed"]
-Resolution = Literal["recovered", "restarted", "cancelled", "ended", "lost"]
+Resolution = Literal["recovered", "restarted", "cancelled", "ended", "lost", "merged"]
 Event = Literal["firing", "updated", "acknowledged", "resolved"]
 
 
@@ -125,6 +126,8 @@ class Document(Model):
     undelivered: list[str] = []
     """Why pages have not arrived."""
     ranks: list[RankRow] = []
+    stacks: list[MergedStack] = []
+    """As they were when the job last stood still."""
 
 
 def read_document(path: Path) -> Document:

@@ -33,6 +33,7 @@ _RESOLUTIONS = {
     "cancelled": "the job was cancelled",
     "ended": "the job has ended",
     "lost": "the job no longer reports",
+    "merged": "another incident explains it",
 }
 
 # Control characters, line separators, marks that reorder text, and lone surrogates.

@@ -1,0 +1,46 @@
+"""``stallwatch ack``"""
+
+from typing import Annotated
+
+import typer
+
+from stallwatch_cli import local_jobs, lookup
+from stallwatch_cli.client import Client
+from stallwatch_cli.errors import UserError
+from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect
+from stallwatch_server.headlines import Json, printable, title
+
+app = command()
+
+
+@app.command()
+def ack(
+    target: Annotated[
+        str, typer.Argument(metavar="INCIDENT|JOB", help="A job stands for its open incidents.")
+    ],
+    server: Server = None,
+    token: Token = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Say that you are on it. No more updates are sent; the resolution still is."""
+    embedded = [] if server else _embedded_clients()
+    for client in embedded or [connect(server, token, token_file, ca_file)]:
+        if incidents := _open_incidents(client, target):
+            for incident in incidents:
+                done = client.post(f"/api/v1/incidents/{incident['id']}/ack")
+                what = f"{done['id']} of {done['job_id']} ({title(done)})"
+                print(printable(f"Incident {what} is acknowledged by {done['acknowledged_by']}."))
+            return
+    raise UserError(f"there is no open incident for {printable(target)}. See stallwatch status.")
+
+
+def _embedded_clients() -> list[Client]:
+    clients = (lookup.embedded_client(path.stem) for path in local_jobs.document_paths())
+    return [client for client in clients if client]
+
+
+def _open_incidents(client: Client, target: str) -> list[Json]:
+    jobs = {job["id"] for job in lookup.every(client, "jobs", active="true", name=target)}
+    incidents = lookup.every(client, "incidents", open="true")
+    return [one for one in incidents if one["id"] == target or one["job_id"] in jobs]

@@ -1,0 +1,48 @@
+"""``stallwatch nodes``"""
+
+import json
+from typing import Annotated
+
+from stallwatch_cli.render import moment, table
+from stallwatch_cli.server_options import (
+    AsJson,
+    CaFile,
+    Server,
+    Token,
+    TokenFile,
+    command,
+    connect,
+    option,
+    seconds_in,
+)
+
+app = command()
+
+
+@app.command()
+def nodes(
+    since: Annotated[str, option("since", "How far back to look. Default: 30d.", "D")] = "30d",
+    as_json: AsJson = False,
+    server: Server = None,
+    token: Token = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Rank hosts by the pages that blamed them. SUSPECT leaves out faults of code and data."""
+    client = connect(server, token, token_file, ca_file)
+    answer = client.get(f"/api/v1/nodes?seconds={seconds_in('--since', since):.3f}")
+    rows = [
+        (
+            host["host"],
+            *(str(host[count]) for count in ("suspect", "incidents", "jobs")),
+            moment(host["last_at"]),
+            ", ".join(f"{count} {kind}" for kind, count in host["kinds"].items()),
+        )
+        for host in answer["nodes"]
+    ]
+    if as_json:
+        print(json.dumps(answer, indent=2))
+    elif rows:
+        print("\n".join(table([("HOST", "SUSPECT", "PAGES", "JOBS", "LAST", "KINDS"), *rows])))
+    else:
+        print(f"No page has blamed a host in the last {since}.")

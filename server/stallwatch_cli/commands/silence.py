@@ -1,0 +1,71 @@
+"""``stallwatch silence``"""
+
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+
+from stallwatch_cli import local_jobs, lookup
+from stallwatch_cli.errors import UserError
+from stallwatch_cli.render import moment, printable, table
+from stallwatch_cli.server_options import (
+    CaFile,
+    Server,
+    Token,
+    TokenFile,
+    command,
+    connect,
+    option,
+    seconds_in,
+)
+from stallwatch_server.headlines import Json
+
+app = command()
+
+
+@app.command()
+def silence(
+    job: Annotated[str | None, typer.Argument(help="An id, a name or the scheduler's id.")] = None,
+    host: Annotated[str | None, option("host", "Incidents that blame this host.", "NAME")] = None,
+    kind: Annotated[str | None, option("kind", "Incidents of this kind.", "KIND")] = None,
+    everything: Annotated[bool, option("all", "Every job that you may silence.")] = False,
+    duration: Annotated[str, option("for", "How long. Default: 1h.", "D")] = "1h",
+    reason: Annotated[str, option("reason", "Shown in the list.", "TEXT")] = "",
+    lift: Annotated[str | None, option("lift", "End a silence early.", "ID")] = None,
+    server: Server = None,
+    token: Token = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Hold back pages for a while. With nothing to silence, list the silences in force."""
+    client = connect(server, token, token_file, ca_file)
+    if not server and local_jobs.document_paths():
+        client = lookup.live_client(job) or client
+    if lift:
+        lifted = client.request("DELETE", f"/api/v1/silences/{quote(lift, '', errors='replace')}")
+        print(printable(f"Pages for {_scope(lifted)} are sent again."))
+    elif job or host or kind or everything:
+        wanted = {
+            "seconds": seconds_in("--for", duration),
+            "job": lookup.find_on_server(client, job) if job else None,
+            "host": host,
+            "kind": kind,
+            "reason": reason,
+        }
+        made = client.post("/api/v1/silences", wanted)
+        print(printable(f"Pages for {_scope(made)} are held until {moment(made['until'])}."))
+        print(f"To end that early: stallwatch silence --lift {made['id']}")
+    elif reason or duration != "1h":
+        raise UserError("say what to silence: a job, --host, --kind or --all")
+    else:
+        rows = [
+            (one["id"], _scope(one), moment(one["until"]), one["created_by"], one["reason"])
+            for one in client.get("/api/v1/silences")["silences"]
+        ]
+        lines = table([("ID", "COVERS", "UNTIL", "BY", "REASON"), *rows])
+        print("\n".join(lines) if rows else "No silence is in force.")
+
+
+def _scope(silence: Json) -> str:
+    parts = [f"{key} {silence[key]}" for key in ("job", "host", "kind", "user") if silence[key]]
+    return ", ".join(parts) or "all jobs"

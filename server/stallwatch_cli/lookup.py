@@ -1,0 +1,110 @@
+"""Finds jobs: on a central server, or among the user's own on this machine."""
+
+import contextlib
+from collections.abc import Iterator
+from urllib.parse import urlencode
+
+from stallwatch_cli import local_jobs
+from stallwatch_cli.client import Client, ServerError
+from stallwatch_cli.errors import UserError
+from stallwatch_server.document import SCHEMA_VERSION, read_document
+from stallwatch_server.headlines import Json, printable
+
+
+def every(client: Client, what: str, **query: str) -> Iterator[Json]:
+    """All pages of ``jobs`` or ``incidents``."""
+    query["limit"] = "1000"
+    while True:
+        page = client.get(f"/api/v1/{what}?{urlencode(query, errors='replace')}")
+        if what not in page:
+            raise ServerError(f"{client.url} does not answer like a stallwatch server")
+        yield from page[what]
+        if not page["next"]:
+            return
+        query["cursor"] = page["next"]
+
+
+def fetch_document(client: Client, job_id: str, ranks: bool = True) -> Json:
+    document = client.get(f"/api/v1/jobs/{job_id}?ranks={str(ranks).lower()}")
+    if document.get("schema_version", 0) > SCHEMA_VERSION:
+        raise UserError(f"{client.url} runs a newer stallwatch than this: upgrade it here")
+    return document
+
+
+def find_on_server(client: Client, name: str | None) -> str:
+    """The id of the latest job that is known by that id, name or scheduler's id."""
+    query = urlencode({"limit": 100} | ({"name": name} if name else {}), errors="replace")
+    page = client.get(f"/api/v1/jobs?{query}")
+    ids: list[str] = [job["id"] for job in page.get("jobs", [])]
+    if not ids:
+        wanted = f"no job {printable(name)}" if name else "no jobs"
+        hint = "See stallwatch status." if page.get("complete") else "Its database is unavailable."
+        raise UserError(f"{client.url} has {wanted} that you may see. {hint}")
+    return name if name in ids else ids[0]
+
+
+def saved_documents() -> Iterator[Json]:
+    """Latest first. One that cannot be read does not hide the others."""
+    for path in local_jobs.document_paths():
+        with contextlib.suppress(ValueError):
+            yield read_document(path).model_dump(mode="json")
+
+
+def find_saved(name: str | None) -> Json:
+    found = None
+    for document in saved_documents():
+        job = document["job"]
+        if name in (None, job["id"]):
+            return document
+        if found is None and name in (job["name"], job["scheduler_id"]):
+            found = document
+    if found is None:
+        raise UserError(
+            f"none of your jobs here is called {printable(name or '')}. "
+            "See stallwatch status, or pass --server."
+        )
+    return found
+
+
+def embedded_client(job_id: str) -> Client | None:
+    info = local_jobs.read_server(job_id)
+    return Client(info["url"], info.get("read_token"), timeout=3) if info else None
+
+
+def live_client(name: str | None) -> Client | None:
+    """The embedded server of the latest running job of that name."""
+    for document in saved_documents():
+        job = document["job"]
+        if name in (None, job["id"], job["name"], job["scheduler_id"]) and (
+            client := embedded_client(job["id"])
+        ):
+            return client
+    return None
+
+
+def refreshed(saved: Json, ranks: bool = True) -> Json:
+    """From the job's own server if it still answers; a job that has lost it is not running."""
+    job = saved["job"]
+    if job["state"] in ("finished", "failed"):
+        return saved
+    client = embedded_client(job["id"])
+    if client is None:
+        return saved | {"job": job | {"state": "unknown"}}
+    try:
+        return fetch_document(client, job["id"], ranks)
+    except ServerError:
+        return saved  # Its server may listen on the loopback of another host.
+
+
+@contextlib.contextmanager
+def explaining_absence(server: str | None) -> Iterator[None]:
+    """The default address was only a guess, so its silence is no fault."""
+    try:
+        yield
+    except ServerError as error:
+        if server or error.status:
+            raise
+        raise UserError(
+            "you have run no job here, and no server is running on this host. "
+            "Start one with stallwatch run -- COMMAND, or pass --server."
+        ) from None

@@ -1,0 +1,145 @@
+"""Who is asking, and what they may do."""
+
+import base64
+import hashlib
+import hmac
+import logging
+import os
+import re
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import SecretStr
+
+from stallwatch_server.errors import Refusal
+from stallwatch_server.munge import Munge
+from stallwatch_server.settings import Right, Settings
+
+_log = logging.getLogger(__name__)
+_KEY_BYTES = 32
+_JOB_TOKEN = re.compile(r"swj\.(report|read)\.([A-Za-z0-9_-]*)\.([A-Za-z0-9._-]+)\.[0-9a-f]{64}")
+_PERSONAL = "user:"
+
+SHARED = "shared"
+"""The owner of jobs that were reported with the site's token, or with none."""
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    name: str
+    rights: frozenset[Right]
+    owner: str = SHARED
+    """Whose the jobs are that it reports."""
+    job: str | None = None
+    """The one job that it is good for."""
+
+    @property
+    def only_user(self) -> str | None:
+        """The user whose jobs are all that it sees."""
+        return None if "admin" in self.rights else proven_user(self.owner)
+
+    def sees(self, job_id: str, owner: str, user: str) -> bool:
+        if self.job is not None:
+            return job_id == self.job and owner == self.owner
+        return self.only_user in (None, user)
+
+    def need(self, right: Right) -> None:
+        if right not in self.rights and not (right == "read" and "admin" in self.rights):
+            raise Refusal(403, f"this token lacks the right to {right.replace('admin', 'administer')}")
+
+    def need_to_manage(self) -> None:
+        """Users who may run jobs may also acknowledge and silence their own."""
+        if self.job is not None or self.only_user is None or "report" not in self.rights:
+            self.need("admin")
+
+
+def proven_user(owner: str) -> str | None:
+    return owner.removeprefix(_PERSONAL) if owner.startswith(_PERSONAL) else None
+
+
+def load_key(path: Path) -> bytes:
+    """The key that signs job tokens, made on first use."""
+    key = secrets.token_bytes(_KEY_BYTES)
+    try:
+        if path.exists() and len(kept := path.read_bytes()) == _KEY_BYTES:
+            return kept
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(key)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        _log.error("cannot keep %s (%s): job tokens will not outlive this run", path, error.strerror)
+    return key
+
+
+def _digest(token: str) -> bytes:
+    """Tokens are looked up by digest, so the time that a lookup takes tells nothing of them."""
+    return hashlib.sha256(token.encode()).digest()
+
+
+class Access:
+    def __init__(self, settings: Settings, more: dict[str, Caller] | None = None) -> None:
+        callers = dict(more or {})
+        shared: dict[Right, SecretStr | None] = {
+            "report": settings.report_token,
+            "read": settings.read_token,
+            "admin": settings.admin_token,
+        }
+        for right, token in shared.items():
+            if token:
+                callers[token.get_secret_value()] = Caller(f"the {right} token", frozenset([right]))
+        for entry in settings.tokens:
+            caller = Caller(entry.user, frozenset(entry.rights), _PERSONAL + entry.user)
+            callers[entry.token.get_secret_value()] = caller
+        self._callers = {_digest(token): caller for token, caller in callers.items()}
+        self._munge = Munge(settings.munge_socket) if settings.munge else None
+        self._admins = settings.admins
+        self._key = load_key(settings.data_dir / "token.key") if settings.is_guarded else None
+        self.is_open = not self._callers and not self._munge
+
+    async def identify(self, authorization: str | None) -> Caller:
+        if self.is_open:
+            return Caller("anyone", frozenset(["report", "read", "admin"]))
+        scheme, _, credential = (authorization or "").partition(" ")
+        scheme, credential = scheme.lower(), credential.strip()
+        if scheme == "munge" and self._munge:
+            try:
+                user = await self._munge.user_of(credential)
+            except ValueError as error:
+                raise self._unknown(str(error)) from None
+            rights: list[Right] = ["report", "read"]
+            if user in self._admins:
+                rights.append("admin")
+            return Caller(user, frozenset(rights), _PERSONAL + user)
+        if scheme != "bearer":
+            raise self._unknown("this server needs a token")
+        caller = self._callers.get(_digest(credential)) or self._job_caller(credential)
+        if caller is None:
+            raise self._unknown("the token is not valid here")
+        return caller
+
+    def job_token(self, right: str, owner: str, job_id: str) -> str:
+        """Signed rather than stored, so it needs no database. Empty where none is needed."""
+        if self._key is None:
+            return ""
+        encoded_owner = base64.urlsafe_b64encode(owner.encode()).decode().rstrip("=")
+        return self._sign(f"swj.{right}.{encoded_owner}.{job_id}")
+
+    def _sign(self, claim: str) -> str:
+        assert self._key is not None
+        return f"{claim}.{hmac.digest(self._key, claim.encode(), 'sha256').hex()}"
+
+    def _job_caller(self, token: str) -> Caller | None:
+        match = _JOB_TOKEN.fullmatch(token)
+        if match is None or self._key is None:
+            return None
+        if not hmac.compare_digest(token, self._sign(token.rpartition(".")[0])):
+            return None
+        right: Right = "report" if match[1] == "report" else "read"
+        owner = base64.urlsafe_b64decode(match[2] + "==").decode()
+        return Caller(f"job {match[3]}", frozenset([right]), owner, match[3])
+
+    def _unknown(self, reason: str) -> Refusal:
+        schemes = "Bearer, Munge" if self._munge else "Bearer"
+        return Refusal(401, reason, {"WWW-Authenticate": schemes})

@@ -1,0 +1,125 @@
+"""What the routes share: the caller, the monitor, and paging through lists."""
+
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, Path, Query, Request
+from fastapi.security import HTTPBearer
+
+from stallwatch_agent.wire.report import JOB_ID_PATTERN
+from stallwatch_server.access import Access, Caller
+from stallwatch_server.document import Model
+from stallwatch_server.errors import Refusal
+from stallwatch_server.monitor import Monitor
+from stallwatch_server.rates import RateLimit
+from stallwatch_server.store.journal import Unavailable
+from stallwatch_server.store.rows import Position
+from stallwatch_server.watched import WatchedJob
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Service:
+    monitor: Monitor
+    access: Access
+    rate: RateLimit = field(default_factory=lambda: RateLimit("requests"))
+
+
+class Problem(Model):
+    detail: str
+
+
+def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": Problem} for status in statuses}
+
+
+async def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+async def identify(request: Request) -> Caller:
+    # Without this, any page in a browser could post to a server on loopback that needs no token.
+    if request.method != "GET" and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        raise Refusal(403, "requests from other web sites are refused")
+    service = await service_of(request)
+    return await service.access.identify(request.headers.get("authorization"))
+
+
+async def _caller(
+    request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]
+) -> Caller:
+    service, caller = await service_of(request), await identify(request)
+    limit = service.monitor.settings.limits.requests_per_second
+    service.rate.spend(caller.name, limit, time.monotonic())
+    return caller
+
+
+async def _reader(caller: Annotated[Caller, Depends(_caller)]) -> Caller:
+    caller.need("read")
+    return caller
+
+
+async def _monitor(request: Request) -> Monitor:
+    return (await service_of(request)).monitor
+
+
+AnyCaller = Annotated[Caller, Depends(_caller)]
+Reader = Annotated[Caller, Depends(_reader)]
+TheMonitor = Annotated[Monitor, Depends(_monitor)]
+JobId = Annotated[str, Path(pattern=JOB_ID_PATTERN)]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Cursor = Annotated[
+    str | None,
+    Query(
+        pattern=r"^[0-9]{1,18}-[A-Za-z0-9._-]{1,128}$",
+        description="The `next` of the page before.",
+    ),
+]
+
+
+def visible_jobs(monitor: Monitor, caller: Caller) -> list[WatchedJob]:
+    return [job for job in monitor.jobs.values() if caller.sees(job.id, job.owner, job.user)]
+
+
+def scope(caller: Caller, job_column: str) -> dict[str, str | None]:
+    """The columns that confine a query to what the caller sees."""
+    if caller.job is not None:
+        return {job_column: caller.job, "owner": caller.owner}
+    return {"user_name": caller.only_user}
+
+
+def position_of(cursor: str | None) -> Position | None:
+    moment, _, key = (cursor or "").partition("-")
+    return (int(moment), key) if cursor else None
+
+
+async def merged_page(
+    in_memory: Iterable[T],
+    stored: Awaitable[list[T]] | None,
+    position: Callable[[T], Position],
+    after: Position | None,
+    limit: int,
+) -> tuple[list[T], str | None, bool]:
+    """Newest first, with the next cursor and whether the database was heard. Memory is fresher."""
+    try:
+        rows, is_complete = (await stored if stored else []), True
+    except Unavailable:
+        rows, is_complete = [], False
+    by_id = {position(item)[1]: item for item in (*rows, *in_memory)}
+    later = (item for item in by_id.values() if after is None or position(item) < after)
+    items = sorted(later, key=position, reverse=True)
+    cursor = "{}-{}".format(*position(items[limit - 1])) if len(items) > limit else None
+    return items[:limit], cursor, is_complete
+
+
+async def confirm_stored(monitor: Monitor) -> None:
+    """A change is confirmed only once it would survive a crash."""
+    if not await monitor.journal.flushed(5.0):
+        raise Unavailable(
+            "this is in effect, but the database is unavailable: "
+            "it is lost if the server restarts before the database is back"
+        )

@@ -1,0 +1,40 @@
+"""How the monitor itself is doing."""
+
+from typing import Literal
+
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
+
+from stallwatch_agent.wire.report import VERSION
+from stallwatch_server.api.common import Reader, TheMonitor, visible_jobs
+from stallwatch_server.document import SCHEMA_VERSION, Model
+
+router = APIRouter(tags=["health"])
+
+
+class Health(Model):
+    status: Literal["ok", "degraded"]
+    problems: list[str]
+    report_version: int = VERSION
+    schema_version: int = SCHEMA_VERSION
+
+
+@router.get("/healthz")
+async def health(monitor: TheMonitor) -> Health:
+    """Needs no token. A degraded server still pages, so it answers 200 and is not restarted."""
+    checks = {
+        "the database is unavailable": monitor.journal.fault,
+        "the server is overloaded": monitor.lag_s > 2,
+        "a receiver is failing": any(error for _, error in monitor.outbox.waiting()),
+        "diagnosis is failing": any(job.failure for job in monitor.jobs.values()),
+    }
+    problems = [problem for problem, is_so in checks.items() if is_so]
+    return Health(status="degraded" if problems else "ok", problems=problems)
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(monitor: TheMonitor, caller: Reader) -> Response:
+    """For Prometheus: the jobs that the caller sees, and the server's own health."""
+    from stallwatch_server.metrics import CONTENT_TYPE, scrape
+
+    return Response(scrape(monitor, visible_jobs(monitor, caller)), media_type=CONTENT_TYPE)

@@ -1,0 +1,105 @@
+"""Listing, reading and claiming jobs."""
+
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from stallwatch_server.access import Caller
+from stallwatch_server.api import common
+from stallwatch_server.api.common import Cursor, JobId, Limit, Reader, TheMonitor, problems
+from stallwatch_server.document import Document, JobSummary, Model
+from stallwatch_server.errors import Refusal
+from stallwatch_server.monitor import Monitor
+from stallwatch_server.store import rows
+from stallwatch_server.watched import undelivered
+
+router = APIRouter(tags=["jobs"])
+
+
+class JobPage(Model):
+    jobs: list[JobSummary]
+    next: str | None
+    complete: bool
+    """False where the database was away, so that past jobs are missing."""
+
+
+class JobTokens(Model):
+    report_token: str
+    read_token: str
+
+
+async def find_document(monitor: Monitor, caller: Caller, job_id: str, ranks: bool) -> Document:
+    """Another's job is not told from one that does not exist."""
+    if job := monitor.jobs.get(job_id):
+        if caller.sees(job_id, job.owner, job.user):
+            return job.document(ranks)
+    else:
+        stored = await monitor.journal.query(partial(rows.load_job, job_id=job_id))
+        if stored and caller.sees(job_id, stored.owner, stored.document.job.user):
+            document = stored.document if ranks else Document(job=stored.document.job)
+            document.stacks = stored.document.stacks
+            document.incidents = [record.incident for record in stored.records]
+            document.undelivered = undelivered(document.incidents)
+            return document
+    raise Refusal(404, f"there is no job {job_id} that you may see")
+
+
+@router.get("/api/v1/jobs")
+async def list_jobs(
+    monitor: TheMonitor,
+    caller: Reader,
+    name: Annotated[
+        str | None, Query(max_length=256, description="An id, a name or a scheduler's id.")
+    ] = None,
+    active: Annotated[bool, Query(description="Only those that are in memory.")] = False,
+    limit: Limit = 100,
+    cursor: Cursor = None,
+) -> JobPage:
+    """Newest first."""
+    after = common.position_of(cursor)
+    summaries = (job.summary for job in common.visible_jobs(monitor, caller))
+    past = partial(
+        rows.list_past_jobs,
+        after=after,
+        limit=limit + 1,
+        known_as=name,
+        **common.scope(caller, "id"),
+    )
+    jobs, following, is_complete = await common.merged_page(
+        (job for job in summaries if name is None or name in (job.id, job.name, job.scheduler_id)),
+        None if active else monitor.journal.query(past),
+        lambda job: (rows.microseconds(job.started_at), job.id),
+        after,
+        limit,
+    )
+    return JobPage(jobs=jobs, next=following, complete=is_complete)
+
+
+@router.get("/api/v1/jobs/{job_id}", response_model=Document, responses=problems(404))
+async def get_job(
+    monitor: TheMonitor,
+    caller: Reader,
+    job_id: JobId,
+    ranks: Annotated[bool, Query(description="Include what grows with the job's size.")] = True,
+) -> Response:
+    """The document that `--save` writes."""
+    document = await find_document(monitor, caller, job_id, ranks)
+    body = document.model_dump_json(exclude=None if ranks else {"ranks"})
+    return Response(body, media_type="application/json")
+
+
+@router.post("/api/v1/jobs/{job_id}/token", openapi_extra={"security": [{"HTTPBearer": []}]})
+async def claim_job(request: Request, job_id: JobId) -> JobTokens:
+    """Claim a job id, and get tokens that are good for that job alone."""
+    # Not counted against the caller's rate: under srun, every task of a job asks at once.
+    service, caller = await common.service_of(request), await common.identify(request)
+    caller.need("report")
+    if caller.job is not None:
+        raise Refusal(403, "a job's token cannot be exchanged for others")
+    await service.monitor.claim(job_id, caller.owner)
+    await service.monitor.journal.flushed(1.0)
+    return JobTokens(
+        report_token=service.access.job_token("report", caller.owner, job_id),
+        read_token=service.access.job_token("read", caller.owner, job_id),
+    )

@@ -1,0 +1,14 @@
+"""The two ways in which the server says no."""
+
+
+class SetupError(Exception):
+    """The server cannot start like this. The message says what to change."""
+
+
+class Refusal(Exception):
+    """A request is turned down, and has changed nothing."""
+
+    def __init__(self, status: int, reason: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(reason)
+        self.status = status
+        self.headers = headers or {}

@@ -1,0 +1,206 @@
+"""``/metrics``: the jobs, a bounded choice of their ranks, and the server's own health."""
+
+import heapq
+import statistics
+import typing
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from stallwatch_server.describe import rank_state, rank_table
+from stallwatch_server.diagnosis.model import Job, Kind, State
+from stallwatch_server.document import RankState
+from stallwatch_server.headlines import printable
+from stallwatch_server.monitor import Monitor
+from stallwatch_server.watched import WatchedJob
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_LEAST_RANKS = 4
+_REPORT_RESULTS = ("accepted", "overtaken", "malformed", "denied", "too_large", "limited")
+_HELP = {
+    "jobs": "Jobs in memory, by state.",
+    "open_incidents": "Open incidents, by kind and severity.",
+    "jobs_omitted": "Jobs that have no series of their own, because of limits.metric_jobs.",
+    "job_info": "Names of a job. Always 1.",
+    "job_state": "1 for the state that a job is in, 0 for the others.",
+    "job_world_size": "Ranks that a job has.",
+    "job_ranks": "Watched ranks of a job, by state.",
+    "job_ranks_omitted": "Watched ranks of a job that have no series of their own.",
+    "job_steps": "Steps of a job's furthest rank in this attempt.",
+    "job_step_seconds": "The usual length of a job's step.",
+    "job_lag_steps": "Steps between a job's furthest rank and its last.",
+    "job_stalled_seconds": "How long a job has stood still, or 0.",
+    "job_wasted_rank_seconds": "Rank time that a job's open incidents have cost.",
+    "job_checkpoint_age_seconds": "Time since a job's last checkpoint.",
+    "job_incident": "Open incidents of a job.",
+    "rank_steps": "Steps of a rank in this attempt.",
+    "rank_lag_steps": "Steps by which a rank is behind the furthest.",
+    "rank_waiting": "1 while a rank waits in a collective or for a message.",
+    "rank_wait_seconds_total": "Time that a rank has spent waiting for others.",
+    "rank_batches": "Batches that a rank has read in this pass of its loader.",
+    "rank_samples_total": "Samples that a rank has processed.",
+    "rank_blamed": "1 while an open incident names a rank.",
+    "reports_total": "Reports received, by what became of them.",
+    "report_interval_seconds": "How often healthy nodes are asked to report.",
+    "lag_seconds": "How late the server has recently been for its own timers.",
+    "diagnoses_total": "Passes of diagnosis over one job.",
+    "diagnosis_seconds_total": "Time spent on diagnosis.",
+    "diagnosis_errors_total": "Passes of diagnosis that raised an error.",
+    "deliveries_total": "Attempts to deliver a message, by receiver and result.",
+    "outbox_messages": "Messages that wait to be delivered.",
+    "database_up": "1 unless the last write to the database failed.",
+    "database_errors_total": "Failed attempts to open or write the database.",
+    "database_backlog_rows": "Changed rows that wait to be written.",
+    "silences": "Silences in force.",
+}
+
+
+class _Families(Collector):
+    def __init__(self) -> None:
+        self._families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+
+    def add(self, name: str, value: float | None, /, **labels: str) -> None:
+        if value is None:
+            return
+        if name not in self._families:
+            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            self._families[name] = family(f"stallwatch_{name}", _HELP[name], labels=list(labels))
+        self._families[name].add_metric(list(labels.values()), value)
+
+    def collect(self) -> Iterator[Metric]:
+        return (self._families[name] for name in _HELP if name in self._families)
+
+
+def scrape(monitor: Monitor, jobs: list[WatchedJob]) -> bytes:
+    families, limits = _Families(), monitor.settings.limits
+    _add_totals(families, jobs)
+    live = [job for job in jobs if not job.is_over or job.book.open_records()]
+    shown = sorted(live, key=_urgency)[: limits.metric_jobs]
+    families.add("jobs_omitted", len(live) - len(shown))
+    room = limits.metric_ranks
+    for job in shown:
+        _add_job(families, job)
+        allowed = min(limits.metric_ranks_per_job, max(room, _LEAST_RANKS * _is_paged(job)))
+        room -= _add_ranks(families, job, allowed)
+    _add_health(families, monitor)
+    registry = CollectorRegistry(auto_describe=False)
+    registry.register(families)
+    ProcessCollector(namespace="stallwatch", registry=registry)
+    return generate_latest(registry)
+
+
+def _is_paged(job: WatchedJob) -> bool:
+    return any(record.is_page for record in job.book.open_records())
+
+
+def _urgency(job: WatchedJob) -> tuple[bool, bool, int, str]:
+    return not _is_paged(job), not job.book.open_records(), -job.summary.world_size, job.id
+
+
+def _add_totals(families: _Families, jobs: list[WatchedJob]) -> None:
+    states = Counter(job.diagnosis.state for job in jobs)
+    for state in typing.get_args(State):
+        families.add("jobs", states[state], state=state)
+    incidents = Counter(
+        (record.incident.kind, record.incident.severity)
+        for job in jobs
+        for record in job.book.open_records()
+    )
+    for kind in typing.get_args(Kind):
+        for severity in ("page", "notice"):
+            families.add("open_incidents", incidents[kind, severity], kind=kind, severity=severity)
+
+
+def _add_job(families: _Families, job: WatchedJob) -> None:
+    summary, own = job.summary, {"training_job": job.id}
+    names = {
+        name: printable(getattr(summary, name) or "")
+        for name in ("name", "user", "scheduler_id", "partition", "account")
+    }
+    families.add("job_info", 1, **own, **names)
+    for state in typing.get_args(State):
+        families.add("job_state", state == summary.state, **own, state=state)
+    families.add("job_world_size", summary.world_size, **own)
+    families.add("job_steps", summary.steps, **own)
+    families.add("job_step_seconds", summary.step_seconds, **own)
+    families.add("job_checkpoint_age_seconds", summary.checkpoint_age_seconds, **own)
+    incidents = [record.incident for record in job.book.open_records()]
+    stalled = max((incident.stalled_seconds or 0 for incident in incidents), default=0)
+    families.add("job_stalled_seconds", stalled, **own)
+    wasted = max((incident.wasted_rank_hours for incident in incidents), default=0)
+    families.add("job_wasted_rank_seconds", round(wasted * 3600, 1), **own)
+    alike = Counter((one.kind, one.severity, one.certainty) for one in incidents)
+    for (kind, severity, certainty), count in alike.items():
+        families.add("job_incident", count, **own, kind=kind, severity=severity, certainty=certainty)
+    if job.view and job.view.ranks:
+        reports = [rank.report for rank in job.view.ranks.values()]
+        families.add("job_lag_steps", summary.steps - min(r.steps for r in reports), **own)
+        states = Counter(map(rank_state, reports))
+        for state in typing.get_args(RankState):
+            families.add("job_ranks", states[state], **own, state=state)
+
+
+def _add_ranks(families: _Families, job: WatchedJob, allowed: int) -> int:
+    if job.view is None:
+        return 0
+    pages_first = sorted(job.book.open_records(), key=lambda record: not record.is_page)
+    blamed = [rank for record in pages_first for rank in record.incident.ranks]
+    rows = rank_table(job.view, ranks_that_matter(job.view, blamed, allowed))
+    families.add("job_ranks_omitted", len(job.view.ranks) - len(rows), training_job=job.id)
+    suspects = set(blamed)
+    for row in rows:
+        own = {"training_job": job.id, "rank": str(row.rank), "host": printable(row.host)}
+        families.add("rank_steps", row.steps, **own)
+        families.add("rank_lag_steps", row.lag, **own)
+        families.add("rank_waiting", row.state == "waiting", **own)
+        families.add("rank_wait_seconds_total", row.waited_seconds, **own)
+        families.add("rank_batches", row.batches, **own)
+        families.add("rank_samples_total", row.samples, **own)
+        families.add("rank_blamed", row.rank in suspects, **own)
+    return len(rows)
+
+
+def ranks_that_matter(job: Job, blamed: Iterable[int], allowed: int) -> list[int]:
+    """The blamed, then clear outliers, then the lowest ranks, whose series stay the same."""
+    if len(job.ranks) <= allowed:
+        return list(job.ranks)
+    if allowed <= 0:
+        return []
+    reports = [rank.report for rank in job.ranks.values()]
+    steps = statistics.median_low(report.steps for report in reports)
+    waited = statistics.median_low(report.waited_s for report in reports)
+    # Nodes report at different moments. Picking by that noise would make new series at every scrape.
+    report_age = max(node.interval_s for node in job.nodes)
+    slack = 1 + 2 * report_age / max(max(report.step_s or 0 for report in reports) or report_age, 1e-3)
+    behind = (report for report in reports if report.steps < steps - slack)
+    waited_for = (report for report in reports if report.waited_s < waited / 2)
+    few = max(1, allowed // 8)
+    outliers = [
+        *heapq.nsmallest(few, behind, key=lambda report: report.steps),
+        *heapq.nsmallest(few, waited_for, key=lambda report: report.waited_s),
+    ]
+    wanted = [*blamed, *(report.rank for report in outliers), *heapq.nsmallest(allowed, job.ranks)]
+    return [rank for rank in dict.fromkeys(wanted) if rank in job.ranks][:allowed]
+
+
+def _add_health(families: _Families, monitor: Monitor) -> None:
+    for result in _REPORT_RESULTS:
+        families.add("reports_total", monitor.counts[result], result=result)
+    families.add("report_interval_seconds", monitor.interval_s)
+    families.add("lag_seconds", monitor.lag_s)
+    families.add("diagnoses_total", monitor.counts["diagnoses"])
+    families.add("diagnosis_seconds_total", monitor.diagnosis_s)
+    families.add("diagnosis_errors_total", monitor.counts["diagnosis_errors"])
+    for name, lane in monitor.outbox.lanes.items():
+        for result in ("delivered", "retried", "failed", "shadow"):
+            families.add("deliveries_total", lane.outcomes[result], receiver=name, result=result)
+        families.add("outbox_messages", len(lane.entries), receiver=name)
+    families.add("database_up", monitor.journal.fault is None)
+    families.add("database_errors_total", monitor.journal.failures)
+    families.add("database_backlog_rows", monitor.journal.backlog)
+    families.add("silences", len(monitor.silences.current(datetime.now(UTC))))

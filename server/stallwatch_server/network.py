@@ -1,0 +1,18 @@
+"""What the server and its clients agree on about reaching each other."""
+
+import ipaddress
+import socket
+
+MUNGE_PAYLOAD = "stallwatch"
+"""Keeps a credential that was made for another service from being used here."""
+
+
+def is_local(host: str) -> bool:
+    """A cluster's proxy leads to the internet, and would swallow a request to a neighbour."""
+    if "." not in host and ":" not in host:
+        return True
+    try:
+        addresses = [entry[4][0] for entry in socket.getaddrinfo(host, None)]
+    except (OSError, UnicodeError):
+        return False
+    return not any(ipaddress.ip_address(address).is_global for address in addresses)

@@ -1,0 +1,68 @@
+"""Prometheus Alertmanager, through its API v2."""
+
+import asyncio
+from datetime import UTC, datetime, timedelta
+
+from stallwatch_server.headlines import Json, headline, name_hosts, printable
+from stallwatch_server.paging.posting import HttpReceiver, encode
+from stallwatch_server.paging.receiver import Message
+from stallwatch_server.paging.wording import full_text, shorten
+from stallwatch_server.settings import AlertmanagerSettings
+from stallwatch_server.words import format_ranges
+
+_PATH = "/api/v2/alerts"
+_VALID_FOR = timedelta(minutes=30)
+"""Long enough that an outage of this server does not resolve an alert and fire it anew."""
+
+
+def _alert(message: Message, severity: str, ends: datetime) -> Json:
+    job, incident = message.job, message.incident
+    # Labels are the alert's identity, so what a better diagnosis changes is an annotation.
+    labels = {
+        "alertname": "StallwatchIncident",
+        "incident": incident["id"],
+        "training_job": job["id"],
+        "severity": severity,
+        **{name: printable(job[name]) for name in ("user", "partition", "account") if job[name]},
+    }
+    starts = min(datetime.fromisoformat(incident["opened_at"]), ends)
+    return {
+        "labels": labels,
+        "annotations": {
+            "summary": headline(job, incident),
+            "description": shorten(full_text(message), 8000),
+            "kind": incident["kind"],
+            "certainty": incident["certainty"],
+            "ranks": format_ranges(incident["ranks"]),
+            "hosts": name_hosts(incident["hosts"]),
+        },
+        "startsAt": starts.isoformat(),
+        "endsAt": ends.isoformat(),
+        "generatorURL": incident.get("url") or "",
+    }
+
+
+class Alertmanager(HttpReceiver):
+    repeat_s = 60.0
+
+    def __init__(self, settings: AlertmanagerSettings) -> None:
+        super().__init__(settings.ca_file)
+        self._settings = settings
+
+    async def send(self, message: Message) -> None:
+        now = datetime.now(UTC)
+        elapsed = now - timedelta(seconds=1)
+        severity = message.incident["severity"]
+        ends = elapsed if message.event == "resolved" else now + _VALID_FOR
+        alerts = [_alert(message, severity, ends)]
+        if severity == "page" and "notice" in self._settings.severities:
+            alerts.append(_alert(message, "notice", elapsed))
+        bases = [url.get_secret_value().rstrip("/") for url in self._settings.urls]
+        results = await asyncio.gather(
+            *(self.post(base.removesuffix(_PATH) + _PATH, encode(alerts)) for base in bases),
+            return_exceptions=True,
+        )
+        # One replica is enough to page, and the repeats bring the others up to date.
+        errors = [result for result in results if result is not None]
+        if len(errors) == len(results):
+            raise min(errors, key=lambda error: getattr(error, "permanent", True))

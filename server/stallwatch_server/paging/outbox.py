@@ -1,0 +1,170 @@
+"""Stores each message, then delivers it. Every receiver has a lane, so none delays another."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from stallwatch_server.document import Delivery
+from stallwatch_server.paging.receiver import Message, Receiver, attempt
+from stallwatch_server.store import schema
+from stallwatch_server.store.journal import Journal
+
+_log = logging.getLogger(__name__)
+
+_LONGEST_BACKOFF_S = 60.0
+_LONGEST_RETRY_AFTER_S = 3600.0
+_GIVE_UP_S = 86400.0
+_LANE_LENGTH = 10_000
+_RESOLVED_REPEAT_S = 300.0
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    message: Message
+    queued_at: float
+    due: float = 0.0
+    attempts: int = 0
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class Lane:
+    receiver: Receiver
+    entries: list[_Entry] = field(default_factory=list)
+    standing: dict[str, _Entry] = field(default_factory=dict)
+    """By incident, for a receiver that must be told again and again."""
+    paused_until: float = 0.0
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    outcomes: Counter[str] = field(default_factory=Counter)
+
+    def next_entry(self) -> _Entry | None:
+        """The earliest due. Messages about one incident keep their order."""
+        heads: dict[str, _Entry] = {}
+        for entry in self.entries:
+            heads.setdefault(entry.message.incident["id"], entry)
+        return min((self.standing | heads).values(), key=lambda entry: entry.due, default=None)
+
+    def next_due(self) -> float:
+        entry = self.next_entry()
+        return max(entry.due, self.paused_until) if entry else math.inf
+
+
+class Outbox:
+    def __init__(
+        self,
+        receivers: dict[str, Receiver],
+        journal: Journal,
+        on_outcome: Callable[[Message, Delivery], None],
+    ) -> None:
+        self.lanes = {name: Lane(receiver) for name, receiver in receivers.items()}
+        self._journal = journal
+        self._on_outcome = on_outcome
+        self._position = 0
+
+    def add(self, message: Message) -> None:
+        lane = self.lanes.get(message.receiver)
+        if lane is None:
+            self._settle(message, "the receiver is no longer configured")
+            return
+        if any(entry.message.id == message.id for entry in lane.entries):
+            return
+        if len(lane.entries) >= _LANE_LENGTH:
+            lane.outcomes["failed"] += 1
+            self._settle(message, f"{_LANE_LENGTH} messages were already waiting")
+            return
+        self._position = max(self._position + 1, time.time_ns() // 1000)
+        row = {"position": self._position, "body": message.model_dump_json()}
+        self._journal.put(schema.outbox, _key(message), row)
+        lane.entries.append(_Entry(message, time.monotonic()))
+        lane.wake.set()
+
+    def keep_repeating(self, message: Message, first_in: float = 0.0) -> None:
+        lane = self.lanes[message.receiver]
+        now = time.monotonic()
+        lane.standing[message.incident["id"]] = _Entry(message, now, now + first_in)
+        lane.wake.set()
+
+    async def run(self) -> None:
+        try:
+            await asyncio.gather(*map(self._serve, self.lanes.values()))
+        finally:
+            for lane in self.lanes.values():
+                await lane.receiver.close()
+
+    async def drain(self, timeout: float) -> None:
+        """Give what is waiting its last chances. A receiver's own ``Retry-After`` still holds."""
+        deadline = time.monotonic() + timeout
+        for lane in self.lanes.values():
+            lane.standing.clear()
+            for entry in lane.entries:
+                entry.due = 0.0
+            lane.wake.set()
+        while time.monotonic() < deadline and any(
+            lane.entries and lane.next_due() < deadline for lane in self.lanes.values()
+        ):
+            await asyncio.sleep(0.02)
+
+    def waiting(self) -> list[tuple[Message, str | None]]:
+        """Each with the error of its last attempt."""
+        return [(e.message, e.error) for lane in self.lanes.values() for e in lane.entries]
+
+    async def _serve(self, lane: Lane) -> None:
+        while True:
+            lane.wake.clear()
+            delay = lane.next_due() - time.monotonic()
+            if delay <= 0 and (entry := lane.next_entry()):
+                await self._deliver(lane, entry)
+                continue
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(delay, _LONGEST_BACKOFF_S)):
+                    await lane.wake.wait()
+
+    async def _deliver(self, lane: Lane, entry: _Entry) -> None:
+        message = entry.message
+        is_repeat = entry not in lane.entries
+        if not entry.attempts and not is_repeat:
+            await self._journal.flushed(0.5)
+        error = await attempt(lane.receiver, message)
+        now = time.monotonic()
+        entry.attempts += 1
+        pause = min((error and error.retry_after) or 0.0, _LONGEST_RETRY_AFTER_S)
+        lane.paused_until = now + max(pause, lane.receiver.gap_s)
+        if is_repeat:
+            entry.due = now + (lane.receiver.repeat_s or 0)
+            if message.event == "resolved" and now - entry.queued_at > _RESOLVED_REPEAT_S:
+                lane.standing.pop(message.incident["id"], None)
+        elif error is None or error.permanent or now - entry.queued_at > _GIVE_UP_S:
+            lane.entries.remove(entry)
+            lane.outcomes["failed" if error else "delivered"] += 1
+            self._settle(message, str(error) if error else None)
+            if lane.receiver.repeat_s:
+                self.keep_repeating(message, lane.receiver.repeat_s)
+        else:
+            lane.outcomes["retried"] += 1
+            backoff = min(0.5 * 2 ** min(entry.attempts - 1, 16), _LONGEST_BACKOFF_S)
+            entry.due = now + backoff * random.uniform(0.75, 1.0)
+            if str(error) != entry.error:
+                entry.error = str(error)
+                _log.warning("%s to %s will be retried: %s", message.id, message.receiver, error)
+                outcome = Delivery(
+                    receiver=message.receiver, event=message.event, state="pending", error=str(error)
+                )
+                self._on_outcome(message, outcome)
+
+    def _settle(self, message: Message, error: str | None) -> None:
+        self._journal.put(schema.outbox, _key(message), None)
+        outcome = Delivery(receiver=message.receiver, event=message.event, state="delivered")
+        if error:
+            _log.error("%s to %s was given up: %s", message.id, message.receiver, error)
+            outcome.state, outcome.error = "failed", error
+        self._on_outcome(message, outcome)
+
+
+def _key(message: Message) -> str:
+    return f"{message.receiver}/{message.id}"

@@ -1,0 +1,50 @@
+"""PagerDuty, through its Events API v2."""
+
+from stallwatch_server.headlines import Json, facts, headline, name_hosts
+from stallwatch_server.paging.posting import HttpReceiver, encode
+from stallwatch_server.paging.receiver import Message
+from stallwatch_server.paging.wording import evidence_text, explanation, shorten
+from stallwatch_server.settings import PagerDutySettings
+from stallwatch_server.words import name_ranks
+
+_ACTIONS = {"acknowledged": "acknowledge", "resolved": "resolve"}
+
+
+def _payload(message: Message) -> Json:
+    job, incident = message.job, message.incident
+    suspects = f", {name_ranks(incident['ranks'])}" if incident["ranks"] else ""
+    return {
+        "summary": shorten(headline(job, incident) + suspects, 1024),
+        "source": shorten(name_hosts(incident["hosts"], 3) or job["id"], 255),
+        "severity": "critical" if incident["severity"] == "page" else "info",
+        "timestamp": incident["opened_at"],
+        "component": job["id"],
+        "class": incident["kind"],
+        "custom_details": {
+            "Evidence": shorten(evidence_text(message), 16000),
+            "Diagnosis": shorten(explanation(message), 16000),
+            "Command": incident.get("command"),
+            **dict(facts(job, incident)),
+        },
+    }
+
+
+class PagerDuty(HttpReceiver):
+    events = ("firing", "updated", "acknowledged", "resolved")
+    gap_s = 0.5
+
+    def __init__(self, settings: PagerDutySettings) -> None:
+        super().__init__(settings.ca_file)
+        self._settings = settings
+
+    async def send(self, message: Message) -> None:
+        event: Json = {
+            "routing_key": self._settings.routing_key.get_secret_value(),
+            "event_action": _ACTIONS.get(message.event, "trigger"),
+            "dedup_key": f"stallwatch-{message.incident['id']}",
+        }
+        if message.event not in _ACTIONS:
+            event["payload"] = _payload(message)
+            if url := message.incident.get("url"):
+                event["links"] = [{"href": url, "text": "Open in stallwatch"}]
+        await self.post(self._settings.url, encode(event))

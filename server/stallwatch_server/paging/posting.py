@@ -1,0 +1,91 @@
+"""The part that all receivers reached over HTTP share."""
+
+import asyncio
+import json
+import re
+import ssl
+import urllib.request
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+
+import httpx2
+
+from stallwatch_server.network import is_local
+from stallwatch_server.paging.receiver import DeliveryError, Receiver
+
+_TIMEOUT_S = 10.0
+_TRY_AGAIN = (408, 425, 429)
+
+
+def encode(payload: object) -> bytes:
+    return json.dumps(payload, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def parse_retry_after(header: str) -> float | None:
+    """Seconds, or a date."""
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", header.strip()):
+        return float(header)
+    try:
+        return max(0.0, (parsedate_to_datetime(header) - datetime.now(UTC)).total_seconds())
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _describe(error: BaseException) -> str:
+    """The innermost cause, which names no path or credential."""
+    while (cause := error.__cause__ or error.__context__) and not isinstance(error, ssl.SSLError):
+        error = cause
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted ({error.verify_message})"
+    if isinstance(error, ConnectionRefusedError):
+        return "the connection was refused"
+    return f"it cannot be reached ({getattr(error, 'strerror', None) or type(error).__name__})"
+
+
+async def _error_code(response: httpx2.Response) -> str:
+    """A body such as ``invalid_payload``. Any other may echo the secret address."""
+    async for chunk in response.aiter_raw():
+        return f" {chunk.decode()}" if re.fullmatch(rb"[a-z]+(_[a-z]+){1,4}", chunk) else ""
+    return ""
+
+
+class HttpReceiver(Receiver):
+    def __init__(self, ca_file: Path | None) -> None:
+        self._trust = ssl.create_default_context(cafile=ca_file) if ca_file else True
+        self._clients: dict[bool, httpx2.AsyncClient] = {}
+
+    async def post(self, url: str, body: bytes, headers: dict[str, str] | None = None) -> None:
+        headers = {"Content-Type": "application/json", "User-Agent": "stallwatch"} | (headers or {})
+        try:
+            client = await self._client(url)
+            async with client.stream("POST", url, content=body, headers=headers) as response:
+                if response.is_success:
+                    return
+                status = response.status_code
+                raise DeliveryError(
+                    f"it answered {status}{await _error_code(response)}",
+                    permanent=status < 500 and status not in _TRY_AGAIN,
+                    retry_after=parse_retry_after(response.headers.get("Retry-After", "")),
+                )
+        except httpx2.InvalidURL:
+            raise DeliveryError("its address is not valid", permanent=True) from None
+        except httpx2.TimeoutException:
+            raise DeliveryError(f"it did not answer within {_TIMEOUT_S:.0f} s") from None
+        except httpx2.HTTPError as error:
+            raise DeliveryError(_describe(error)) from None
+
+    async def close(self) -> None:
+        for client in self._clients.values():
+            await client.aclose()
+
+    async def _client(self, url: str) -> httpx2.AsyncClient:
+        proxied = bool(urllib.request.getproxies())
+        proxied = proxied and not await asyncio.to_thread(is_local, httpx2.URL(url).host)
+        if proxied not in self._clients:
+            # With a transport of its own, a client ignores the proxy variables.
+            direct = None if proxied else httpx2.AsyncHTTPTransport(verify=self._trust)
+            self._clients[proxied] = httpx2.AsyncClient(
+                verify=self._trust, timeout=_TIMEOUT_S, transport=direct
+            )
+        return self._clients[proxied]

@@ -1,0 +1,113 @@
+"""What every receiver has in common: one attempt, and one kind of error."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from datetime import datetime
+from typing import ClassVar
+
+from stallwatch_server.document import Event, Incident, JobSummary, Model
+from stallwatch_server.errors import SetupError
+from stallwatch_server.headlines import Json
+from stallwatch_server.settings import ReceiverSettings, Settings
+
+_ATTEMPT_S = 30.0
+
+
+class Message(Model):
+    """One event for one receiver. A stored format."""
+
+    id: str
+    """The same on every attempt, and after a restart."""
+    receiver: str
+    event: Event
+    job: Json
+    incident: Json
+    created_at: datetime
+
+    @classmethod
+    def of(
+        cls, name: str, event: Event, suffix: str, job: JobSummary, incident: Incident, at: datetime
+    ) -> "Message":
+        return cls(
+            id=f"{incident.id}-{suffix}",
+            receiver=name,
+            event=event,
+            job=job.model_dump(mode="json"),
+            incident=incident.model_dump(mode="json", exclude={"deliveries"}),
+            created_at=at,
+        )
+
+
+class DeliveryError(Exception):
+    """The message is shown to users, so it holds no address or secret."""
+
+    def __init__(
+        self, reason: str, *, permanent: bool = False, retry_after: float | None = None
+    ) -> None:
+        super().__init__(reason)
+        self.permanent = permanent
+        self.retry_after = retry_after
+
+
+class Receiver(ABC):
+    events: ClassVar[tuple[Event, ...]] = ("firing", "updated", "resolved")
+    gap_s: ClassVar[float] = 0.0
+    """The service's own rate limit."""
+    repeat_s: ClassVar[float | None] = None
+    """It forgets what it is not told again."""
+
+    @abstractmethod
+    async def send(self, message: Message) -> None:
+        """Make one attempt. Raises ``DeliveryError``."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+async def attempt(receiver: Receiver, message: Message) -> DeliveryError | None:
+    try:
+        async with asyncio.timeout(_ATTEMPT_S):
+            await receiver.send(message)
+    except DeliveryError as error:
+        return error
+    except TimeoutError:
+        return DeliveryError(f"it did not finish answering within {_ATTEMPT_S:.0f} s")
+    except Exception as error:
+        # Its text may quote the address, which is a secret.
+        return DeliveryError(f"sending raised {type(error).__name__}")
+    return None
+
+
+def make_receivers(settings: Settings) -> dict[str, Receiver]:
+    receivers = {}
+    for name, receiver in settings.all_receivers.items():
+        try:
+            receivers[name] = _make(receiver)
+        except OSError as error:
+            raise SetupError(f"receivers.{name}.ca_file: {error.strerror}") from None
+    return receivers
+
+
+def _make(settings: ReceiverSettings) -> Receiver:
+    """Imports only what is used, since an embedded server should start quickly."""
+    match settings.type:
+        case "webhook":
+            from stallwatch_server.paging.webhook import Webhook
+
+            return Webhook(settings)
+        case "alertmanager":
+            from stallwatch_server.paging.alertmanager import Alertmanager
+
+            return Alertmanager(settings)
+        case "slack":
+            from stallwatch_server.paging.slack import Slack
+
+            return Slack(settings)
+        case "pagerduty":
+            from stallwatch_server.paging.pagerduty import PagerDuty
+
+            return PagerDuty(settings)
+        case "email":
+            from stallwatch_server.paging.mail import Mail
+
+            return Mail(settings)

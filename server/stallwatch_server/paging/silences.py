@@ -1,0 +1,49 @@
+"""Pages that are held back for a while. An incident that outlasts its silence pages then."""
+
+from datetime import datetime
+
+from stallwatch_server.diagnosis.model import Kind
+from stallwatch_server.document import Incident, JobSummary, Model
+from stallwatch_server.store import schema
+from stallwatch_server.store.journal import Journal
+
+
+class Silence(Model):
+    """It covers the incidents that match all that it names. A stored format."""
+
+    id: str
+    job: str | None = None
+    host: str | None = None
+    kind: Kind | None = None
+    user: str | None = None
+    """Set where users silence their own jobs, which does not hold back the operators' pages."""
+    reason: str = ""
+    created_by: str
+    until: datetime
+
+    def covers(self, job: JobSummary, incident: Incident) -> bool:
+        return (
+            self.job in (None, job.id)
+            and self.user in (None, job.user)
+            and self.kind in (None, incident.kind)
+            and (self.host is None or self.host in incident.hosts)
+        )
+
+
+class Silences:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._by_id: dict[str, Silence] = {}
+
+    def add(self, silence: Silence) -> None:
+        self._by_id[silence.id] = silence
+        self._journal.put(schema.silences, silence.id, {"body": silence.model_dump_json()})
+
+    def remove(self, silence: Silence) -> None:
+        del self._by_id[silence.id]
+        self._journal.put(schema.silences, silence.id, None)
+
+    def current(self, at: datetime) -> list[Silence]:
+        for silence in [silence for silence in self._by_id.values() if silence.until <= at]:
+            self.remove(silence)
+        return list(self._by_id.values())

@@ -1,0 +1,47 @@
+"""A made-up page, to see that a receiver is set up right."""
+
+import asyncio
+import secrets
+from datetime import UTC, datetime
+
+from stallwatch_server.document import Event, Incident, JobSummary
+from stallwatch_server.paging.receiver import DeliveryError, Message, Receiver, attempt
+
+_PAGE_STANDS_S = 1.0
+
+
+async def send_trial(receivers: dict[str, Receiver], user: str) -> dict[str, DeliveryError | None]:
+    job = JobSummary(
+        id="notify-test", name="notify-test", state="stalled", world_size=1, watched=1, user=user
+    )
+    incident = Incident(
+        id=secrets.token_hex(8),
+        job_id=job.id,
+        kind="blocked",
+        severity="page",
+        certainty="likely",
+        ranks=[0],
+        hosts=[],
+        waiting=[],
+        summary="This is a test of stallwatch's paging. No job has stalled.",
+        advice="nothing needs doing.",
+        evidence=[],
+        opened_at=(now := datetime.now(UTC)),
+        paged_at=now,
+    )
+    resolved = incident.model_copy(update={"resolved_at": now, "resolution": "ended"})
+
+    async def send(name: str, event: Event, about: Incident) -> DeliveryError | None:
+        suffix = "page" if event == "firing" else event
+        return await attempt(receivers[name], Message.of(name, event, suffix, job, about, now))
+
+    async def try_out(name: str) -> DeliveryError | None:
+        try:
+            if error := await send(name, "firing", incident):
+                return error
+            await asyncio.sleep(_PAGE_STANDS_S)
+            return await send(name, "resolved", resolved)
+        finally:
+            await receivers[name].close()
+
+    return dict(zip(receivers, await asyncio.gather(*map(try_out, receivers)), strict=True))

@@ -1,0 +1,24 @@
+"""The plain webhook, signed as Standard Webhooks."""
+
+from datetime import UTC, datetime
+
+from standardwebhooks import Webhook as Signer
+
+from stallwatch_server.paging.posting import HttpReceiver, encode
+from stallwatch_server.paging.receiver import Message
+from stallwatch_server.settings import WebhookSettings
+
+
+class Webhook(HttpReceiver):
+    def __init__(self, settings: WebhookSettings) -> None:
+        super().__init__(settings.ca_file)
+        self._url = settings.url
+        self._signer = Signer(settings.secret.get_secret_value()) if settings.secret else None
+
+    async def send(self, message: Message) -> None:
+        body = encode({"event": message.event, "job": message.job, "incident": message.incident})
+        now = datetime.now(UTC)
+        headers = {"webhook-id": message.id, "webhook-timestamp": str(int(now.timestamp()))}
+        if self._signer:
+            headers["webhook-signature"] = self._signer.sign(message.id, now, body.decode())
+        await self.post(self._url.get_secret_value(), body, headers)

@@ -1,0 +1,1 @@
+"""What outlives the server: jobs, incidents, silences and the outbox."""

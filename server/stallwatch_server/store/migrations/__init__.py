@@ -1,0 +1,1 @@
+"""Alembic's scripts. A new one also changes ``schema``, and its ``REVISION``."""

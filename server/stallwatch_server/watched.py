@@ -1,0 +1,174 @@
+"""One job in the server's memory: its reports, its last diagnosis and its incidents."""
+
+import asyncio
+import functools
+import math
+from collections.abc import Callable, Iterable
+from datetime import datetime
+
+import msgspec
+
+from stallwatch_agent.wire.report import EndOrder, Report
+from stallwatch_server.access import proven_user
+from stallwatch_server.describe import build_document, stalled_stacks, summarize
+from stallwatch_server.diagnosis.model import STALL, Diagnosis, Job
+from stallwatch_server.document import Document, Incident, JobSummary
+from stallwatch_server.errors import Refusal
+from stallwatch_server.incidents import IncidentBook, ender
+from stallwatch_server.jobs import JobState
+from stallwatch_server.settings import Limits
+from stallwatch_server.stacks import MergedStack
+
+
+def undelivered(incidents: Iterable[Incident]) -> list[str]:
+    reasons = (
+        f"{delivery.receiver}: {delivery.error}"
+        for incident in incidents
+        for delivery in incident.deliveries
+        if delivery.error
+    )
+    return list(dict.fromkeys(reasons))
+
+
+class WatchedJob:
+    def __init__(self, owner: str, remembered: JobSummary, now: float) -> None:
+        self.id = remembered.id
+        self.owner = owner
+        self.book = IncidentBook()
+        self.view: Job | None = None
+        """The job as it was last diagnosed; ``None`` until it reports to this process."""
+        self.diagnosis = Diagnosis(remembered.state)
+        self.order: EndOrder | None = None
+        self.has_news = False
+        self.is_leaving = False
+        """It stays only until its last messages are delivered."""
+        self.heard_at = now
+        self.diagnosed_at = -math.inf
+        self.saved_at = now
+        self.cost_s = 0.0
+        self.failure: str | None = None
+        """What the last diagnosis raised."""
+        self.deaf_at = -math.inf
+        """When the server last missed or refused reports, which is no silence of the job's."""
+        self.doubted_since: float | None = None
+        self.diagnosed = asyncio.Event()
+        self._state: JobState | None = None
+        self._summary = remembered
+        self._is_summary_stale = False
+        self._sizes: dict[str, tuple[int, int]] = {}
+        self._ranks = self._bytes = 0
+        self._stacks: Callable[[], list[MergedStack]] = list
+
+    @classmethod
+    def new(cls, job_id: str, owner: str, now: float, at: datetime) -> "WatchedJob":
+        user = proven_user(owner) or ""
+        summary = JobSummary(
+            id=job_id, name=job_id, state="starting", world_size=0, watched=0, user=user
+        )
+        summary.started_at = at
+        return cls(owner, summary, now)
+
+    @property
+    def nodes(self) -> int:
+        return len(self._sizes)
+
+    @property
+    def user(self) -> str:
+        return self._state.info.user if self._state else self._summary.user
+
+    @property
+    def is_over(self) -> bool:
+        return self.diagnosis.state in ("finished", "failed")
+
+    @property
+    def summary(self) -> JobSummary:
+        if self._is_summary_stale and self.view:
+            self._summary = summarize(self.view, self.diagnosis.state, self._summary.started_at)
+            self._is_summary_stale = False
+        return self._summary
+
+    def take(self, report: Report, size: int, limits: Limits, now: float) -> bool:
+        """False for a report that was overtaken. Raises ``Refusal`` with nothing changed."""
+        is_restart = self._state is not None and report.job.restarts > self._state.info.restarts
+        sizes = {} if is_restart else self._sizes
+        old_ranks, old_bytes = sizes.get(report.node, (0, 0))
+        ranks = (self._ranks if sizes else 0) + len(report.ranks) - old_ranks
+        held = (self._bytes if sizes else 0) + size - old_bytes
+        claimed = max((rank.world_size for rank in report.ranks), default=0)
+        if max(ranks, claimed) > limits.ranks_per_job:
+            raise Refusal(422, f"a job may have {limits.ranks_per_job} ranks (limits.ranks_per_job)")
+        if report.node not in sizes and len(sizes) >= limits.nodes_per_job:
+            raise Refusal(422, f"a job may have {limits.nodes_per_job} nodes (limits.nodes_per_job)")
+        if held > limits.job_bytes:
+            raise Refusal(413, f"a job's reports may fill {limits.job_bytes} bytes (limits.job_bytes)")
+
+        user = proven_user(self.owner)
+        if user is not None and report.job.user != user:
+            report = msgspec.structs.replace(report, job=msgspec.structs.replace(report.job, user=user))
+        state = self._state or JobState(self.id, report.job)
+        try:
+            if not state.apply(report, now):
+                return False
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            raise Refusal(422, f"a ledger is malformed: {error}") from None
+        sizes[report.node] = len(report.ranks), size
+        self._state, self._sizes, self._ranks, self._bytes = state, sizes, ranks, held
+        self.heard_at, self.has_news, self.is_leaving = now, True, False
+        if is_restart:
+            self.order = None
+        return True
+
+    def remember(self, summary: JobSummary) -> None:
+        """For a job that reports to another server."""
+        self._summary = summary
+
+    def current_view(self) -> Job | None:
+        return self._state.view() if self._state else None
+
+    def conclude(self, view: Job, diagnosis: Diagnosis) -> None:
+        self._is_summary_stale |= view is not self.view or diagnosis.state != self.diagnosis.state
+        self.view, self.diagnosis = view, diagnosis
+        is_stalled = any(f.topic == STALL and f.stalled_s is not None for f in diagnosis.findings)
+        if is_stalled and any(rank.report.process for rank in view.ranks.values()):
+            # Kept when the job is ended, and merged only if someone asks.
+            self._stacks = functools.cache(lambda: stalled_stacks(view, diagnosis))
+        elif diagnosis.state == "running" and not self.book.stall() and not ender(view):
+            self._stacks = list
+
+    def document(self, ranks: bool = True) -> Document:
+        incidents = [record.incident for record in self.book.records.values()]
+        if ranks and self.view:
+            started_at = self._summary.started_at
+            document = build_document(self.view, self.diagnosis, incidents, started_at=started_at)
+        else:
+            document = Document(job=self.summary.model_copy(), incidents=incidents)
+        document.stacks = self._stacks()
+        if self.failure:
+            note = f"the server failed to diagnose this job ({self.failure})"
+            document.job.not_watched = [*document.job.not_watched, note]
+        document.undelivered = undelivered(incidents)
+        return document
+
+    def decide_order(self) -> EndOrder | None:
+        """Only for a job that opted in, and only while it is found to stand still."""
+        finding = next((f for f in self.diagnosis.findings if f.topic == STALL), None)
+        record = self.book.stall()
+        if not (self.view and finding and record):
+            return None
+        if finding.severity != "page" or finding.stalled_s is None:
+            return None
+        info, incident = self.view.info, record.incident.id
+        if finding.kind == "exit_hang" and info.options.on_exit_hang == "finish":
+            status = _asked_status(self.view)
+            return EndOrder(action="finish", incident=incident, restarts=info.restarts, status=status)
+        if info.options.on_stall == "notify" or finding.stalled_s < info.options.end_after:
+            return None
+        return EndOrder(action=info.options.on_stall, incident=incident, restarts=info.restarts)
+
+
+def _asked_status(job: Job) -> int | None:
+    reports = [job.ranks[number].report for number in sorted(job.ranks)]
+    statuses = [r.status if r.asked_status is None else r.asked_status for r in reports]
+    if None in statuses or len(statuses) < job.world_size:
+        return None
+    return next(filter(None, statuses), 0)
