@@ -15,8 +15,7 @@ Needs = Literal["all", "root", "none", "join", "leave", "send", "recv", "probe"]
 
 ``all`` members have submitted it; its ``root`` has; ``none``, since it may be buffered; all members
 ``join``, and meanwhile this rank stands in for whatever they submit; all members ``leave`` or
-end. The rest are messages, of
-which a ``probe`` waits like a ``recv`` but consumes nothing.
+end. The rest are messages, of which a ``probe`` waits like a ``recv`` but consumes nothing.
 """
 
 

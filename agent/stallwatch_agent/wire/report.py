@@ -30,8 +30,7 @@ class JobOptions(Struct, frozen=True, kw_only=True):
     busy_after: Seconds | None = None
     imbalance: Annotated[float, Meta(gt=0, le=1000)] | None = None
     straggler_cost: Annotated[float, Meta(gt=0, le=1)] | None = None
-    on_stall: StepSource = Literal["step", "optimizer", "loader", "site", "output"]
-OnStall = "notify"
+    on_stall: OnStall = "notify"
     on_exit_hang: OnExitHang = "notify"
     end_after: Seconds = 0.0
     """How long a stall that has paged must have lasted before ``on_stall`` applies."""
