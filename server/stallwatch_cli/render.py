@@ -112,7 +112,9 @@ def render_document(document: Json, color: bool) -> str:
             blocks.append("\n".join(lines))
     if stacks := document.get("stacks"):
         lines = [line for stack in stacks[:_STACKS_SHOWN] for line in _stack_lines(stack)]
-        blocks.append("\n".join([f"  {paint('Stacks, the odd one first:', 'bold', color)}", *lines]))
+        blocks.append(
+            "\n".join([f"  {paint('Stacks, the odd one first:', 'bold', color)}", *lines])
+        )
     if earlier:
         rows = [
             (moment(past["opened_at"]), title(past), format_ranges(past["ranks"]), past["id"])

@@ -46,7 +46,9 @@ class Caller:
 
     def need(self, right: Right) -> None:
         if right not in self.rights and not (right == "read" and "admin" in self.rights):
-            raise Refusal(403, f"this token lacks the right to {right.replace('admin', 'administer')}")
+            raise Refusal(
+                403, f"this token lacks the right to {right.replace('admin', 'administer')}"
+            )
 
     def need_to_manage(self) -> None:
         """Users who may run jobs may also acknowledge and silence their own."""
@@ -69,7 +71,9 @@ def load_key(path: Path) -> bytes:
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
-        _log.error("cannot keep %s (%s): job tokens will not outlive this run", path, error.strerror)
+        _log.error(
+            "cannot keep %s (%s): job tokens will not outlive this run", path, error.strerror
+        )
     return key
 
 

@@ -69,7 +69,9 @@ def _listen(settings: Settings) -> socket.socket:
     except (OSError, ValueError) as error:
         number = getattr(error, "errno", None)
         reason = os.strerror(number) if number and number > 0 else "no such address"
-        raise SetupError(f"cannot listen on {settings.listen}: {reason}. Change --listen.") from None
+        raise SetupError(
+            f"cannot listen on {settings.listen}: {reason}. Change --listen."
+        ) from None
 
 
 def _take_data_dir(folder: Path) -> None:

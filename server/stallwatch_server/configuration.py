@@ -92,7 +92,9 @@ def _read_file(config: Path) -> Values:
         for name, receiver in receivers.items():
             kind = str(receiver.get("type", "")) if isinstance(receiver, dict) else ""
             if kind not in _RECEIVERS:
-                reason = f"receivers.{name}.type is missing or unknown. {_nearest(kind, _RECEIVERS)}"
+                reason = (
+                    f"receivers.{name}.type is missing or unknown. {_nearest(kind, _RECEIVERS)}"
+                )
                 raise SetupError(printable(f"{config}: {reason}"))
             receivers[name] = resolve(receiver, _RECEIVERS[kind], f"receivers.{name}.")
     return values

@@ -136,7 +136,9 @@ def _add_job(families: _Families, job: WatchedJob) -> None:
     families.add("job_wasted_rank_seconds", round(wasted * 3600, 1), **own)
     alike = Counter((one.kind, one.severity, one.certainty) for one in incidents)
     for (kind, severity, certainty), count in alike.items():
-        families.add("job_incident", count, **own, kind=kind, severity=severity, certainty=certainty)
+        families.add(
+            "job_incident", count, **own, kind=kind, severity=severity, certainty=certainty
+        )
     if job.view and job.view.ranks:
         reports = [rank.report for rank in job.view.ranks.values()]
         families.add("job_lag_steps", summary.steps - min(r.steps for r in reports), **own)
@@ -176,7 +178,9 @@ def ranks_that_matter(job: Job, blamed: Iterable[int], allowed: int) -> list[int
     waited = statistics.median_low(report.waited_s for report in reports)
     # Nodes report at different moments. Picking by that noise would make new series at every scrape.
     report_age = max(node.interval_s for node in job.nodes)
-    slack = 1 + 2 * report_age / max(max(report.step_s or 0 for report in reports) or report_age, 1e-3)
+    slack = 1 + 2 * report_age / max(
+        max(report.step_s or 0 for report in reports) or report_age, 1e-3
+    )
     behind = (report for report in reports if report.steps < steps - slack)
     waited_for = (report for report in reports if report.waited_s < waited / 2)
     few = max(1, allowed // 8)

@@ -165,7 +165,9 @@ class Monitor:
         """After the server was deaf, a stall is believed once every node has had time to speak."""
         is_unproven = any(f.topic == STALL and f.certainty != "proven" for f in diagnosis.findings)
         if not is_unproven or not any(
-            not node.closed and node.seen_at < job.deaf_at and now < job.deaf_at + node.interval_s + 3
+            not node.closed
+            and node.seen_at < job.deaf_at
+            and now < job.deaf_at + node.interval_s + 3
             for node in view.nodes
         ):
             job.doubted_since = None

@@ -44,7 +44,9 @@ def _settings(order: Json) -> tuple[Settings, list[str]]:
     try:
         return Settings.model_validate(basics | paging), []
     except ValidationError as error:
-        reasons = [f"{e['loc'][0]} {e['msg'].removeprefix('Value error, ')}" for e in error.errors()]
+        reasons = [
+            f"{e['loc'][0]} {e['msg'].removeprefix('Value error, ')}" for e in error.errors()
+        ]
         return Settings.model_validate(basics), reasons
 
 

@@ -39,7 +39,9 @@ async def relay(monitor: Monitor, job: WatchedJob, upstream: Json, stop: asyncio
                 response = await client.get(f"/api/v1/jobs/{job.id}", params={"ranks": "false"})
                 document = Document.model_validate_json(response.raise_for_status().content)
                 if earlier is None:
-                    earlier = {incident.id for incident in document.incidents if incident.resolved_at}
+                    earlier = {
+                        incident.id for incident in document.incidents if incident.resolved_at
+                    }
                 _mirror(monitor, job, document, earlier)
             if is_last:
                 return

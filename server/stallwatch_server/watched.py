@@ -96,15 +96,23 @@ class WatchedJob:
         held = (self._bytes if sizes else 0) + size - old_bytes
         claimed = max((rank.world_size for rank in report.ranks), default=0)
         if max(ranks, claimed) > limits.ranks_per_job:
-            raise Refusal(422, f"a job may have {limits.ranks_per_job} ranks (limits.ranks_per_job)")
+            raise Refusal(
+                422, f"a job may have {limits.ranks_per_job} ranks (limits.ranks_per_job)"
+            )
         if report.node not in sizes and len(sizes) >= limits.nodes_per_job:
-            raise Refusal(422, f"a job may have {limits.nodes_per_job} nodes (limits.nodes_per_job)")
+            raise Refusal(
+                422, f"a job may have {limits.nodes_per_job} nodes (limits.nodes_per_job)"
+            )
         if held > limits.job_bytes:
-            raise Refusal(413, f"a job's reports may fill {limits.job_bytes} bytes (limits.job_bytes)")
+            raise Refusal(
+                413, f"a job's reports may fill {limits.job_bytes} bytes (limits.job_bytes)"
+            )
 
         user = proven_user(self.owner)
         if user is not None and report.job.user != user:
-            report = msgspec.structs.replace(report, job=msgspec.structs.replace(report.job, user=user))
+            report = msgspec.structs.replace(
+                report, job=msgspec.structs.replace(report.job, user=user)
+            )
         state = self._state or JobState(self.id, report.job)
         try:
             if not state.apply(report, now):
@@ -160,7 +168,9 @@ class WatchedJob:
         info, incident = self.view.info, record.incident.id
         if finding.kind == "exit_hang" and info.options.on_exit_hang == "finish":
             status = _asked_status(self.view)
-            return EndOrder(action="finish", incident=incident, restarts=info.restarts, status=status)
+            return EndOrder(
+                action="finish", incident=incident, restarts=info.restarts, status=status
+            )
         if info.options.on_stall == "notify" or finding.stalled_s < info.options.end_after:
             return None
         return EndOrder(action=info.options.on_stall, incident=incident, restarts=info.restarts)

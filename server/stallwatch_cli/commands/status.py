@@ -130,7 +130,9 @@ def _render(jobs: list[Json]) -> str:
             lines[index] = paint(lines[index], styles[severity], color)
     states = [job["state"] for job in jobs]
     tally = ", ".join(f"{states.count(state)} {state}" for state in _STATES if state in states)
-    return "\n".join([f"{counted(len(jobs), 'job')}: {tally}", paint(heading, "bold", color), *lines])
+    return "\n".join(
+        [f"{counted(len(jobs), 'job')}: {tally}", paint(heading, "bold", color), *lines]
+    )
 
 
 def _watch(describe: Callable[[], str], is_screen: bool) -> None:

@@ -43,7 +43,10 @@ async def service_of(request: Request) -> Service:
 
 async def identify(request: Request) -> Caller:
     # Without this, any page in a browser could post to a server on loopback that needs no token.
-    if request.method != "GET" and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+    if request.method != "GET" and request.headers.get("sec-fetch-site") in (
+        "cross-site",
+        "same-site",
+    ):
         raise Refusal(403, "requests from other web sites are refused")
     service = await service_of(request)
     return await service.access.identify(request.headers.get("authorization"))

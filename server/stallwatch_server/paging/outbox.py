@@ -153,7 +153,10 @@ class Outbox:
                 entry.error = str(error)
                 _log.warning("%s to %s will be retried: %s", message.id, message.receiver, error)
                 outcome = Delivery(
-                    receiver=message.receiver, event=message.event, state="pending", error=str(error)
+                    receiver=message.receiver,
+                    event=message.event,
+                    state="pending",
+                    error=str(error),
                 )
                 self._on_outcome(message, outcome)
 

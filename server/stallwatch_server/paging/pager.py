@@ -135,7 +135,13 @@ class Pager:
             self._send(name, "updated", f"updated-{told.updates}", job, incident, at)
 
     def _send(
-        self, name: str, event: Event, suffix: str, job: JobSummary, incident: Incident, at: datetime
+        self,
+        name: str,
+        event: Event,
+        suffix: str,
+        job: JobSummary,
+        incident: Incident,
+        at: datetime,
     ) -> None:
         if event not in self._outbox.lanes[name].receiver.events:
             return
@@ -175,5 +181,3 @@ class Pager:
         if any(name in other.told for other in neighbours):
             self._grouped_at[record.incident.id] = now
         return now - self._grouped_at.get(record.incident.id, float("-inf")) < _REGROUP_S
-
-

@@ -33,7 +33,9 @@ def _blocks(message: Message, verdict: str) -> list[Json]:
             blocks.append({"type": "section", "fields": fields})
     if incident.get("command") and incident.get("url"):
         # Neither holds text from a job, other than its id.
-        pointers = f"`{_escape(incident['command'], 1000)}`  <{_escape(incident['url'], 1000)}|Open>"
+        pointers = (
+            f"`{_escape(incident['command'], 1000)}`  <{_escape(incident['url'], 1000)}|Open>"
+        )
         blocks.append({"type": "section", "text": {"type": "mrkdwn", "text": pointers}})
     return blocks
 
