@@ -122,6 +122,7 @@ class Group:
         blocking: bool = False,
         soft: bool = False,
         signature: Callable[[], Signature] | None = None,
+        computes: bool = False,
     ) -> Call:
         """``needs``, ``peer`` (a global rank) and ``soft`` are explained in ``wire.ledger``.
 
@@ -130,7 +131,7 @@ class Group:
         """
         if tag is not None:
             tag %= layout.TAG_FOLD
-        key = (site, op, needs, peer, tag)
+        key = (site, op, needs, peer, tag, soft, computes)
         call = self._calls.get(key)
         if call is None:
             if next(_calls_made) > layout.MAX_CALLS:
@@ -150,6 +151,7 @@ class Group:
                 ordered=ordered,
                 blocking=blocking,
                 soft=soft,
+                computes=computes,
                 shape=shape,
                 dtype=dtype,
             )

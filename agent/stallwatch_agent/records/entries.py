@@ -77,6 +77,7 @@ class CallEntry(Struct, frozen=True, kw_only=True):
     ordered: bool
     blocking: bool
     soft: bool
+    computes: bool = False
     shape: str | None
     dtype: str | None
 

@@ -98,6 +98,7 @@ class _LedgerBuilder:
             dtype=call.dtype and clip(call.dtype),
             blocking=call.blocking,
             soft=call.soft,
+            computes=call.computes,
         )
 
     def _read_names(self) -> dict[int, _Name]:

@@ -64,6 +64,11 @@ class Call(Struct, frozen=True, kw_only=True):
     """It cannot be pending unless a thread waits in it."""
     soft: bool = False
     """It can stay inside the call, or leave it, for reasons of its own: pickling, a timeout."""
+    computes: bool = False
+    """It is part of a graph, and counts as submitted from the moment that the graph is entered.
+
+    So while no peer is behind, a thread inside it is computing or reading input, not waiting.
+    """
 
 
 class Tensors(Struct, frozen=True, kw_only=True):
