@@ -44,6 +44,10 @@ class Caller:
             return job_id == self.job and owner == self.owner
         return self.only_user in (None, user)
 
+    def need_to_see(self, job_id: str, owner: str, user: str) -> None:
+        if not self.sees(job_id, owner, user):
+            raise unseen(job_id)
+
     def need(self, right: Right) -> None:
         if right not in self.rights and not (right == "read" and "admin" in self.rights):
             raise Refusal(
@@ -56,11 +60,16 @@ class Caller:
             self.need("admin")
 
 
+def unseen(job_id: str) -> Refusal:
+    """Another's job is not told from one that does not exist."""
+    return Refusal(404, f"there is no job {job_id} that you may see")
+
+
 def proven_user(owner: str) -> str | None:
     return owner.removeprefix(_PERSONAL) if owner.startswith(_PERSONAL) else None
 
 
-def load_key(path: Path) -> bytes:
+def _load_key(path: Path) -> bytes:
     """The key that signs job tokens, made on first use."""
     key = secrets.token_bytes(_KEY_BYTES)
     try:
@@ -75,6 +84,14 @@ def load_key(path: Path) -> bytes:
             "cannot keep %s (%s): job tokens will not outlive this run", path, error.strerror
         )
     return key
+
+
+def _signing_key(settings: Settings) -> bytes | None:
+    if not settings.is_guarded:
+        return None
+    if settings.job_token_key:
+        return settings.job_token_key.get_secret_value().encode()
+    return _load_key(settings.data_dir / "token.key")
 
 
 def _digest(token: str) -> bytes:
@@ -99,7 +116,7 @@ class Access:
         self._callers = {_digest(token): caller for token, caller in callers.items()}
         self._munge = Munge(settings.munge_socket) if settings.munge else None
         self._admins = settings.admins
-        self._key = load_key(settings.data_dir / "token.key") if settings.is_guarded else None
+        self._key = _signing_key(settings)
         self.is_open = not self._callers and not self._munge
 
     async def identify(self, authorization: str | None) -> Caller:

@@ -12,12 +12,15 @@ from pathlib import Path
 
 import uvloop
 
+from stallwatch_server import upkeep
 from stallwatch_server.access import Access
 from stallwatch_server.errors import SetupError
 from stallwatch_server.monitor import Monitor
 from stallwatch_server.schedule import running
 from stallwatch_server.serving import HttpServer, prepare_process
 from stallwatch_server.settings import Settings, split_listen
+from stallwatch_server.store.database import Database
+from stallwatch_server.store.durable import DurableJournal
 
 _log = logging.getLogger(__name__)
 
@@ -40,16 +43,21 @@ async def _serve(settings: Settings, listener: socket.socket, url: str) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    monitor = Monitor(settings)
+    database = settings.database.get_secret_value() if settings.database else None
+    journal = DurableJournal(Database(database, settings.data_dir))
+    monitor = Monitor(settings, journal)
     server = HttpServer(monitor, Access(settings))
+    server.front.load_api()
+    await upkeep.restore(monitor, journal)
     prepare_process()
-    async with running(monitor):
+    async with running(monitor, upkeep.keep_up(monitor, journal)):
         _log.info("listening on %s", url)
         if settings.shadow:
             _log.info("shadow mode: pages are recorded and not sent")
         elif not settings.all_receivers:
             _log.info("no receiver is set, so nobody will be paged: pass --webhook or --config")
         await server.serve_until(stop, listener)
+    journal.close()
     if waiting := len(monitor.outbox.waiting()):
         _log.warning("%d messages are undelivered, and will be sent after the next start", waiting)
 

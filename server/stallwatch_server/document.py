@@ -129,6 +129,9 @@ class Document(Model):
     stacks: list[MergedStack] = []
     """As they were when the job last stood still."""
 
+    def encoded(self, ranks: bool = True) -> bytes:
+        return self.model_dump_json(exclude=None if ranks else {"ranks"}).encode()
+
 
 def read_document(path: Path) -> Document:
     """A saved document. A ``ValueError`` says what is wrong with the file."""

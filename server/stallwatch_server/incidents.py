@@ -42,18 +42,18 @@ class Told(Model):
     acknowledged: bool = False
     resolved: bool = False
     shadow: bool = False
-    at: float = Field(float("-inf"), exclude=True)
+    at: float = Field(default=float("-inf"), exclude=True)
 
 
 class Record(Model):
     """An incident with what is needed to carry it on after a restart. A stored format."""
 
     incident: Incident
-    topics: list[str] = []
+    topics: list[str] = Field(default_factory=list)
     origin: str = ""
     """The id of the first incident that had this evidence."""
     occurrence: int = 0
-    told: dict[str, Told] = {}
+    told: dict[str, Told] = Field(default_factory=dict)
 
     @property
     def is_open(self) -> bool:

@@ -176,7 +176,7 @@ def ranks_that_matter(job: Job, blamed: Iterable[int], allowed: int) -> list[int
     reports = [rank.report for rank in job.ranks.values()]
     steps = statistics.median_low(report.steps for report in reports)
     waited = statistics.median_low(report.waited_s for report in reports)
-    # Nodes report at different moments. Picking by that noise would make new series at every scrape.
+    # Nodes report at different moments. Picking by that noise would make new series every time.
     report_age = max(node.interval_s for node in job.nodes)
     slack = 1 + 2 * report_age / max(
         max(report.step_s or 0 for report in reports) or report_age, 1e-3
@@ -203,7 +203,7 @@ def _add_health(families: _Families, monitor: Monitor) -> None:
     for name, lane in monitor.outbox.lanes.items():
         for result in ("delivered", "retried", "failed", "shadow"):
             families.add("deliveries_total", lane.outcomes[result], receiver=name, result=result)
-        families.add("outbox_messages", len(lane.entries), receiver=name)
+        families.add("outbox_messages", sum(map(len, lane.queues.values())), receiver=name)
     families.add("database_up", monitor.journal.fault is None)
     families.add("database_errors_total", monitor.journal.failures)
     families.add("database_backlog_rows", monitor.journal.backlog)

@@ -8,24 +8,22 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import partial
 
 from stallwatch_agent.wire.report import Reply, Report
 from stallwatch_server.access import proven_user
 from stallwatch_server.diagnosis.model import STALL, Diagnosis, Job, Options
 from stallwatch_server.diagnosis.verdict import diagnose
 from stallwatch_server.document import Delivery
-from stallwatch_server.errors import Refusal, SetupError
+from stallwatch_server.errors import Refusal
 from stallwatch_server.headlines import headline
 from stallwatch_server.incidents import Record
 from stallwatch_server.paging.outbox import Outbox
 from stallwatch_server.paging.pager import Pager, note_delivery, point_to
 from stallwatch_server.paging.receiver import Message, make_receivers
-from stallwatch_server.paging.silences import Silence, Silences
+from stallwatch_server.paging.silences import Silences
 from stallwatch_server.rates import RateLimit
 from stallwatch_server.settings import Settings
-from stallwatch_server.store import rows, schema
-from stallwatch_server.store.database import Database
+from stallwatch_server.store import rows
 from stallwatch_server.store.journal import Journal, Unavailable
 from stallwatch_server.watched import WatchedJob
 
@@ -38,18 +36,22 @@ _SAVE_EVERY_S = 60.0
 _LONGEST_DOUBT_S = 60.0
 
 
+def _taken(job_id: str) -> Refusal:
+    return Refusal(403, f"the job id {job_id} belongs to someone else: choose another")
+
+
 class Monitor:
     def __init__(
         self,
         settings: Settings,
+        journal: Journal,
         *,
         is_central: bool = True,
         diagnose: Callable[[Job, float, Options], Diagnosis] = diagnose,
     ) -> None:
         self.settings = settings
         self.jobs: dict[str, WatchedJob] = {}
-        database = settings.database.get_secret_value() if settings.database else None
-        self.journal = Journal(Database(database, settings.data_dir))
+        self.journal = journal
         self.outbox = Outbox(make_receivers(settings), self.journal, self._note_outcome)
         self.silences = Silences(self.journal)
         self.counts: Counter[str] = Counter()
@@ -60,14 +62,36 @@ class Monitor:
         self._diagnose = diagnose
         self._pager = Pager(settings, self.outbox, self.silences)
         self._report_rate = RateLimit("reports")
+        self._lookups: dict[tuple[str, str], asyncio.Task[bool]] = {}
 
-    def restore(self, snapshot: rows.Snapshot) -> None:
-        for stored in snapshot.jobs:
-            self._adopt(stored)
-        for body in snapshot.silences:
-            self.silences.add(Silence.model_validate_json(body))
-        for body in snapshot.messages:
-            self.outbox.add(Message.model_validate_json(body))
+    def adopt(self, stored: rows.StoredJob) -> None:
+        """Carry on with a stored job. What is known of it in memory is newer."""
+        summary = stored.document.job
+        job = self.jobs.get(summary.id)
+        if job and job.owner != stored.owner:
+            self.let_go(job.id)  # Its id was claimed while the database was away.
+            return
+        if job is None:
+            if summary.state not in ("finished", "failed"):
+                summary.state = "unknown"
+            job = self.jobs[summary.id] = WatchedJob(stored.owner, summary, time.monotonic())
+        self._save_job(job, time.monotonic())
+        known = set(job.book.records)
+        job.book.adopt(stored.records)
+        for record in job.book.records.values():
+            if record.incident.id in known:
+                self._save_record(job, record)
+            elif record.is_open:
+                self._pager.resume(job.summary, record, datetime.now(UTC))
+        for message in map(Message.model_validate_json, stored.messages):
+            if message.incident["id"] not in known:
+                self.outbox.add(message)
+
+    def let_go(self, job_id: str) -> None:
+        """Drop a job that is not this server's, and tell nobody."""
+        job = self.jobs.pop(job_id)
+        self._pager.forget(job_id, job.book.records)
+        self.outbox.withdraw(job.book.records)
 
     async def claim(self, job_id: str, owner: str) -> WatchedJob:
         """The job of that id, made if need be. Raises ``Refusal`` if it is another's."""
@@ -186,20 +210,36 @@ class Monitor:
                 await job.diagnosed.wait()
 
     async def _find_or_make(self, job_id: str, owner: str) -> WatchedJob:
-        stored = None
-        if job_id not in self.jobs and not self.journal.fault:
-            with contextlib.suppress(Unavailable):
-                stored = await self.journal.query(partial(rows.load_job, job_id=job_id), 1.0)
+        is_confirmed = True
+        if job_id not in self.jobs:
+            self._check_room(owner)
+            # All nodes of a new job report at once, and share one question to the database.
+            key = job_id, owner
+            if key not in self._lookups:
+                self._lookups[key] = asyncio.create_task(self._look_up(job_id, owner))
+            is_confirmed = await asyncio.shield(self._lookups[key])
         job = self.jobs.get(job_id)
-        holder = job or stored
-        if holder and holder.owner != owner:
-            raise Refusal(403, f"the job id {job_id} belongs to someone else: choose another")
-        if job:
-            return job
-        self._check_room(owner)
+        if job is None:
+            self._check_room(owner)
+            job = WatchedJob.new(job_id, owner, time.monotonic(), datetime.now(UTC))
+            job.is_confirmed = is_confirmed
+        elif job.owner != owner:
+            raise _taken(job_id)
+        return job
+
+    async def _look_up(self, job_id: str, owner: str) -> bool:
+        """Adopt the job if it is stored, and say whether the database has answered."""
+        try:
+            stored = await self.journal.take_job(job_id, owner)
+        except Unavailable:
+            return False
+        finally:
+            del self._lookups[job_id, owner]
+        if stored and stored.owner != owner:
+            raise _taken(job_id)
         if stored:
-            return self._adopt(stored)
-        return WatchedJob.new(job_id, owner, time.monotonic(), datetime.now(UTC))
+            self.adopt(stored)
+        return True
 
     def _check_room(self, owner: str) -> None:
         limits, now = self.settings.limits, time.monotonic()
@@ -220,20 +260,6 @@ class Monitor:
         self.jobs[job.id] = job
         self._save_job(job, time.monotonic())
 
-    def _adopt(self, stored: rows.StoredJob) -> WatchedJob:
-        summary = stored.document.job
-        job = self.jobs.get(summary.id)
-        if job is None:
-            if summary.state not in ("finished", "failed"):
-                summary.state = "unknown"
-            job = WatchedJob(stored.owner, summary, time.monotonic())
-            self._admit(job)
-        if job.owner == stored.owner:
-            job.book.adopt(stored.records)
-            for record in job.book.open_records():
-                self._pager.resume(job.summary, record, datetime.now(UTC))
-        return job
-
     def _release(self, job: WatchedJob, now: float) -> bool:
         """Resolve what is open, and move the job to the database once that has been delivered."""
         at = datetime.now(UTC)
@@ -242,24 +268,24 @@ class Monitor:
             job.book.resolve(record, "ended" if job.is_over else "lost", at)
         self.review(job, still_open, now)
         job.is_leaving = True
-        if any(message.job["id"] == job.id for message, _ in self.outbox.waiting()):
+        if self.outbox.holds(job.book.records):
             return False
         final = job.document()
         if not job.is_over:
             final.job.state = "unknown"
-        self.journal.put(schema.jobs, job.id, rows.job_row(job.owner, final.job, at, final))
-        self._pager.forget(job.id)
+        self.journal.put("jobs", job.id, rows.job_row(job.owner, final.job, at, final))
+        self._pager.forget(job.id, job.book.records)
         del self.jobs[job.id]
         return True
 
     def _save_job(self, job: WatchedJob, now: float) -> None:
         job.saved_at = now
         row = rows.job_row(job.owner, job.summary, datetime.now(UTC))
-        self.journal.put(schema.jobs, job.id, row)
+        self.journal.put("jobs", job.id, row)
 
     def _save_record(self, job: WatchedJob, record: Record) -> None:
         row = rows.incident_row(job.owner, job.summary, record)
-        self.journal.put(schema.incidents, record.incident.id, row)
+        self.journal.put("incidents", record.incident.id, row)
 
     def _note_outcome(self, message: Message, delivery: Delivery) -> None:
         job = self.jobs.get(message.job["id"])

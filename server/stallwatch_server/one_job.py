@@ -15,6 +15,7 @@ from stallwatch_server.headlines import Json
 from stallwatch_server.monitor import Monitor
 from stallwatch_server.schedule import running
 from stallwatch_server.settings import Limits, Settings
+from stallwatch_server.store.journal import Journal
 from stallwatch_server.watched import undelivered
 
 _REPORTS_PER_NODE_SECOND = 200
@@ -25,8 +26,6 @@ def serve_one_job(order: Json) -> list[str]:
     logging.getLogger().addHandler(logging.NullHandler())
     logging.captureWarnings(True)
     settings, problems = _settings(order)
-    with contextlib.suppress(OSError):
-        settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     if log := order.get("log_file"):
         logging.basicConfig(filename=log, level=logging.WARNING, force=True)
     return problems + uvloop.run(_serve(settings, order))
@@ -35,7 +34,6 @@ def serve_one_job(order: Json) -> list[str]:
 def _settings(order: Json) -> tuple[Settings, list[str]]:
     """A webhook that cannot be used must not cost the job its diagnosis."""
     basics = {
-        "data_dir": order["data_dir"],
         "public_url": (order.get("upstream") or order).get("url"),
         "notices": bool(order.get("notices")),
         "limits": Limits(reports_per_node_second=_REPORTS_PER_NODE_SECOND),
@@ -65,7 +63,7 @@ def _when_stdin_closes() -> asyncio.Event:
 
 async def _serve(settings: Settings, order: Json) -> list[str]:
     stop = _when_stdin_closes()
-    monitor = Monitor(settings, is_central=False)
+    monitor = Monitor(settings, Journal(), is_central=False)
     job_id = order["job_id"]
     async with running(monitor):
         job = await monitor.claim(job_id, SHARED)

@@ -4,14 +4,9 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
-from datetime import UTC, datetime, timedelta
-from functools import partial
+from collections.abc import AsyncIterator, Coroutine
 
-from stallwatch_server.errors import SetupError
 from stallwatch_server.monitor import Monitor
-from stallwatch_server.store import rows
-from stallwatch_server.store.journal import Unavailable
 from stallwatch_server.watched import WatchedJob
 
 _log = logging.getLogger(__name__)
@@ -26,27 +21,21 @@ _DRAIN_S = 5.0
 
 
 @contextlib.asynccontextmanager
-async def running(monitor: Monitor) -> AsyncIterator[None]:
+async def running(monitor: Monitor, *more: Coroutine[None, None, None]) -> AsyncIterator[None]:
     """On leaving, the jobs are diagnosed once more and the outbox has a few seconds to drain."""
-    snapshot = await monitor.journal.open(rows.load_snapshot)
-    if snapshot:
-        monitor.restore(snapshot)
-    work = [_Diagnoser(monitor).run(), _store(monitor), _expire(monitor), monitor.outbox.run()]
-    try:
-        # A task that dies takes the server with it: one that looks well but pages nobody is worse.
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in work]
-            yield
-            tasks[0].cancel()
-            for job in monitor.jobs.values():
-                if not job.is_leaving and (job.has_news or not monitor.is_central):
-                    monitor.examine(job, time.monotonic())
-            await monitor.outbox.drain(_DRAIN_S)
-            await monitor.journal.flushed(2.0)
-            for task in tasks:
-                task.cancel()
-    finally:
-        monitor.journal.close()
+    work = [_Diagnoser(monitor).run(), monitor.outbox.run(), *more]
+    # A task that dies takes the server with it: one that looks well but pages nobody is worse.
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(coroutine) for coroutine in work]
+        yield
+        tasks[0].cancel()
+        for job in monitor.jobs.values():
+            if not job.is_leaving and (job.has_news or not monitor.is_central):
+                monitor.examine(job, time.monotonic())
+        await monitor.outbox.drain(_DRAIN_S)
+        await monitor.journal.flushed(2.0)
+        for task in tasks:
+            task.cancel()
 
 
 def _due_at(job: WatchedJob) -> float:
@@ -92,24 +81,3 @@ class _Diagnoser:
             for job in monitor.jobs.values():
                 job.deaf_at = now
                 job.heard_at = min(now, job.heard_at + late)
-
-
-async def _store(monitor: Monitor) -> None:
-    journal = monitor.journal
-    while not journal.is_open:
-        await asyncio.sleep(2)
-        try:
-            if snapshot := await journal.open(rows.load_snapshot):
-                monitor.restore(snapshot)
-        except SetupError as error:
-            journal.note_fault(error)
-    await journal.run()
-
-
-async def _expire(monitor: Monitor) -> None:
-    retention = monitor.settings.retention
-    while True:
-        await asyncio.sleep(min(max(retention / 4, 0.5), 600))
-        cutoff = datetime.now(UTC) - timedelta(seconds=retention)
-        with contextlib.suppress(Unavailable):
-            await monitor.journal.query(partial(rows.delete_older, cutoff=cutoff), 60)

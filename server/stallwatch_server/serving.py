@@ -10,7 +10,8 @@ from collections.abc import Iterator
 import uvicorn
 
 from stallwatch_server.access import Access
-from stallwatch_server.api.app import create_app
+from stallwatch_server.api.front import Front
+from stallwatch_server.api.gate import Gate
 from stallwatch_server.errors import SetupError
 from stallwatch_server.monitor import Monitor
 
@@ -18,8 +19,10 @@ from stallwatch_server.monitor import Monitor
 class HttpServer(uvicorn.Server):
     def __init__(self, monitor: Monitor, access: Access) -> None:
         settings = monitor.settings
+        self.front = Front(Gate(monitor, access))
         config = uvicorn.Config(
-            create_app(monitor, access),
+            self.front,
+            interface="asgi3",
             lifespan="off",
             ws="none",
             log_config=None,
@@ -44,15 +47,23 @@ class HttpServer(uvicorn.Server):
         yield
 
     async def serve_until(self, stop: asyncio.Event, listener: socket.socket) -> None:
-        async def relay_stop() -> None:
-            await stop.wait()
-            self.should_exit = True
+        self._stop = stop
+        await self.serve([listener])
 
-        relay = asyncio.create_task(relay_stop())
-        try:
-            await self.serve([listener])
-        finally:
-            relay.cancel()
+    async def main_loop(self) -> None:
+        """Uvicorn's own notices a stop only at its next tick, while a job's user waits."""
+        ticking = asyncio.create_task(super().main_loop())
+        await self._stop.wait()
+        ticking.cancel()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.tasks:
+            await super().shutdown(sockets)
+            return
+        for server in self.servers:
+            server.close()
+        for connection in list(self.server_state.connections):
+            connection.shutdown()
 
 
 def prepare_process() -> None:

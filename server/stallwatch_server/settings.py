@@ -203,6 +203,7 @@ class Settings(Section):
     read_token: Token | None = None
     admin_token: Token | None = None
     tokens: list[UserToken] = []
+    job_token_key: Token | None = None
     munge: bool = False
     munge_socket: Path | None = None
     admins: Annotated[list[str], OneOrMore] = []

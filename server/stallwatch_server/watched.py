@@ -42,6 +42,8 @@ class WatchedJob:
         self.has_news = False
         self.is_leaving = False
         """It stays only until its last messages are delivered."""
+        self.is_confirmed = True
+        """The database has been asked whether the job has a past, or another owner."""
         self.heard_at = now
         self.diagnosed_at = -math.inf
         self.saved_at = now
@@ -156,6 +158,9 @@ class WatchedJob:
             document.job.not_watched = [*document.job.not_watched, note]
         document.undelivered = undelivered(incidents)
         return document
+
+    def encoded(self, ranks: bool) -> bytes:
+        return self.document(ranks).encoded(ranks)
 
     def decide_order(self) -> EndOrder | None:
         """Only for a job that opted in, and only while it is found to stand still."""

@@ -28,7 +28,8 @@ def ack(
     for client in embedded or [connect(server, token, token_file, ca_file)]:
         if incidents := _open_incidents(client, target):
             for incident in incidents:
-                done = client.post(f"/api/v1/incidents/{incident['id']}/ack")
+                path = f"/api/v1/jobs/{incident['job_id']}/incidents/{incident['id']}/ack"
+                done = client.post(path)
                 what = f"{done['id']} of {done['job_id']} ({title(done)})"
                 print(printable(f"Incident {what} is acknowledged by {done['acknowledged_by']}."))
             return

@@ -4,11 +4,9 @@ import contextlib
 import json
 import os
 import secrets
-import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,8 +59,6 @@ class Link:
 
     def start_server(self, job_id: str, webhook: Webhook, **settings: object) -> None:
         """In a process of its own, so that nothing which befalls it reaches the job."""
-        data_dir = tempfile.mkdtemp(prefix="stallwatch-")
-        self._cleanup.callback(shutil.rmtree, data_dir, ignore_errors=True)
         listener = settings.get("listen_fd")
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-m", "stallwatch_server.embedded"],
@@ -76,7 +72,6 @@ class Link:
         configuration = {
             "listen_fd": None,
             "upstream": None,
-            "data_dir": data_dir,
             "job_id": job_id,
             "url": self.url,
             "report_token": self.report_token,

@@ -1,31 +1,21 @@
 """What the routes share: the caller, the monitor, and paging through lists."""
 
-import time
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Path, Query, Request
 from fastapi.security import HTTPBearer
 
 from stallwatch_agent.wire.report import JOB_ID_PATTERN
-from stallwatch_server.access import Access, Caller
+from stallwatch_server.access import Caller
+from stallwatch_server.api.gate import Gate
 from stallwatch_server.document import Model
-from stallwatch_server.errors import Refusal
 from stallwatch_server.monitor import Monitor
-from stallwatch_server.rates import RateLimit
 from stallwatch_server.store.journal import Unavailable
 from stallwatch_server.store.rows import Position
 from stallwatch_server.watched import WatchedJob
 
 T = TypeVar("T")
-
-
-@dataclass(slots=True)
-class Service:
-    monitor: Monitor
-    access: Access
-    rate: RateLimit = field(default_factory=lambda: RateLimit("requests"))
 
 
 class Problem(Model):
@@ -36,29 +26,18 @@ def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": Problem} for status in statuses}
 
 
-async def service_of(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
+async def _gate(request: Request) -> Gate:
+    gate: Gate = request.app.state.gate
+    return gate
 
 
-async def identify(request: Request) -> Caller:
-    # Without this, any page in a browser could post to a server on loopback that needs no token.
-    if request.method != "GET" and request.headers.get("sec-fetch-site") in (
-        "cross-site",
-        "same-site",
-    ):
-        raise Refusal(403, "requests from other web sites are refused")
-    service = await service_of(request)
-    return await service.access.identify(request.headers.get("authorization"))
+TheGate = Annotated[Gate, Depends(_gate)]
 
 
 async def _caller(
-    request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]
+    request: Request, gate: TheGate, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]
 ) -> Caller:
-    service, caller = await service_of(request), await identify(request)
-    limit = service.monitor.settings.limits.requests_per_second
-    service.rate.spend(caller.name, limit, time.monotonic())
-    return caller
+    return await gate.admit(request.method, request.headers)
 
 
 async def _reader(caller: Annotated[Caller, Depends(_caller)]) -> Caller:
@@ -66,8 +45,8 @@ async def _reader(caller: Annotated[Caller, Depends(_caller)]) -> Caller:
     return caller
 
 
-async def _monitor(request: Request) -> Monitor:
-    return (await service_of(request)).monitor
+async def _monitor(gate: TheGate) -> Monitor:
+    return gate.monitor
 
 
 AnyCaller = Annotated[Caller, Depends(_caller)]
@@ -102,14 +81,14 @@ def position_of(cursor: str | None) -> Position | None:
 
 async def merged_page(
     in_memory: Iterable[T],
-    stored: Awaitable[list[T]] | None,
+    stored: Awaitable[list[T] | None] | None,
     position: Callable[[T], Position],
     after: Position | None,
     limit: int,
 ) -> tuple[list[T], str | None, bool]:
     """Newest first, with the next cursor and whether the database was heard. Memory is fresher."""
     try:
-        rows, is_complete = (await stored if stored else []), True
+        rows, is_complete = (stored and await stored) or [], True
     except Unavailable:
         rows, is_complete = [], False
     by_id = {position(item)[1]: item for item in (*rows, *in_memory)}

@@ -10,12 +10,22 @@ from fastapi import APIRouter, Path, Query
 
 from stallwatch_agent.wire.report import JOB_ID_PATTERN
 from stallwatch_server.api import common
-from stallwatch_server.api.common import AnyCaller, Cursor, Limit, Reader, TheMonitor, problems
+from stallwatch_server.api.common import (
+    AnyCaller,
+    Cursor,
+    JobId,
+    Limit,
+    Reader,
+    TheMonitor,
+    problems,
+)
+from stallwatch_server.api.jobs import find_document
 from stallwatch_server.diagnosis.model import Kind, Severity
 from stallwatch_server.document import Incident, Model
 from stallwatch_server.errors import Refusal
 from stallwatch_server.paging.routing import PROGRAM_KINDS
-from stallwatch_server.store import rows
+from stallwatch_server.store import queries, rows
+from stallwatch_server.store.journal import Unavailable
 
 router = APIRouter(tags=["incidents"])
 
@@ -62,8 +72,15 @@ async def list_incidents(
         if kind in (None, record.incident.kind) and severity in (None, record.incident.severity)
     )
     columns = {"job_id": job, "kind": kind, "severity": severity} | common.scope(caller, "job_id")
-    stored = partial(rows.list_incidents, after=after, limit=limit + 1, **columns)
-    is_all_in_memory = only_open or job not in (None, columns["job_id"])
+    replica = monitor.journal.replica
+    stored = partial(
+        queries.list_incidents,
+        after=after,
+        limit=limit + 1,
+        open_beside=replica if only_open else None,
+        columns=columns,
+    )
+    is_all_in_memory = (only_open and not replica) or job not in (None, columns["job_id"])
     incidents, following, is_complete = await common.merged_page(
         in_memory,
         None if is_all_in_memory else monitor.journal.query(stored),
@@ -74,23 +91,32 @@ async def list_incidents(
     return IncidentPage(incidents=incidents, next=following, complete=is_complete)
 
 
-@router.post("/api/v1/incidents/{incident_id}/ack", responses=problems(404))
+@router.post("/api/v1/jobs/{job_id}/incidents/{incident_id}/ack", responses=problems(404))
 async def acknowledge(
-    monitor: TheMonitor, caller: AnyCaller, incident_id: Annotated[str, Path(max_length=64)]
+    monitor: TheMonitor,
+    caller: AnyCaller,
+    job_id: JobId,
+    incident_id: Annotated[str, Path(max_length=64)],
 ) -> Incident:
     """Say that someone is on it. No more updates are sent; the resolution still is."""
     caller.need_to_manage()
-    for job in common.visible_jobs(monitor, caller):
-        record = job.book.records.get(incident_id)
-        if record is None or not record.is_open:
-            continue
-        if record.incident.acknowledged_at is None:
-            record.incident.acknowledged_at = datetime.now(UTC)
-            record.incident.acknowledged_by = caller.name
-            monitor.review(job, [record], time.monotonic())
-        await common.confirm_stored(monitor)
-        return record.incident
-    raise Refusal(404, "there is no open incident of that id that you may see")
+    document = await find_document(monitor, caller, job_id, ranks=False)
+    if not any(one.id == incident_id and not one.resolved_at for one in document.incidents):
+        raise Refusal(404, f"{job_id} has no open incident of that id")
+    job = monitor.jobs.get(job_id)
+    if job is None:
+        # A job that a replica has inherited and that no longer reports: take it from there.
+        stored = await monitor.journal.query(partial(queries.load_job, job_id=job_id))
+        job = await monitor.claim(job_id, stored.owner if stored else caller.owner)
+    record = job.book.records.get(incident_id)
+    if record is None:
+        raise Unavailable
+    if record.incident.acknowledged_at is None:
+        record.incident.acknowledged_at = datetime.now(UTC)
+        record.incident.acknowledged_by = caller.name
+        monitor.review(job, [record], time.monotonic())
+    await common.confirm_stored(monitor)
+    return record.incident
 
 
 @router.get("/api/v1/nodes")
@@ -102,12 +128,15 @@ async def rank_hosts(
 ) -> HostList:
     """Hosts by the pages that blamed them, the most suspect first."""
     since = datetime.now(UTC) - timedelta(seconds=seconds)
-    await monitor.journal.flushed(1.0)
-    pages = await monitor.journal.query(
-        partial(rows.blamed_hosts, since=since, **common.scope(caller, "job_id"))
-    )
+    stored = partial(queries.blamed_hosts, since=since, columns=common.scope(caller, "job_id"))
+    pages = await monitor.journal.query(stored) or {}
+    for job in common.visible_jobs(monitor, caller):
+        for record in job.book.records.values():
+            one = record.incident
+            if record.is_page and one.opened_at >= since:
+                pages[one.id] = one.hosts, one.kind, job.id, one.opened_at
     by_host: dict[str, list[tuple[str, str, datetime]]] = defaultdict(list)
-    for blamed, kind, job_id, opened_at in pages:
+    for blamed, kind, job_id, opened_at in pages.values():
         for host in blamed:
             by_host[host].append((kind, job_id, opened_at))
     hosts = [

@@ -5,13 +5,13 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from stallwatch_server.access import Caller
+from stallwatch_server.access import Caller, unseen
 from stallwatch_server.api import common
-from stallwatch_server.api.common import Cursor, JobId, Limit, Reader, TheMonitor, problems
+from stallwatch_server.api.common import Cursor, JobId, Limit, Reader, TheGate, TheMonitor, problems
 from stallwatch_server.document import Document, JobSummary, Model
 from stallwatch_server.errors import Refusal
 from stallwatch_server.monitor import Monitor
-from stallwatch_server.store import rows
+from stallwatch_server.store import queries, rows
 from stallwatch_server.watched import undelivered
 
 router = APIRouter(tags=["jobs"])
@@ -30,19 +30,17 @@ class JobTokens(Model):
 
 
 async def find_document(monitor: Monitor, caller: Caller, job_id: str, ranks: bool) -> Document:
-    """Another's job is not told from one that does not exist."""
     if job := monitor.jobs.get(job_id):
-        if caller.sees(job_id, job.owner, job.user):
-            return job.document(ranks)
-    else:
-        stored = await monitor.journal.query(partial(rows.load_job, job_id=job_id))
-        if stored and caller.sees(job_id, stored.owner, stored.document.job.user):
-            document = stored.document if ranks else Document(job=stored.document.job)
-            document.stacks = stored.document.stacks
-            document.incidents = [record.incident for record in stored.records]
-            document.undelivered = undelivered(document.incidents)
-            return document
-    raise Refusal(404, f"there is no job {job_id} that you may see")
+        caller.need_to_see(job_id, job.owner, job.user)
+        return job.document(ranks)
+    stored = await monitor.journal.query(partial(queries.load_job, job_id=job_id))
+    if stored is None:
+        raise unseen(job_id)
+    document = stored.document
+    caller.need_to_see(job_id, stored.owner, document.job.user)
+    document.incidents = [record.incident for record in stored.records]
+    document.undelivered = undelivered(document.incidents)
+    return document
 
 
 @router.get("/api/v1/jobs")
@@ -52,7 +50,7 @@ async def list_jobs(
     name: Annotated[
         str | None, Query(max_length=256, description="An id, a name or a scheduler's id.")
     ] = None,
-    active: Annotated[bool, Query(description="Only those that are in memory.")] = False,
+    active: Annotated[bool, Query(description="Only those that run, or ended lately.")] = False,
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> JobPage:
@@ -60,15 +58,17 @@ async def list_jobs(
     after = common.position_of(cursor)
     summaries = (job.summary for job in common.visible_jobs(monitor, caller))
     past = partial(
-        rows.list_past_jobs,
+        queries.list_jobs,
+        replica=monitor.journal.replica,
+        only_active=active,
         after=after,
         limit=limit + 1,
         known_as=name,
-        **common.scope(caller, "id"),
+        columns=common.scope(caller, "id"),
     )
     jobs, following, is_complete = await common.merged_page(
         (job for job in summaries if name is None or name in (job.id, job.name, job.scheduler_id)),
-        None if active else monitor.journal.query(past),
+        None if active and not monitor.journal.replica else monitor.journal.query(past),
         lambda job: (rows.microseconds(job.started_at), job.id),
         after,
         limit,
@@ -85,21 +85,20 @@ async def get_job(
 ) -> Response:
     """The document that `--save` writes."""
     document = await find_document(monitor, caller, job_id, ranks)
-    body = document.model_dump_json(exclude=None if ranks else {"ranks"})
-    return Response(body, media_type="application/json")
+    return Response(document.encoded(ranks), media_type="application/json")
 
 
 @router.post("/api/v1/jobs/{job_id}/token", openapi_extra={"security": [{"HTTPBearer": []}]})
-async def claim_job(request: Request, job_id: JobId) -> JobTokens:
+async def claim_job(request: Request, gate: TheGate, job_id: JobId) -> JobTokens:
     """Claim a job id, and get tokens that are good for that job alone."""
     # Not counted against the caller's rate: under srun, every task of a job asks at once.
-    service, caller = await common.service_of(request), await common.identify(request)
+    caller = await gate.identify(request.method, request.headers)
     caller.need("report")
     if caller.job is not None:
         raise Refusal(403, "a job's token cannot be exchanged for others")
-    await service.monitor.claim(job_id, caller.owner)
-    await service.monitor.journal.flushed(1.0)
+    await gate.monitor.claim(job_id, caller.owner)
+    await gate.monitor.journal.flushed(1.0)
     return JobTokens(
-        report_token=service.access.job_token("report", caller.owner, job_id),
-        read_token=service.access.job_token("read", caller.owner, job_id),
+        report_token=gate.access.job_token("report", caller.owner, job_id),
+        read_token=gate.access.job_token("read", caller.owner, job_id),
     )

@@ -1,34 +1,26 @@
-"""Taking in reports. This is the busy route, so it reads its own request."""
+"""Reading a report off the wire, and saying in OpenAPI what one looks like."""
 
 import contextlib
-import re
 import zlib
 from typing import Any
 
 import msgspec
-from fastapi import APIRouter, Request, Response
 
+from stallwatch_agent.wire.ledger import Ledger
 from stallwatch_agent.wire.report import JOB_ID_PATTERN, VERSION, Reply, Report
-from stallwatch_server.api.common import identify, problems, service_of
 from stallwatch_server.errors import Refusal
 
-router = APIRouter(tags=["reports"])
-
 _decode = msgspec.json.Decoder(Report).decode
-_is_job_id = re.compile(JOB_ID_PATTERN).fullmatch
 
 
 class _Versioned(msgspec.Struct):
     version: int
 
 
-def wire_schemas() -> dict[str, Any]:
-    _, schemas = msgspec.json.schema_components([Report, Reply], "#/components/schemas/wire.{name}")
-    return {f"wire.{name}": schema for name, schema in schemas.items()}
-
-
-def _json_of(name: str) -> dict[str, Any]:
-    return {"application/json": {"schema": {"$ref": f"#/components/schemas/wire.{name}"}}}
+def read_report(body: bytes, encoding: str, limit: int) -> tuple[Report, int]:
+    """With its unpacked size. Raises ``Refusal``."""
+    plain = _unpack(body, encoding, limit)
+    return _parse(plain), len(plain)
 
 
 def _unpack(body: bytes, encoding: str, limit: int) -> bytes:
@@ -71,38 +63,33 @@ def _parse(body: bytes) -> Report:
     return report
 
 
-@router.post(
-    "/api/v1/jobs/{job_id}/reports",
-    responses={200: {"content": _json_of("Reply")}, **problems(415)},
-    openapi_extra={
-        "security": [{"HTTPBearer": []}],
-        "parameters": [
-            {
-                "name": "job_id",
-                "in": "path",
-                "required": True,
-                "schema": {"type": "string", "pattern": JOB_ID_PATTERN},
-            }
-        ],
-        "requestBody": {"required": True, "content": _json_of("Report")},
-    },
-)
-async def report(request: Request) -> Response:
-    """All that one node knows of a job. The first report makes the job."""
-    monitor = (await service_of(request)).monitor
-    job_id = request.path_params["job_id"]
-    try:
-        caller = await identify(request)
-        caller.need("report")
-        if caller.job not in (None, job_id):
-            raise Refusal(403, "this token is for another job")
-        if not _is_job_id(job_id):
-            raise Refusal(422, "a job id is 1 to 128 letters, digits, dots, dashes or underscores")
-        encoding = request.headers.get("content-encoding", "").lower()
-        body = _unpack(await request.body(), encoding, monitor.settings.limits.report_bytes)
-        reply = await monitor.receive(job_id, caller.owner, _parse(body), len(body))
-    except Refusal as refusal:
-        reasons = {401: "denied", 403: "denied", 413: "too_large", 429: "limited"}
-        monitor.counts[reasons.get(refusal.status, "malformed")] += 1
-        raise
-    return Response(msgspec.json.encode(reply), media_type="application/json")
+def _json_of(name: str) -> dict[str, Any]:
+    return {"application/json": {"schema": {"$ref": f"#/components/schemas/{name}"}}}
+
+
+def describe_in(openapi: dict[str, Any]) -> None:
+    _, schemas = msgspec.json.schema_components(
+        [Report, Reply, Ledger], ref_template="#/components/schemas/wire.{name}"
+    )
+    schemas["Report"]["properties"]["ledgers"]["items"] = {
+        "$ref": "#/components/schemas/wire.Ledger"
+    }
+    openapi["components"]["schemas"] |= {f"wire.{name}": one for name, one in schemas.items()}
+    refusals = {
+        str(status): {"description": "Refused; nothing changed.", "content": _json_of("Problem")}
+        for status in (400, 401, 403, 413, 415, 422, 429, 503)
+    }
+    job_id = {"type": "string", "pattern": JOB_ID_PATTERN}
+    openapi["paths"]["/api/v1/jobs/{job_id}/reports"] = {
+        "post": {
+            "operationId": "report",
+            "tags": ["reports"],
+            "summary": "Report",
+            "description": "All that one node knows of a job. The first report makes the job.",
+            "security": [{"HTTPBearer": []}],
+            "parameters": [{"name": "job_id", "in": "path", "required": True, "schema": job_id}],
+            "requestBody": {"required": True, "content": _json_of("wire.Report")},
+            "responses": {"200": {"description": "Taken.", "content": _json_of("wire.Reply")}}
+            | refusals,
+        }
+    }

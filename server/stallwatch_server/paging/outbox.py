@@ -2,17 +2,17 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import math
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from stallwatch_server.document import Delivery
 from stallwatch_server.paging.receiver import Message, Receiver, attempt
-from stallwatch_server.store import schema
 from stallwatch_server.store.journal import Journal
 
 _log = logging.getLogger(__name__)
@@ -36,19 +36,30 @@ class _Entry:
 @dataclass(slots=True)
 class Lane:
     receiver: Receiver
-    entries: list[_Entry] = field(default_factory=list)
+    queues: dict[str, list[_Entry]] = field(default_factory=dict)
+    """By incident, since the messages about one keep their order."""
     standing: dict[str, _Entry] = field(default_factory=dict)
     """By incident, for a receiver that must be told again and again."""
     paused_until: float = 0.0
+    stored_until: float = 0.0
+    """What was queued before this has had its chance to reach the database."""
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     outcomes: Counter[str] = field(default_factory=Counter)
 
+    def entries(self) -> Iterator[_Entry]:
+        return itertools.chain.from_iterable(self.queues.values())
+
     def next_entry(self) -> _Entry | None:
-        """The earliest due. Messages about one incident keep their order."""
-        heads: dict[str, _Entry] = {}
-        for entry in self.entries:
-            heads.setdefault(entry.message.incident["id"], entry)
-        return min((self.standing | heads).values(), key=lambda entry: entry.due, default=None)
+        """The first that is due, news before repeats; or else the one that is due soonest."""
+        heads = (queue[0] for queue in self.queues.values())
+        repeats = (entry for key, entry in self.standing.items() if key not in self.queues)
+        soonest, now = None, time.monotonic()
+        for entry in itertools.chain(heads, repeats):
+            if entry.due <= now:
+                return entry
+            if soonest is None or entry.due < soonest.due:
+                soonest = entry
+        return soonest
 
     def next_due(self) -> float:
         entry = self.next_entry()
@@ -72,16 +83,21 @@ class Outbox:
         if lane is None:
             self._settle(message, "the receiver is no longer configured")
             return
-        if any(entry.message.id == message.id for entry in lane.entries):
+        key = message.incident["id"]
+        if any(entry.message.id == message.id for entry in lane.queues.get(key, ())):
             return
-        if len(lane.entries) >= _LANE_LENGTH:
+        if key not in lane.queues and len(lane.queues) >= _LANE_LENGTH:
             lane.outcomes["failed"] += 1
-            self._settle(message, f"{_LANE_LENGTH} messages were already waiting")
+            self._settle(message, f"{_LANE_LENGTH} incidents were already waiting")
             return
         self._position = max(self._position + 1, time.time_ns() // 1000)
-        row = {"position": self._position, "body": message.model_dump_json()}
-        self._journal.put(schema.outbox, _key(message), row)
-        lane.entries.append(_Entry(message, time.monotonic()))
+        row = {
+            "job_id": message.job["id"],
+            "position": self._position,
+            "body": message.model_dump_json(),
+        }
+        self._journal.put("outbox", _key(message), row)
+        lane.queues.setdefault(key, []).append(_Entry(message, time.monotonic()))
         lane.wake.set()
 
     def keep_repeating(self, message: Message, first_in: float = 0.0) -> None:
@@ -89,6 +105,15 @@ class Outbox:
         now = time.monotonic()
         lane.standing[message.incident["id"]] = _Entry(message, now, now + first_in)
         lane.wake.set()
+
+    def withdraw(self, incident_ids: Iterable[str]) -> None:
+        """Another server has these now, and their stored messages with them."""
+        for lane, key in itertools.product(self.lanes.values(), incident_ids):
+            lane.queues.pop(key, None)
+            lane.standing.pop(key, None)
+
+    def holds(self, incident_ids: Iterable[str]) -> bool:
+        return any(key in lane.queues for key in incident_ids for lane in self.lanes.values())
 
     async def run(self) -> None:
         try:
@@ -102,17 +127,17 @@ class Outbox:
         deadline = time.monotonic() + timeout
         for lane in self.lanes.values():
             lane.standing.clear()
-            for entry in lane.entries:
+            for entry in lane.entries():
                 entry.due = 0.0
             lane.wake.set()
         while time.monotonic() < deadline and any(
-            lane.entries and lane.next_due() < deadline for lane in self.lanes.values()
+            lane.queues and lane.next_due() < deadline for lane in self.lanes.values()
         ):
             await asyncio.sleep(0.02)
 
     def waiting(self) -> list[tuple[Message, str | None]]:
         """Each with the error of its last attempt."""
-        return [(e.message, e.error) for lane in self.lanes.values() for e in lane.entries]
+        return [(e.message, e.error) for lane in self.lanes.values() for e in lane.entries()]
 
     async def _serve(self, lane: Lane) -> None:
         while True:
@@ -126,26 +151,33 @@ class Outbox:
                     await lane.wake.wait()
 
     async def _deliver(self, lane: Lane, entry: _Entry) -> None:
-        message = entry.message
-        is_repeat = entry not in lane.entries
-        if not entry.attempts and not is_repeat:
+        message, key = entry.message, entry.message.incident["id"]
+        queue = lane.queues.get(key)
+        if queue and entry.queued_at >= lane.stored_until:
+            # Or a crash could leave a page that the restarted server knows nothing of.
+            lane.stored_until = time.monotonic()
             await self._journal.flushed(0.5)
         error = await attempt(lane.receiver, message)
         now = time.monotonic()
         entry.attempts += 1
         pause = min((error and error.retry_after) or 0.0, _LONGEST_RETRY_AFTER_S)
         lane.paused_until = now + max(pause, lane.receiver.gap_s)
-        if is_repeat:
+        if queue is None:
             entry.due = now + (lane.receiver.repeat_s or 0)
             if message.event == "resolved" and now - entry.queued_at > _RESOLVED_REPEAT_S:
-                lane.standing.pop(message.incident["id"], None)
+                lane.standing.pop(key, None)
+        elif lane.queues.get(key) is not queue:
+            return  # It was withdrawn meanwhile.
         elif error is None or error.permanent or now - entry.queued_at > _GIVE_UP_S:
-            lane.entries.remove(entry)
+            del queue[0]
+            if not queue:
+                del lane.queues[key]
             lane.outcomes["failed" if error else "delivered"] += 1
             self._settle(message, str(error) if error else None)
             if lane.receiver.repeat_s:
                 self.keep_repeating(message, lane.receiver.repeat_s)
         else:
+            lane.queues[key] = lane.queues.pop(key)  # The others get their turn first.
             lane.outcomes["retried"] += 1
             backoff = min(0.5 * 2 ** min(entry.attempts - 1, 16), _LONGEST_BACKOFF_S)
             entry.due = now + backoff * random.uniform(0.75, 1.0)
@@ -161,7 +193,7 @@ class Outbox:
                 self._on_outcome(message, outcome)
 
     def _settle(self, message: Message, error: str | None) -> None:
-        self._journal.put(schema.outbox, _key(message), None)
+        self._journal.put("outbox", _key(message), None)
         outcome = Delivery(receiver=message.receiver, event=message.event, state="delivered")
         if error:
             _log.error("%s to %s was given up: %s", message.id, message.receiver, error)

@@ -3,13 +3,15 @@
 import logging
 import shlex
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from datetime import datetime
 
 from stallwatch_server.document import Delivery, Event, Incident, JobSummary
 from stallwatch_server.incidents import Record, Told, gist
+from stallwatch_server.paging.hosts import HostIndex
 from stallwatch_server.paging.outbox import Outbox
 from stallwatch_server.paging.receiver import Message
-from stallwatch_server.paging.routing import PROGRAM_KINDS, choose_receivers
+from stallwatch_server.paging.routing import choose_receivers
 from stallwatch_server.paging.silences import Silences
 from stallwatch_server.settings import Settings
 
@@ -22,7 +24,6 @@ _FLAP_HOLD_S = 300.0
 _UPDATE_GAP_S = 5.0
 _REGROUP_S = 60.0
 """When a node comes back its jobs recover one by one, and the last must not page for itself."""
-_HOSTS_GROUPED = 16
 
 
 def point_to(incident: Incident, public_url: str, is_central: bool) -> None:
@@ -44,10 +45,10 @@ class Pager:
         self._routes = settings.all_receivers
         self._outbox = outbox
         self._silences = silences
-        self._page_times: dict[str, deque[float]] = defaultdict(deque)
+        self._page_times: dict[tuple[str, bool], deque[float]] = defaultdict(deque)
         self._due_since: dict[str, float] = {}
         self._grouped_at: dict[str, float] = {}
-        self._on_hosts: dict[str, tuple[Record, set[str]]] = {}
+        self._blame = HostIndex()
 
     def review(self, job: JobSummary, record: Record, now: float, at: datetime) -> bool:
         """Send whatever is due, and say whether the record has changed."""
@@ -56,8 +57,7 @@ class Pager:
         if record.is_open:
             self._review_open(job, record, now, at)
         else:
-            for memory in (self._due_since, self._grouped_at, self._on_hosts):
-                memory.pop(incident.id, None)
+            self._forget_incident(incident.id)
             for name, told in record.told.items():
                 if not told.resolved and name in self._routes:
                     told.resolved = True
@@ -66,17 +66,30 @@ class Pager:
 
     def resume(self, job: JobSummary, record: Record, at: datetime) -> None:
         """Carry on with an open incident after a restart."""
-        self._neighbours(record)
+        self._blame.neighbours(record)
+        if self._settings.shadow:
+            return
         for name, told in list(record.told.items()):
-            if told.shadow and not self._settings.shadow:
+            if told.shadow:
                 del record.told[name]
             elif name in self._routes and self._outbox.lanes[name].receiver.repeat_s:
-                if not self._settings.shadow:
-                    message = Message.of(name, "updated", "repeat", job, record.incident, at)
-                    self._outbox.keep_repeating(message)
+                message = Message.of(name, "updated", "repeat", job, record.incident, at)
+                self._outbox.keep_repeating(message)
 
-    def forget(self, job_id: str) -> None:
-        self._page_times.pop(job_id, None)
+    def forget(self, job_id: str, incident_ids: Iterable[str]) -> None:
+        for incident_id in incident_ids:
+            self._forget_incident(incident_id)
+        for is_proven in (True, False):
+            self._page_times.pop((job_id, is_proven), None)
+
+    def _forget_incident(self, incident_id: str) -> None:
+        self._due_since.pop(incident_id, None)
+        self._grouped_at.pop(incident_id, None)
+        self._blame.remove(incident_id)
+
+    def _recent_pages(self, incident: Incident) -> deque[float]:
+        """Counted apart, so that pauses which came and went do not hold back a deadlock."""
+        return self._page_times[incident.job_id, incident.certainty == "proven"]
 
     def _review_open(self, job: JobSummary, record: Record, now: float, at: datetime) -> None:
         incident = record.incident
@@ -86,10 +99,10 @@ class Pager:
             incident.held = "silenced" if silences else "flapping" if is_flapping else None
             if incident.held is None:
                 incident.paged_at = at
-                self._page_times[job.id].append(now)
+                self._recent_pages(incident).append(now)
         if incident.held == "flapping":
             return
-        neighbours = self._neighbours(record)
+        neighbours = self._blame.neighbours(record)
         is_costly = incident.wasted_rank_hours >= self._settings.operator_rank_hours
         chosen = choose_receivers(self._routes, job, incident, is_costly or bool(neighbours))
         for name, route in self._routes.items():
@@ -155,27 +168,13 @@ class Pager:
 
     def _is_flapping(self, job: JobSummary, incident: Incident, now: float) -> bool:
         """After a few pages, a stall has to last, and each longer than the one before."""
-        times = self._page_times[job.id]
+        times = self._recent_pages(incident)
         while times and now - times[0] > _FLAP_WINDOW_S:
             times.popleft()
         if len(times) < _FREE_PAGES or job.state == "failed":
             return False
         due_since = self._due_since.setdefault(incident.id, now)
         return now - due_since < _FLAP_HOLD_S * 2 ** min(len(times) - _FREE_PAGES, 2)
-
-    def _neighbours(self, record: Record) -> list[Record]:
-        """The open pages of other jobs that blame one of the same hosts."""
-        incident = record.incident
-        hosts = set(incident.hosts)
-        if not record.is_page or incident.kind in PROGRAM_KINDS or len(hosts) > _HOSTS_GROUPED:
-            self._on_hosts.pop(incident.id, None)
-            return []
-        self._on_hosts[incident.id] = record, hosts
-        return [
-            other
-            for other, theirs in self._on_hosts.values()
-            if other.incident.job_id != incident.job_id and not hosts.isdisjoint(theirs)
-        ]
 
     def _is_grouped(self, name: str, record: Record, neighbours: list[Record], now: float) -> bool:
         if any(name in other.told for other in neighbours):

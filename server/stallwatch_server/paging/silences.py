@@ -4,7 +4,6 @@ from datetime import datetime
 
 from stallwatch_server.diagnosis.model import Kind
 from stallwatch_server.document import Incident, JobSummary, Model
-from stallwatch_server.store import schema
 from stallwatch_server.store.journal import Journal
 
 
@@ -34,14 +33,21 @@ class Silences:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._by_id: dict[str, Silence] = {}
+        self.edits = 0
+
+    def load(self, bodies: list[str], replace: bool = False) -> None:
+        stored = {silence.id: silence for silence in map(Silence.model_validate_json, bodies)}
+        self._by_id = stored if replace else stored | self._by_id
 
     def add(self, silence: Silence) -> None:
+        self.edits += 1
         self._by_id[silence.id] = silence
-        self._journal.put(schema.silences, silence.id, {"body": silence.model_dump_json()})
+        self._journal.put("silences", silence.id, {"body": silence.model_dump_json()})
 
     def remove(self, silence: Silence) -> None:
+        self.edits += 1
         del self._by_id[silence.id]
-        self._journal.put(schema.silences, silence.id, None)
+        self._journal.put("silences", silence.id, None)
 
     def current(self, at: datetime) -> list[Silence]:
         for silence in [silence for silence in self._by_id.values() if silence.until <= at]:

@@ -1,6 +1,9 @@
 """Connecting to SQLite or PostgreSQL, migrating, and writing. Everything here blocks."""
 
+import hashlib
 import importlib
+import socket
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,15 +13,17 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from stallwatch_server.errors import SetupError
 from stallwatch_server.headlines import printable
-from stallwatch_server.store import schema
+from stallwatch_server.store import replicas, schema
+from stallwatch_server.store.rows import Row, TableName
 
-Row = dict[str, Any]
-Changes = Mapping[tuple[sql.Table, str], Row | None]
+Changes = Mapping[tuple[TableName, str], Row | None]
 """By table and id; ``None`` deletes."""
 
 _revisions = sql.Table(
     "alembic_version", sql.MetaData(), sql.Column("version_num", sql.String(32), primary_key=True)
 )
+_MIGRATION_LOCK = 0x5741_7463
+_ROWS_AT_ONCE = 500
 _POSTGRES_TIMEOUTS = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 15}
 
 
@@ -71,20 +76,43 @@ def migrate(connection: sql.Connection) -> None:
         ) from None
 
 
+def _job_of(table: TableName, key: str, row: Row) -> str:
+    return key if table == "jobs" else str(row.get("job_id", ""))
+
+
+def _holders(connection: sql.Connection, changes: Changes) -> dict[str, tuple[str, str]]:
+    """The owner and the replica of each stored job that the changes touch."""
+    ids = list({_job_of(name, key, row) for (name, key), row in changes.items() if row})
+    query = sql.select(*schema.jobs.c["id", "owner", "replica"])
+    return {
+        job_id: (owner, replica)
+        for start in range(0, len(ids), _ROWS_AT_ONCE)
+        for job_id, owner, replica in connection.execute(
+            query.where(schema.jobs.c.id.in_(ids[start : start + _ROWS_AT_ONCE]))
+        )
+    }
+
+
 class Database:
     def __init__(self, url: str | None, data_dir: Path) -> None:
         self.engine = _engine(url, data_dir)
+        self.replica = ""
+        """The same after a restart. Empty on SQLite, which one server has to itself."""
+        if self.engine.dialect.name == "postgresql":
+            folder = hashlib.sha256(bytes(data_dir.resolve())).hexdigest()[:8]
+            self.replica = printable(f"{socket.gethostname()}-{folder}")
 
     def prepare(self) -> None:
         try:
             with self.engine.begin() as connection:
-                if not sql.inspect(connection).has_table(_revisions.name):
-                    # Each embedded server starts empty, and need not wait for Alembic to load.
-                    schema.metadata.create_all(connection)
-                    _revisions.create(connection)
-                    connection.execute(_revisions.insert().values(version_num=schema.REVISION))
-                elif connection.scalar(sql.select(_revisions)) != schema.REVISION:
+                if self.replica:
+                    # Replicas start together.
+                    connection.execute(sql.select(sql.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+                is_new = not sql.inspect(connection).has_table(_revisions.name)
+                if is_new or connection.scalar(sql.select(_revisions)) != schema.REVISION:
                     migrate(connection)
+                if self.replica:
+                    replicas.beat(connection, self.replica)
         except DBAPIError as error:
             if getattr(error.orig, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
                 raise SetupError(
@@ -94,20 +122,28 @@ class Database:
             raise
 
     def write(self, changes: Changes) -> None:
-        """All or nothing."""
+        """All or nothing. It leaves alone the jobs of another owner or another replica."""
         dialect = importlib.import_module(f"sqlalchemy.dialects.{self.engine.dialect.name}")
+        rows: defaultdict[TableName, list[Row]] = defaultdict(list)
+        deleted: defaultdict[TableName, list[Row]] = defaultdict(list)
         with self.engine.begin() as connection:
-            for (table, key), row in changes.items():
+            holders = _holders(connection, changes)
+            for (name, key), row in changes.items():
                 if row is None:
-                    connection.execute(table.delete().where(table.c.id == key))
+                    deleted[name].append({"key": key})
                     continue
-                # An id that was claimed while the database was away must not displace its owner.
-                same_owner = table.c.owner == row["owner"] if "owner" in row else None
-                connection.execute(
-                    dialect.insert(table)
-                    .values(id=key, **row)
-                    .on_conflict_do_update(index_elements=["id"], set_=row, where=same_owner)
-                )
+                holder = holders.get(_job_of(name, key, row))
+                if holder is None or holder == (row.get("owner", holder[0]), self.replica):
+                    own = {"replica": self.replica} if name == "jobs" else {}
+                    rows[name].append({"id": key, **row, **own})
+            for name, keys in deleted.items():
+                table = schema.metadata.tables[name]
+                connection.execute(table.delete().where(table.c.id == sql.bindparam("key")), keys)
+            for name, values in rows.items():
+                insert = dialect.insert(schema.metadata.tables[name])
+                fresh = {c: insert.excluded[c] for c in values[0].keys() - {"id", "replica"}}
+                upsert = insert.on_conflict_do_update(index_elements=["id"], set_=fresh)
+                connection.execute(upsert, values)
 
     def explain(self, error: Exception) -> str:
         """One line, without the password."""

@@ -1,24 +1,15 @@
-"""Writes behind the server's back, so that a slow, full or absent database holds up no page."""
+"""Where the monitor writes what it must not forget."""
 
-import asyncio
-import contextlib
-import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-import sqlalchemy as sql
-from sqlalchemy.exc import SQLAlchemyError
+from stallwatch_server.errors import Refusal
+from stallwatch_server.store.rows import Row, StoredJob, TableName
 
-from stallwatch_server.errors import Refusal, SetupError
-from stallwatch_server.store.database import Database, Row
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
 
 T = TypeVar("T")
-
-_log = logging.getLogger(__name__)
-_RETRY_S = 1.0
-_READ_TIMEOUT_S = 5.0
-_BACKLOG = 100_000
 
 
 class Unavailable(Refusal):
@@ -27,103 +18,35 @@ class Unavailable(Refusal):
 
 
 class Journal:
-    """What is put between two ``await``s is committed together."""
+    """This one keeps nothing: an embedded server ends with its job, and must start quickly.
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._writer = ThreadPoolExecutor(1, "database-writer")
-        self._readers = ThreadPoolExecutor(4, "database-reader")
-        self._pending: dict[tuple[sql.Table, str], Row | None] = {}
-        self._changes = 0
-        self._committed = 0
-        self._has_work = asyncio.Event()
-        self._has_tried = asyncio.Event()
-        self.is_open = False
-        self.fault: str | None = None
-        """Why the last write failed."""
-        self.failures = 0
+    ``DurableJournal`` has a database behind it.
+    """
+
+    fault: str | None = None
+    """Why the last write failed."""
+    failures = 0
+    replica: str | None = None
+    """This server's name among those that share the database, if it can be shared."""
 
     @property
     def backlog(self) -> int:
-        return len(self._pending)
+        return 0
 
-    def put(self, table: sql.Table, key: str, row: Row | None) -> None:
-        """Insert or replace a row; ``None`` deletes it."""
-        self._pending[table, key] = row
-        if len(self._pending) > _BACKLOG:
-            del self._pending[next(iter(self._pending))]
-        self._changes += 1
-        self._has_work.set()
+    def put(self, table: TableName, key: str, row: Row | None) -> None:
+        """Insert or replace a row; ``None`` deletes it.
+
+        What is put between two ``await``s is committed together.
+        """
 
     async def flushed(self, timeout: float) -> bool:
         """Whether all that has been put is stored. It does not wait for a database that fails."""
-        goal = self._changes
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while self._committed < goal and not self.fault:
-                    await self._has_tried.wait()
-        return self._committed >= goal
+        return True
 
-    async def open(self, load: Callable[[sql.Connection], T]) -> T | None:
-        """Migrate and load, or return ``None`` if the database is away. Raises ``SetupError``."""
-        try:
-            await asyncio.wrap_future(self._writer.submit(self._database.prepare))
-            loaded = await asyncio.wrap_future(self._writer.submit(self._transact, load))
-        except SQLAlchemyError as error:
-            self.note_fault(error)
-            return None
-        self.is_open = True
-        self._note_recovery()
-        return loaded
+    async def take_job(self, job_id: str, owner: str) -> StoredJob | None:
+        """Load a job and, if it is that owner's, make it this server's. Raises ``Unavailable``."""
+        return None
 
-    async def query(
-        self, statement: Callable[[sql.Connection], T], timeout: float = _READ_TIMEOUT_S
-    ) -> T:
+    async def query(self, statement: Callable[["Connection"], T], timeout: float = 5.0) -> T | None:
         """Run in a transaction of its own. Raises ``Unavailable``."""
-        if not self.is_open:
-            raise Unavailable
-        try:
-            async with asyncio.timeout(timeout):
-                return await asyncio.wrap_future(self._readers.submit(self._transact, statement))
-        except (SQLAlchemyError, TimeoutError):
-            raise Unavailable from None
-
-    async def run(self) -> None:
-        while True:
-            await self._has_work.wait()
-            self._has_work.clear()
-            batch, self._pending, goal = self._pending, {}, self._changes
-            try:
-                await asyncio.wrap_future(self._writer.submit(self._database.write, batch))
-            except SQLAlchemyError as error:
-                self._pending = batch | self._pending
-                self._has_work.set()
-                self.note_fault(error)
-            else:
-                self._committed = goal
-                self._note_recovery()
-            self._has_tried.set()
-            self._has_tried.clear()
-            if self.fault:
-                await asyncio.sleep(_RETRY_S)
-
-    def note_fault(self, error: SQLAlchemyError | SetupError) -> None:
-        self.failures += 1
-        reason = self._database.explain(error)
-        if reason != self.fault:
-            _log.error("the database fails, and paging goes on from memory: %s", reason)
-        self.fault = reason
-
-    def close(self) -> None:
-        for executor in (self._writer, self._readers):
-            executor.shutdown(wait=False, cancel_futures=True)
-        self._database.engine.dispose()
-
-    def _note_recovery(self) -> None:
-        if self.fault:
-            _log.info("the database works again")
-        self.fault = None
-
-    def _transact(self, statement: Callable[[sql.Connection], T]) -> T:
-        with self._database.engine.begin() as connection:
-            return statement(connection)
+        return None

@@ -18,6 +18,7 @@ jobs = Table(
     Column("user_name", String, nullable=False, index=True),
     Column("name", String, nullable=False, index=True),
     Column("scheduler_id", String, index=True),
+    Column("replica", String, nullable=False),
     Column("active", Boolean, nullable=False, index=True),
     Column("started_us", BigInteger, nullable=False, index=True),
     Column("updated_us", BigInteger, nullable=False),
@@ -44,6 +45,7 @@ outbox = Table(
     "outbox",
     metadata,
     Column("id", String, primary_key=True),
+    Column("job_id", String, nullable=False, index=True),
     Column("position", BigInteger, nullable=False),
     Column("body", Text, nullable=False),
 )
@@ -53,4 +55,11 @@ silences = Table(
     metadata,
     Column("id", String, primary_key=True),
     Column("body", Text, nullable=False),
+)
+
+replicas = Table(
+    "replicas",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("beats", BigInteger, nullable=False),
 )

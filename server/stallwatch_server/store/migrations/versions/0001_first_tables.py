@@ -1,4 +1,4 @@
-"""Jobs, incidents, the outbox and silences."""
+"""Jobs, incidents, the outbox, silences and replicas."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Boolean, Column, String, Text
@@ -16,6 +16,7 @@ def upgrade() -> None:
         Column("user_name", String, nullable=False, index=True),
         Column("name", String, nullable=False, index=True),
         Column("scheduler_id", String, index=True),
+        Column("replica", String, nullable=False),
         Column("active", Boolean, nullable=False, index=True),
         Column("started_us", BigInteger, nullable=False, index=True),
         Column("updated_us", BigInteger, nullable=False),
@@ -38,6 +39,7 @@ def upgrade() -> None:
     op.create_table(
         "outbox",
         Column("id", String, primary_key=True),
+        Column("job_id", String, nullable=False, index=True),
         Column("position", BigInteger, nullable=False),
         Column("body", Text, nullable=False),
     )
@@ -45,4 +47,9 @@ def upgrade() -> None:
         "silences",
         Column("id", String, primary_key=True),
         Column("body", Text, nullable=False),
+    )
+    op.create_table(
+        "replicas",
+        Column("id", String, primary_key=True),
+        Column("beats", BigInteger, nullable=False),
     )

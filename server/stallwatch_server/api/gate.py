@@ -1,0 +1,29 @@
+"""Who is calling, and whether they call too often."""
+
+import time
+from collections.abc import Mapping
+
+from stallwatch_server.access import Access, Caller
+from stallwatch_server.errors import Refusal
+from stallwatch_server.monitor import Monitor
+from stallwatch_server.rates import RateLimit
+
+
+class Gate:
+    def __init__(self, monitor: Monitor, access: Access) -> None:
+        self.monitor = monitor
+        self.access = access
+        self._rate = RateLimit("requests")
+
+    async def identify(self, method: str, headers: Mapping[str, str]) -> Caller:
+        # Without this, any page in a browser could post to a server that needs no token.
+        if method != "GET" and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            raise Refusal(403, "requests from other web sites are refused")
+        return await self.access.identify(headers.get("authorization"))
+
+    async def admit(self, method: str, headers: Mapping[str, str]) -> Caller:
+        """Identify the caller, and count the request against their rate."""
+        caller = await self.identify(method, headers)
+        limit = self.monitor.settings.limits.requests_per_second
+        self._rate.spend(caller.name, limit, time.monotonic())
+        return caller
