@@ -17,7 +17,14 @@ _HOOKS = {
     "mpi4py.MPI": ["mpi4py"],
     "horovod.common.basics": ["horovod"],
     "horovod.torch.mpi_ops": ["horovod_torch"],
+    "torch.distributed.distributed_c10d": ["torch_distributed"],
     "torch.optim.optimizer": ["torch_optimizer"],
+    "torch.utils.data.dataloader": ["torch_data"],
+    "torch.distributed.algorithms.join": ["torch_join"],
+    "tensorflow.python.data.ops.dataset_ops": ["tf_data"],
+    "keras.src.engine.data_adapter": ["keras_data"],
+    "keras.engine.data_adapter": ["keras_data"],
+    "tf_keras.src.engine.data_adapter": ["keras_data"],
     "multiprocessing.process": ["multiprocessing"],
 }
 """For each of the job's modules, the modules in ``_hooks`` that wrap it.

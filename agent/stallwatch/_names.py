@@ -68,6 +68,9 @@ def submit(call: Call, op: str, name: str) -> int:
     words[cell + NAME_CALL] = call.cell
     words[cell + NAME_STAMP] = next(_stamps)
     words[cell] += 1
+    own = call.cell
+    if own != call.group.latest or words[own] == words[own + layout.CALL_COMPLETED]:
+        call.group.turn_to(own)
     call.submit()
     return cell
 
@@ -77,12 +80,12 @@ def complete(call: Call, cell: int) -> None:
     call.complete()
 
 
-def start_over(group: Group) -> None:
+def start_over(group: Group, keep_pending: bool = True) -> None:
     """After a join, ranks that rightly submitted different numbers are level again."""
     words = record.words
     for (owner, op, _), cell in list(_cells.items()):
         if owner is group and op != "join":
-            pending = words[cell] - words[cell + NAME_COMPLETED]
+            pending = words[cell] - words[cell + NAME_COMPLETED] if keep_pending else 0
             words[cell + NAME_COMPLETED] = 0
             words[cell] = pending
 

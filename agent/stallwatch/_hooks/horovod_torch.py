@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from stallwatch import _ending, _names, _waits
 from stallwatch._groups import describe
 from stallwatch._guard import Hook, blind, hide_wrapper
-from stallwatch._hooks.horovod import group_of
+from stallwatch._hooks import horovod
+from stallwatch._hooks.torch_compiler import uncompiled
 from stallwatch._sites import site_of
 
 TYPE_CHECKING = False
@@ -16,6 +18,9 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
     from stallwatch._groups import Call
+
+    Pending = tuple[Call, int, str, Any]
+    """The call, its name's cell, the operation, and a tensor that Horovod holds for as long."""
 
 HOOK = Hook("horovod.torch")
 
@@ -29,28 +34,26 @@ _POSITIONS = {
     "reducescatter": (2, 4),
 }
 _ROOT_POSITION = 2
-_MOST_PENDING = 65536
-_pending: dict[int, tuple[Call, int, str]] = {}
+_pending: dict[int, Pending] = {}
+os.register_at_fork(after_in_child=_pending.clear)
 
 
 def _submitted(op: str, arguments: tuple[Any, ...], handle: int, frame: FrameType) -> None:
     root = tensor = None
-    if op in ("join", "barrier"):
-        name, group = op, group_of(arguments[0] if op == "barrier" else 0)
-    else:
+    if op in _POSITIONS:
         name_at, set_at = _POSITIONS[op]
-        tensor, given, group = arguments[0], arguments[name_at], group_of(arguments[set_at])
+        tensor, given, process_set = arguments[0], arguments[name_at], arguments[set_at]
         name = given.decode("utf-8", "replace") if given else f"noname.{handle}"
         if isinstance(tensor, (list, tuple)):
             tensor, name = tensor[0], f"{name}_1of{len(tensor)}"
         if op == "broadcast":
             root = arguments[_ROOT_POSITION]
-    if group is not None:
-        needs = "join" if op == "join" else "all"
-        call = group.call(site_of(frame), op, needs, root, signature=lambda: describe(tensor))
-        if len(_pending) > _MOST_PENDING:
-            _pending.clear()  # A job that never waits for its handles.
-        _pending[handle] = call, _names.submit(call, op, name), op
+    else:
+        name, process_set = op, arguments[0] if op == "barrier" else 0
+    group = horovod.group_of(process_set)
+    if group is not None and (root is None or root in group.members):
+        call = group.call(site_of(frame), op, "join" if op == "join" else "all", root)
+        _pending[handle] = call, _names.submit(call, op, name), op, tensor
 
 
 def _watch_submission(real: Callable[..., int], op: str) -> Callable[..., int]:
@@ -64,31 +67,48 @@ def _watch_submission(real: Callable[..., int], op: str) -> Callable[..., int]:
         HOOK.attempt(_submitted, op, arguments, handle, sys._getframe(1))
         return handle
 
-    return submit
+    return uncompiled(submit)
 
 
-def _completed(call: Call, cell: int, op: str, began: int) -> None:
+def _completed(pending: Pending, began: int) -> None:
+    call, cell, op, _ = pending
     _waits.end(began)
     _names.complete(call, cell)
     if op == "join":
         _names.start_over(call.group)
 
 
+def _refused(pending: Pending) -> None:
+    """Horovod compares shapes and types itself, so they matter only once it has objected."""
+    call, _, _, tensor = pending
+    call.redescribe(describe(tensor))
+
+
 def _watch_wait(real: Callable[[int], Any]) -> Callable[[int], Any]:
     def wait_and_clear(handle: int) -> Any:
-        entry = _pending.pop(handle, None)
-        began = HOOK.attempt(_waits.begin, entry[1]) if entry else None
+        pending = _pending.pop(handle, None)
+        began = HOOK.attempt(_waits.begin, pending[1]) if pending else None
         try:
             return real(handle)
         except Exception as error:
+            if pending:
+                HOOK.attempt(_refused, pending)
             _ending.raised_by_framework(error)
             hide_wrapper(error)
             raise
         finally:
-            if entry and began:
-                HOOK.attempt(_completed, *entry, began)
+            if began:
+                HOOK.attempt(_completed, pending, began)
 
-    return wait_and_clear
+    return uncompiled(wait_and_clear)
+
+
+def _watch_reset(real: Callable[[], None]) -> Callable[[], None]:
+    def reset() -> None:
+        _pending.clear()  # Handles start again from 1.
+        real()
+
+    return reset
 
 
 class _Library:
@@ -100,6 +120,8 @@ class _Library:
         op, is_async, _ = name[len(_PREFIX) :].replace("grouped_", "").partition("_async")
         if op == "wait_and_clear":
             function = _watch_wait(function)
+        elif op == "reset":
+            function = _watch_reset(function)
         elif op in _POSITIONS or op in ("join", "barrier"):
             function = _watch_submission(function, op)
         elif is_async:
@@ -109,9 +131,5 @@ class _Library:
 
 
 def install(module: Any) -> None:
-    version = getattr(sys.modules["horovod"], "__version__", "unknown")
-    if not version.startswith("0.28."):
-        # Other versions order the arguments differently.
-        blind(f"horovod {version} is not supported; 0.28 is")
-        return
-    module.mpi_lib = _Library(module.mpi_lib)
+    if horovod.is_known_version():
+        module.mpi_lib = _Library(module.mpi_lib)

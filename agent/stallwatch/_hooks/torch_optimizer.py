@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import weakref
+import sys
 
-from stallwatch import _layout as layout
+from stallwatch._data.steps import optimizer_stepped
 from stallwatch._guard import Hook
-from stallwatch._record import record
+from stallwatch._hooks.torch_compiler import run_as_written
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,30 +14,34 @@ if TYPE_CHECKING:
 
 HOOK = Hook("optimizer steps", communicates=False)
 
-_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-_stepping = False
+_torch: Any = None
+_is_stepping = False
 
 
-def _before_step(*_: object) -> None:
-    global _stepping
-    _stepping = True
+def _is_traced() -> Any:
+    """Counting would break the graph, so a step that is compiled whole is not counted."""
+    if hasattr(_torch, "compiler") and hasattr(_torch.compiler, "is_dynamo_compiling"):
+        return _torch.compiler.is_dynamo_compiling()
+    return hasattr(_torch._utils, "is_compiling") and _torch._utils.is_compiling()
 
 
-def _count(optimizer: Any) -> None:
-    global _stepping
-    # An optimizer that wraps another calls the hooks twice, and a GAN has two optimizers.
-    if _stepping:
-        _stepping = False
-        total = record.words[layout.OPTIMIZER_STEPS]
-        own = _steps[optimizer] = _steps.get(optimizer, max(total - 1, 0) if _steps else total) + 1
-        record.words[layout.OPTIMIZER_STEPS] = max(own, total)
+def _before_step(optimizer: Any, arguments: Any, options: Any) -> None:
+    global _is_stepping
+    if not _is_traced():
+        _is_stepping = True
 
 
-def _after_step(optimizer: Any, *_: object) -> None:
-    HOOK.attempt(_count, optimizer)
+def _after_step(optimizer: Any, arguments: Any, options: Any) -> None:
+    global _is_stepping
+    # An optimizer that wraps another, or calls its base class, runs the hooks twice.
+    if not _is_traced() and _is_stepping:
+        _is_stepping = False
+        HOOK.attempt(optimizer_stepped, optimizer)
 
 
 def install(module: Any) -> None:
+    global _torch
+    _torch = sys.modules["torch"]
     if hasattr(module, "register_optimizer_step_post_hook"):
-        module.register_optimizer_step_pre_hook(_before_step)
-        module.register_optimizer_step_post_hook(_after_step)
+        module.register_optimizer_step_pre_hook(run_as_written(_before_step))
+        module.register_optimizer_step_post_hook(run_as_written(_after_step))

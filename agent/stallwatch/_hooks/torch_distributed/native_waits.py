@@ -1,0 +1,151 @@
+"""Waits that happen in C++: DDP's, and those of functional collectives."""
+
+from __future__ import annotations
+
+import os
+import threading
+
+from stallwatch import _ending, _waits
+from stallwatch._guard import hide_wrapper
+from stallwatch._hooks.torch_compiler import uncompiled
+from stallwatch._hooks.torch_distributed import handles
+from stallwatch._hooks.torch_distributed.operations import first_tensor
+from stallwatch._hooks.torch_distributed.patching import HOOK, replace
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Sequence
+
+    from stallwatch._hooks.torch_distributed.operations import Submission
+    from stallwatch._hooks.torch_distributed.patching import Function
+
+_MOST_UNAWAITED = 1024
+
+
+class _Thread(threading.local):
+    enclosed: list[Submission] | None = None
+    """What a C++ function that waits for all its operations has submitted so far."""
+
+
+_torch: Any = None
+_thread = _Thread()
+_by_storage: dict[int, Submission] = {}
+_by_backward_pass: dict[int, list[Submission]] = {}
+os.register_at_fork(after_in_child=_by_storage.clear)
+
+
+def submitted(submission: Submission, outputs: Any) -> None:
+    """C++ made it, so no handle will reach Python."""
+    enclosed = _thread.enclosed
+    if enclosed is not None:
+        if enclosed:
+            _waits.end(enclosed[-1].began)
+        enclosed.append(submission)
+        submission.began = handles.begin_wait(enclosed[-2:]) or submission.began
+        return
+    _waits.end(submission.began)
+    _await_after_backward([submission])
+    for output in outputs if type(outputs) is list else [outputs]:
+        storage = _storage_of(first_tensor(output))
+        if storage is not None:
+            _by_storage[storage] = submission
+    while len(_by_storage) > _MOST_UNAWAITED:
+        del _by_storage[next(iter(_by_storage))]
+
+
+def _storage_of(tensor: Any) -> int | None:
+    """Functional collectives know an operation by the storage that it writes to."""
+    if type(tensor) is not _torch.Tensor or tensor.layout != _torch.strided:
+        return None
+    return int(_torch._C._storage_address(tensor))
+
+
+def writing_to(tensor: Any) -> Sequence[Submission]:
+    submission = _by_storage.pop(_storage_of(tensor) or 0, None)
+    return [submission] if submission else ()
+
+
+def _await_after_backward(submissions: Sequence[Submission]) -> None:
+    """DDP waits for its buckets in a callback that it queues after submitting the last one.
+
+    So a callback that is queued now runs before DDP's, and one that this queues runs after it.
+    """
+    backward_pass = _torch._C._current_graph_task_id()
+    if backward_pass < 0:
+        return
+    if backward_pass not in _by_backward_pass:
+        if len(_by_backward_pass) > _MOST_UNAWAITED:
+            _by_backward_pass.clear()  # Passes that raised.
+        _by_backward_pass[backward_pass] = []
+        _queue_callback(_gradients_computed, backward_pass)
+    _by_backward_pass[backward_pass].extend(submissions)
+
+
+def _queue_callback(bookkeeping: Function, *arguments: Any) -> None:
+    def callback() -> None:
+        HOOK.attempt(bookkeeping, *arguments)
+
+    _torch.autograd.Variable._execution_engine.queue_callback(uncompiled(callback))
+
+
+def _gradients_computed(backward_pass: int) -> None:
+    submissions = _by_backward_pass.pop(backward_pass, [])
+    began = handles.begin_wait(submissions)
+    if began:
+        _queue_callback(_finish, submissions, began)
+
+
+def _finish(submissions: Sequence[Submission], began: int) -> None:
+    _waits.end(began)
+    handles.complete(submissions)
+
+
+def _watch_enclosing(real: Function) -> Function:
+    def enclosing(*arguments: Any, **options: Any) -> Any:
+        outer = _thread.enclosed
+        enclosed = _thread.enclosed = []
+        try:
+            return real(*arguments, **options)
+        except BaseException as error:
+            if enclosed:
+                _ending.raised_by_framework(error)
+            hide_wrapper(error)
+            raise
+        finally:
+            _thread.enclosed = outer
+            if enclosed:
+                HOOK.attempt(_finish, enclosed, enclosed[-1].began)
+
+    return enclosing
+
+
+def _became_future(work: Any, future: Any) -> None:
+    submissions = handles.submissions_of(work)
+    if submissions:
+        handles.attach(future, submissions)
+        _await_after_backward(submissions)  # As a communication hook hands it to DDP.
+
+
+def _watch_get_future(real: Function) -> Function:
+    def get_future(self: Any) -> Any:
+        try:
+            future = real(self)
+        except BaseException as error:
+            hide_wrapper(error)
+            raise
+        HOOK.attempt(_became_future, self, future)
+        return future
+
+    return get_future
+
+
+def install(torch: Any) -> None:
+    global _torch
+    _torch = torch
+    distributed = torch.distributed
+    replace(distributed, "_broadcast_coalesced", _watch_enclosing)
+    replace(distributed, "_verify_params_across_processes", _watch_enclosing)
+    replace(distributed.Reducer, "_rebuild_buckets", _watch_enclosing)
+    replace(distributed.Reducer, "_delay_all_reduce", _watch_enclosing)
+    replace(torch._C._distributed_c10d.Work, "get_future", _watch_get_future)
+    replace(torch._C.Future, "wait", handles.watch_wait)

@@ -1,0 +1,40 @@
+from tests.frameworks.probed import ProbedJob, Seen, torch_ranks
+
+WAITS = {
+    "all_reduce": Seen("all_reduce"),
+    "async_handle": Seen("all_reduce"),
+    "future": Seen("all_reduce"),
+    "coalesced": Seen("all_reduce"),
+    "broadcast": Seen("broadcast", "root", 1),
+    "reduce": Seen("reduce", "all", 0),
+    "all_gather": Seen("all_gather"),
+    "all_gather_into_tensor": Seen("all_gather"),
+    "gather": Seen("gather", "root", 1),
+    "scatter": Seen("scatter", "all", 0),
+    "reduce_scatter": Seen("reduce_scatter"),
+    "all_to_all": Seen("all_to_all"),
+    "barrier": Seen("barrier"),
+    "monitored_barrier": Seen("monitored_barrier", soft=True),
+    "send": Seen("send", "send", 1),
+    "recv_from_anyone": Seen("recv", "recv"),
+    "batched_messages": Seen("recv", "recv", 1),
+    "new_group": Seen("new_group", group="group 2"),
+    "sub_group": Seen("barrier", group="group 2"),
+    "functional_collective": Seen("all_reduce"),
+    "ddp_constructor": Seen("all_gather"),
+    "ddp_backward": Seen("all_reduce"),
+    "ddp_rebuilds_buckets": Seen("broadcast", "none", 0),
+    "ddp_buffers": Seen("broadcast", "none", 0),
+    "ddp_comm_hook": Seen("all_reduce"),
+    "ddp_static_graph": Seen("all_reduce"),
+    "ddp_join": Seen("all_reduce"),
+    "refused": Seen("barrier"),
+}
+
+
+def test_every_operation_is_seen_with_its_peer_and_line(tmp_path):
+    with ProbedJob(tmp_path, torch_ranks("torch_waits.py")) as job:
+        job.expect_waits(WAITS)
+        job.finish()
+        job.assert_level()
+        assert [job.steps(rank) for rank in (0, 1)] == [1, 1]
