@@ -23,6 +23,7 @@ HOOK = Hook("the end of the script", communicates=False)
 
 _main_frame: FrameType | None = None
 _exit_status: int | None = None
+_exit_site: int | None = None
 _framework_error = ""
 
 
@@ -91,12 +92,21 @@ class _ExitWitness:
             _exit_status = self.status
 
 
+def _note_exit_site(frame: FrameType | None) -> None:
+    global _exit_site
+    if record.facts.get("framework"):
+        from stallwatch._sites import site_of
+
+        _exit_site = site_of(frame).number
+
+
 def _witnessed(leave: Callable[..., Any]) -> Callable[..., Any]:
     def exit(*arguments: Any, **options: Any) -> None:
         try:
             leave(*arguments, **options)
         except SystemExit as request:
             request._witness = _ExitWitness(request.code)  # type: ignore[attr-defined]
+            HOOK.attempt(_note_exit_site, sys._getframe().f_back)
             hide_wrapper(request)
             raise
 
@@ -128,7 +138,7 @@ def _script_ended() -> None:
         if _main_returned():
             record.state(asked_status=0)
         elif _exit_status is not None:
-            record.state(asked_status=_exit_status)
+            record.state(asked_status=_exit_status, exit_site=_exit_site)
         elif error is not None:
             failed(error)
     _main_frame = None

@@ -22,6 +22,9 @@ _MESSAGES = ("send", "recv", "probe")
 _groups_made = itertools.count(1)
 _calls_made = itertools.count(1)
 
+collectives: list[tuple[int, int]] = []
+"""The cells of the group and the call, for every collective that involves another rank."""
+
 
 def as_runs(ranks: Sequence[int]) -> list[list[int]]:
     """The arguments of the ``range`` calls that give ``ranks``."""
@@ -94,9 +97,10 @@ class Group:
         self.key = key
         self.members = members
         self.sequence = itertools.count(1)
+        self.latest = 0
         self._by_order = pairing == "order"
         self._calls: dict[tuple[object, ...], Call] = {}
-        self.cell = record.allocate(layout.GROUP_RING + RING_LENGTH * self._by_order)
+        self.cell = record.allocate(layout.GROUP_RING + RING_LENGTH)
         self.ring = self.cell + layout.GROUP_RING
         record.define(
             "group",
@@ -107,6 +111,12 @@ class Group:
             pairing=pairing,
             members=as_runs(members),
         )
+
+    def turn_to(self, cell: int) -> None:
+        """Remember the order of calls in a group that pairs by name."""
+        number = next(self.sequence)
+        record.words[self.ring + number % RING_LENGTH] = self.latest = cell
+        record.words[self.cell + layout.GROUP_TURNS] = number
 
     def doubt(self) -> None:
         """Its counts may be wrong from now on, so they prove nothing."""
@@ -155,5 +165,7 @@ class Group:
                 shape=shape,
                 dtype=dtype,
             )
+            if needs not in (*_MESSAGES, "leave", "join") and len(self.members) > 1:
+                collectives.append((self.cell, call.cell))
             call = self._calls.setdefault(key, call)
         return call

@@ -55,7 +55,9 @@ CALL_COMPLETED = 1
 """Kept only for calls that return before they complete."""
 CALL_WORDS = 2
 GROUP_DOUBTED = 0
-GROUP_RING = 1
+GROUP_TURNS = 1
+"""Where operations pair by name: the length of the ring, in which a burst is one entry."""
+GROUP_RING = 2
 RING_LENGTH = 32
 
 # Tensor names.

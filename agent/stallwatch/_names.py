@@ -80,6 +80,14 @@ def complete(call: Call, cell: int) -> None:
     call.complete()
 
 
+def withdraw(call: Call, cell: int) -> None:
+    """It was counted in advance, and then never submitted."""
+    words = record.words
+    words[cell] -= 1
+    words[call.cell] -= 1
+    call.submissions = itertools.count(words[call.cell] + 1)
+
+
 def start_over(group: Group, keep_pending: bool = True) -> None:
     """After a join, ranks that rightly submitted different numbers are level again."""
     words = record.words

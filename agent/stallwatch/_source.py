@@ -68,6 +68,10 @@ def enclosing(filename: str, line: int) -> list[tuple[ast.AST, str]]:
     return chain
 
 
+def _is_main_guard(node: ast.If) -> bool:
+    return getattr(getattr(node.test, "left", None), "id", None) == "__name__"
+
+
 def constructs(filename: str, line: int) -> list[tuple[str, int]]:
     """The loops (``for``) and branches (``if``, ``else``) around a line, with their first lines."""
     found = []
@@ -75,7 +79,7 @@ def constructs(filename: str, line: int) -> list[tuple[str, int]]:
         if isinstance(node, LOOPS):
             if field == "body" or (field == "" and isinstance(node, ast.While)):
                 found.append(("for", node.lineno))
-        elif isinstance(node, ast.If) and field:
+        elif isinstance(node, ast.If) and field and not _is_main_guard(node):
             found.append(("if" if field == "body" else "else", node.lineno))
         elif isinstance(node, ast.ExceptHandler):
             found.append(("if", node.lineno))

@@ -41,6 +41,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     worlds: tuple[int, ...] = ()
     failure: FailureFact | None = None
     asked_status: Status | None = None
+    exit_site: int | None = None
     blind: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     command: CommandFact | None = None

@@ -65,9 +65,10 @@ class _LedgerBuilder:
     def _group(self, group: GroupEntry) -> Group:
         submitted = self.submitted[group.cell]
         ring = group.cell + layout.GROUP_RING
+        latest = submitted or self.record.count(group.cell + layout.GROUP_TURNS)
         recent: list[int] = []
         # The oldest entry may already belong to an operation that is not counted yet.
-        for number in range(submitted, max(submitted - layout.RING_LENGTH + 1, 0), -1):
+        for number in range(latest, max(latest - layout.RING_LENGTH + 1, 0), -1):
             index = self.call_index.get(self.record.word(ring + number % layout.RING_LENGTH))
             if index is None:
                 break

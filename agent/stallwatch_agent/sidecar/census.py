@@ -152,7 +152,9 @@ class Census:
         ]
         itself = [watched for watched in candidates if watched.handle.pid == command.handle.pid]
         latest_to_step = sorted(stepping, key=lambda watched: watched.quiet_s(now) > _LINGERING_S)
-        return (latest_to_step or [w for w in itself if w is not command] or lingering or itself)[:1]
+        return (latest_to_step or [w for w in itself if w is not command] or lingering or itself)[
+            :1
+        ]
 
     def _forget_the_rest(self, ranks: list[Watched]) -> None:
         command_pids = {command.handle.pid for command in self.commands}

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import select
 import signal
 import time
 
@@ -12,6 +11,7 @@ from stallwatch_agent.process.observer import Observer
 from stallwatch_agent.sidecar import ending
 from stallwatch_agent.sidecar.census import Census
 from stallwatch_agent.sidecar.courier import Courier
+from stallwatch_agent.sidecar.exits import Exits
 from stallwatch_agent.sidecar.reporter import Reporter
 from stallwatch_agent.sidecar.settings import Settings
 from stallwatch_agent.sidecar.watched import Watched
@@ -49,6 +49,7 @@ class Sidecar:
         self._reporter = Reporter(settings, self.census, node)
         self._observer = Observer()
         self._clock = Clock()
+        self._exits = Exits(self._clock.now)
         self._termination: ending.Termination | None = None
         self._over_at: float | None = None
         self._ranks: list[Watched] = []
@@ -116,22 +117,10 @@ class Sidecar:
             )
 
     def _sleep(self) -> None:
-        """Wake at once when a process exits: the first to go is the likeliest cause."""
-        alive = {
-            watched.handle.descriptor: watched
-            for watched in [*self.census.processes, *self.census.commands]
-            if watched.exited_at is None and watched.handle.descriptor is not None
-        }
-        is_ending = any(c.exited_at is not None for c in self.census.commands)
-        with select.epoll() as exits:
-            for descriptor in alive:
-                exits.register(descriptor, select.EPOLLIN | select.EPOLLONESHOT)
-            timeout = _TICK_S / 5 if is_ending else _TICK_S
-            while events := exits.poll(timeout):
-                for descriptor, _ in events:
-                    alive[descriptor].exited_at = self._clock.now()
-                    alive[descriptor].handle.state()  # A zombie still tells its status.
-                timeout = 0.02
+        census = self.census
+        self._exits.follow([*census.processes, *census.commands])
+        is_ending = any(command.exited_at is not None for command in census.commands)
+        self._exits.sleep(_TICK_S / 5 if is_ending else _TICK_S)
 
     def _is_over(self, now: float) -> bool:
         census = self.census

@@ -143,7 +143,8 @@ class Watched:
     def _look_from_outside(self, now: float) -> None:
         state = self.handle.state()
         if state == "X":
-            self.exited_at = now
+            if self.handle.descriptor is None:  # Otherwise it is noted in its turn.
+                self.exited_at = now
         elif state == "T":
             self.stopped_at = now if self.stopped_at is None else self.stopped_at
         elif self.stopped_at is not None:
@@ -230,6 +231,7 @@ class Watched:
             stopped_s=0.0 if self.stopped_at is None else round(now - self.stopped_at, 2),
             failure=self._failure(),
             asked_status=facts.asked_status,
+            exit_site=None if facts.exit_site is None else record.sites.get(facts.exit_site),
             status=status,
             exited_s=0.0 if self.exited_at is None else max(now - self.exited_at, 0),
             blind=tuple(clip(text, MAX_TEXT) for text in facts.blind[:16]),

@@ -41,7 +41,7 @@ class Group(Struct, frozen=True, kw_only=True):
     submitted: Count = 0
     """Collectives paired by order; messages are not among them."""
     recent: Annotated[tuple[Count, ...], Meta(max_length=64)] = ()
-    """Indexes of the calls that made the last of those, oldest first."""
+    """Indexes of the latest calls, oldest first. By name, a burst from one call counts once."""
 
 
 class Call(Struct, frozen=True, kw_only=True):

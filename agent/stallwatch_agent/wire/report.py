@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from stallwatch_agent.wire.base import Count, Name, RankNumber, Seconds, Struct, Text, WorldSize
 from stallwatch_agent.wire.data import Data
+from stallwatch_agent.wire.ledger import Site
 from stallwatch_agent.wire.process import Process
 
 VERSION = 1
@@ -105,6 +106,8 @@ class RankReport(Struct, frozen=True, kw_only=True):
     failure: Failure | None = None
     asked_status: Status | None = None
     """What the script asked to exit with."""
+    exit_site: Site | None = None
+    """Where it called ``exit``; ``None`` if it ran to its end."""
     status: Status | None = None
     exited_s: Seconds = 0.0
     blind: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()

@@ -33,7 +33,9 @@ def _checked_webhook(url: Text) -> Text:
     """The error leaves the URL out, since it is often a secret."""
     try:
         parts = urlsplit(url or "")
-        if url is None or (parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
+        if url is None or (
+            parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        ):
             return url
     except ValueError:
         pass
@@ -65,7 +67,9 @@ def run(
     webhook_secret_file: Annotated[
         Path | None, option("webhook-secret-file", "A file that holds that key.", "FILE")
     ] = None,
-    save: Annotated[Path | None, option("save", "Keep the diagnosis here, as JSON.", "FILE")] = None,
+    save: Annotated[
+        Path | None, option("save", "Keep the diagnosis here, as JSON.", "FILE")
+    ] = None,
     progress: Annotated[
         Text, option("progress", "Take the step counter from matching output.", "REGEX")
     ] = None,
@@ -87,7 +91,9 @@ def run(
     on_exit_hang: Annotated[
         Text, option("on-exit-hang", "What to do when a finished job won't exit.", "notify|finish")
     ] = None,
-    grace: Annotated[Text, option("grace", "Between SIGTERM and SIGKILL (10s).", "DURATION")] = None,
+    grace: Annotated[
+        Text, option("grace", "Between SIGTERM and SIGKILL (10s).", "DURATION")
+    ] = None,
     max_restarts: Annotated[
         int | None, option("max-restarts", "After this many, a stall ends the job (3).", "N")
     ] = None,

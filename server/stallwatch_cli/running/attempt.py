@@ -65,7 +65,9 @@ class Attempt:
     ) -> Outcome:
         tap = Tap(StepCounter(progress, self._count_output)) if progress else None
         try:
-            child = supervisor.start(command, self._environment, tap.outputs if tap else (None, None))
+            child = supervisor.start(
+                command, self._environment, tap.outputs if tap else (None, None)
+            )
         except OSError:
             self._withdraw()
             raise

@@ -80,7 +80,9 @@ class Tap:
         self.outputs = (channels[0][1], channels[-1][1])
         self._is_over = threading.Event()
         self._threads = [
-            threading.Thread(target=_pump, args=(reader, target, counter, self._is_over), daemon=True)
+            threading.Thread(
+                target=_pump, args=(reader, target, counter, self._is_over), daemon=True
+            )
             for (reader, _), target in zip(channels, targets, strict=True)
         ]
 

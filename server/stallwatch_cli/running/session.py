@@ -133,7 +133,12 @@ def watch(plan: Plan) -> Outcome:
 
 class _Session:
     def __init__(
-        self, plan: Plan, connection: link.Link, environment: dict[str, str], leads: bool, alone: bool
+        self,
+        plan: Plan,
+        connection: link.Link,
+        environment: dict[str, str],
+        leads: bool,
+        alone: bool,
     ) -> None:
         self._plan = plan
         self._link = connection

@@ -1,0 +1,58 @@
+"""Whether the job as a whole still runs, and which of its nodes can be heard."""
+
+from dataclasses import dataclass
+
+from stallwatch_server.diagnosis.model import Job, Node, State
+
+_LATE_AFTER_S = 3.0
+_CANCELLING_TAKES_S = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Course:
+    now: float
+    is_over: bool
+    status: int | None
+    """Of the command that was the whole job, once it has ended."""
+    cancelled_at: float | None
+    """When it was told to stop, unless it has long since ignored that."""
+    is_ended_by_stallwatch: bool
+    overdue: list[Node]
+    is_unheard: bool
+    """No node that should report does."""
+
+    @classmethod
+    def of(cls, job: Job, now: float) -> "Course":
+        endings = [(node, node.ending) for node in job.nodes if node.ending]
+        statuses = [end.status for _, end in endings if end.whole_job and end.status is not None]
+        expected = [node for node in job.nodes if not node.closed]
+        overdue = [n for n in expected if now - n.seen_at > n.interval_s + _LATE_AFTER_S]
+        has_live_ranks = any(rank.report.stage != "exited" for rank in job.ranks.values())
+        is_over = bool(statuses) or not expected
+        is_over |= len(overdue) == len(expected) and (
+            len(expected) < len(job.nodes) or not has_live_ranks
+        )
+        cancellations = [
+            node.seen_at - end.cancelled_s
+            for node, end in endings
+            if end.cancelled_s is not None and (is_over or end.cancelled_s < _CANCELLING_TAKES_S)
+        ]
+        return cls(
+            now=now,
+            is_over=is_over,
+            status=statuses[0] if statuses else None,
+            cancelled_at=min(cancellations, default=None),
+            is_ended_by_stallwatch=any(end.by_stallwatch for _, end in endings),
+            overdue=overdue,
+            is_unheard=not is_over and len(overdue) == len(expected),
+        )
+
+    def final_state(self, job: Job) -> State:
+        if self.status is not None:
+            return "failed" if self.status else "finished"
+        reports = [rank.report for rank in job.ranks.values()]
+        statuses = [r.asked_status if r.status is None else r.status for r in reports]
+        statuses += [node.ending.status for node in job.nodes if node.ending]
+        if any(statuses):
+            return "failed"
+        return "finished" if all(report.stage == "exited" for report in reports) else "unknown"

@@ -1,0 +1,1 @@
+"""Why ranks that should do the same have parted ways."""

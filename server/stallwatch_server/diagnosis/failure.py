@@ -1,0 +1,124 @@
+"""What ended a rank: a fault of its own, another's, or somebody's wish."""
+
+import signal
+from dataclasses import replace
+
+from stallwatch_server.diagnosis.absence.timing import Timing
+from stallwatch_server.diagnosis.course import Course
+from stallwatch_server.diagnosis.divergence.aftermath import look_back
+from stallwatch_server.diagnosis.divergence.sides import positions, waiting_side
+from stallwatch_server.diagnosis.model import Finding, Job, Node
+from stallwatch_server.diagnosis.node_lost import describe_lost_nodes
+from stallwatch_server.diagnosis.rank_failed import Casualty, describe_failure, first_to_fall
+from stallwatch_server.diagnosis.waits.graph import WaitGraph
+
+_NEWS_TRAVELS_S = 2.0
+"""Within this, every node that is alive has reported what a failure did to its ranks."""
+_SAME_MOMENT_S = 0.1
+_STOPPING_TAKES_S = 30.0
+
+
+def find_failure(
+    job: Job, course: Course, casualties: list[Casualty], graph: WaitGraph, timing: Timing
+) -> Finding | None:
+    if job.world_size == 1 or (course.status is not None and course.status <= 0):
+        return None  # No other rank needed it, the job got over it, or the launcher was killed.
+    age_s = course.now - casualties[0].at
+    if not course.is_over and any(each.rank.report.elastic for each in casualties):
+        if age_s < timing.stall_s or not graph.waiters:
+            return None
+    finding = _explain(job, course, casualties, graph)
+    if finding is None or course.is_over:
+        return finding
+    waiters = [waiting_side(cohort) for cohort in graph.waiters]
+    is_told = {number for line in finding.evidence for number in line.ranks}
+    evidence = positions(side for side in waiters if is_told.isdisjoint(side.numbers))
+    stalled_s = min((rank.report.silent_s for s in waiters for rank in s.ranks), default=None)
+    return replace(finding, evidence=(*finding.evidence, *evidence), stalled_s=stalled_s)
+
+
+def _explain(
+    job: Job, course: Course, casualties: list[Casualty], graph: WaitGraph
+) -> Finding | None:
+    first = first_to_fall(casualties)
+    struck = [each for each in casualties if each.manner == "struck"]
+    if first and struck and first.manner != "raised" and struck[0].at < first.at - _SAME_MOMENT_S:
+        first = None  # The launcher has cleared up after that error.
+    began_at = (first or struck[0]).at
+    if course.cancelled_at is not None and course.cancelled_at < began_at + _SAME_MOMENT_S:
+        # Under a launcher, its clearing up after a fault looks like a cancellation.
+        if first is None or first.manner == "asked" or course.cancelled_at < began_at:
+            return None
+    if first and first.manner == "raised":
+        is_general = all(not rank.report.operations for rank in job.ranks.values())
+        if is_general and not course.is_over and course.now - began_at < _NEWS_TRAVELS_S:
+            return None  # The others may be about to raise the same.
+        return describe_failure(job, first, casualties) if _matters(first, course, graph) else None
+
+    unheard = [node for node in job.nodes if not node.closed and node.seen_at < began_at]
+    is_recent = course.now - began_at < _NEWS_TRAVELS_S and not course.is_over
+    if is_recent and (unheard or first is None):
+        return None
+    if unheard and (first is None or _may_be_cleared_up(first)):
+        return _blame_nodes(job, course, unheard)
+    if first is None or _follows_an_exit(job, first):
+        if finding := look_back(graph.cohorts, struck or casualties):
+            return finding
+    if first is None:
+        return _blame_the_absent(job, struck, casualties)
+    if first.manner == "asked" and not _was_singled_out(job, course, first, casualties):
+        return None
+    return describe_failure(job, first, casualties) if _matters(first, course, graph) else None
+
+
+def _may_be_cleared_up(casualty: Casualty) -> bool:
+    return casualty.rank.report.status in (None, -signal.SIGKILL, -signal.SIGTERM)
+
+
+def _follows_an_exit(job: Job, first: Casualty) -> bool:
+    """Some launchers kill the rest when a rank leaves without a word to the framework."""
+    return _may_be_cleared_up(first) and any(
+        rank.report.status == 0 and rank.node.seen_at - rank.report.exited_s <= first.at
+        for rank in job.ranks.values()
+    )
+
+
+def _matters(casualty: Casualty, course: Course, graph: WaitGraph) -> bool:
+    """An exit that the script may have meant is a fault only if another rank suffers by it."""
+    report = casualty.rank.report
+    if report.failure or (report.status or 0) < 0:
+        return True
+    if casualty.rank in graph.awaited(graph.waiters).get(graph.cohorts.of[report.rank], ()):
+        return True
+    others = (
+        rank.report for c in graph.cohorts.all for rank in c.ranks if rank is not casualty.rank
+    )
+    return any(
+        other.failure
+        or (other.stage == "exited" and other.asked_status is None and other.status != 0)
+        for other in others
+    ) and (course.is_over or report.status is not None or report.asked_status is not None)
+
+
+def _was_singled_out(job: Job, course: Course, first: Casualty, casualties: list[Casualty]) -> bool:
+    """One rank was told to stop, and not the job."""
+    if sum(each.manner == "asked" for each in casualties) > 1 or first.rank.report.failure:
+        return False
+    return len(casualties) == len(job.ranks) or course.now - first.at > _STOPPING_TAKES_S
+
+
+def _blame_nodes(job: Job, course: Course, nodes: list[Node]) -> Finding | None:
+    silence_s = course.now - max(node.seen_at for node in nodes)
+    return describe_lost_nodes(job, {node.id for node in nodes}, silence_s)
+
+
+def _blame_the_absent(job: Job, struck: list[Casualty], casualties: list[Casualty]) -> Finding:
+    """The framework gave up, as on a timeout, and the ledgers do not say why."""
+    finding = describe_failure(job, struck[0], casualties)
+    return replace(
+        finding,
+        certainty="likely",
+        severity="page",
+        advice="the framework raised this in a collective. If it is a timeout or a broken "
+        "connection, look first at the ranks that did not raise, then at the network.",
+    )

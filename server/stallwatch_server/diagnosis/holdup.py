@@ -1,0 +1,92 @@
+"""A job that stands still though it is not deadlocked: who is it waiting for?"""
+
+from dataclasses import replace
+
+from stallwatch_server.diagnosis.absence.explain import explain_holdup
+from stallwatch_server.diagnosis.absence.timing import Timing
+from stallwatch_server.diagnosis.course import Course
+from stallwatch_server.diagnosis.divergence.sides import positions, waiting_side
+from stallwatch_server.diagnosis.model import Evidence, Finding, Holdup, Job, Options, Rank
+from stallwatch_server.diagnosis.node_lost import describe_lost_nodes
+from stallwatch_server.diagnosis.transport_stall import find_transport_stall, works_inside
+from stallwatch_server.diagnosis.waits.cohorts import Cohort, numbers_of
+from stallwatch_server.diagnosis.waits.graph import WaitGraph
+
+
+def find_holdup(
+    job: Job, course: Course, graph: WaitGraph, options: Options, timing: Timing
+) -> Finding | None:
+    if not graph.waiters:
+        return _explain_general_silence(job, graph, options)
+    waited_s = max(rank.report.silent_s for cohort in graph.waiters for rank in cohort.ranks)
+    if waited_s < min(timing.notice_s, timing.stall_s):
+        return None
+    awaited = graph.awaited(graph.waiters)
+    absent = [
+        rank
+        for cohort, ranks in awaited.items()
+        if not cohort.waits and cohort.condition not in ("gone", "lost")
+        for rank in ranks
+    ]
+    served = [cohort for cohort in graph.waiters if not graph.closed_gates(cohort)]
+    absent += [rank for cohort in served for rank in cohort.ranks if works_inside(cohort, rank)]
+    if absent:
+        return _explain_absence(job, graph, absent, waited_s, options)
+    if lost := [cohort for cohort in graph.cohorts.all if cohort.condition == "lost"]:
+        return _explain_lost_nodes(job, course, graph, lost, timing)
+    return find_transport_stall(job, graph, timing)
+
+
+def _explain_absence(
+    job: Job, graph: WaitGraph, absent: list[Rank], waited_s: float, options: Options
+) -> Finding | None:
+    # A rank that still communicates, in another group or with other peers, holds nobody up.
+    longest_s = max(rank.report.silent_s for rank in absent)
+    absent = [rank for rank in absent if rank.report.silent_s >= min(longest_s, waited_s) / 2]
+    stalled_s = min(waited_s, *(rank.report.silent_s for rank in absent))
+    blamed = {rank.number for rank in absent}
+    waiters = [cohort for cohort in graph.waiters if blamed.isdisjoint(cohort.numbers)]
+    waiting = tuple(number for number in numbers_of(graph.waiters) if number not in blamed)
+    evidence = tuple(positions(map(waiting_side, waiters)))
+    return explain_holdup(job, Holdup(absent, waiting, evidence, stalled_s), options)
+
+
+def _explain_general_silence(job: Job, graph: WaitGraph, options: Options) -> Finding | None:
+    """No rank waits for another: all are stuck at once, there is only one, or the end hangs."""
+    cohorts = graph.cohorts.all
+    if len(graph.cohorts.of) < len(job.ranks) or any(c.condition == "lost" for c in cohorts):
+        return None
+    alive = [(c, rank) for c in cohorts for rank in c.ranks if rank.report.stage != "exited"]
+    running = [
+        rank
+        for cohort, rank in alive
+        if rank.report.stage in ("starting", "running") and not cohort.book.is_leaving
+    ]
+    absent = running or [rank for cohort, rank in alive if not cohort.book.main.waits]
+    absent = absent or [rank for _, rank in alive]
+    if not absent or any(rank.report.waiting and not rank.confirmed for rank in running):
+        return None
+    if not running and len(job.ranks) < job.world_size:
+        options = replace(options, stall_after=options.busy_after)  # The rest may still work.
+    done = tuple(sorted({rank.number for _, rank in alive}.difference(r.number for r in absent)))
+    evidence = (Evidence(done, "finished, waiting for all ranks to shut down"),) if done else ()
+    stalled_s = min(rank.report.quiet_s for rank in absent)
+    return explain_holdup(job, Holdup(absent, done, evidence, stalled_s), options)
+
+
+def _explain_lost_nodes(
+    job: Job, course: Course, graph: WaitGraph, lost: list[Cohort], timing: Timing
+) -> Finding | None:
+    nodes = {rank.node for cohort in lost for rank in cohort.ranks}
+    # Time in which the server heard nobody says nothing about these nodes.
+    silence_s = course.now - max(job.heard_since, *(node.seen_at for node in nodes))
+    stalled_s = min(rank.report.silent_s for cohort in graph.waiters for rank in cohort.ranks)
+    finding = describe_lost_nodes(job, {node.id for node in nodes}, silence_s)
+    if finding is None or min(silence_s, stalled_s) < timing.notice_s:
+        return None
+    return replace(
+        finding,
+        severity="page" if min(silence_s, stalled_s) >= timing.stall_s else "notice",
+        evidence=(*finding.evidence, *positions(map(waiting_side, graph.waiters))),
+        stalled_s=stalled_s,
+    )

@@ -1,0 +1,169 @@
+"""A rank raised, was killed or left. Launchers then end the rest, so the first to go counts."""
+
+import signal
+from dataclasses import dataclass
+from typing import Literal
+
+from stallwatch_agent.wire.report import RankReport
+from stallwatch_server.diagnosis.model import Evidence, Finding, Job, Rank
+from stallwatch_server.words import name_ranks, sentence
+
+_POLITE = (-signal.SIGHUP, -signal.SIGINT, -signal.SIGTERM)
+_NODES_DIFFER_BY_S = 0.3
+_LONGEST_MESSAGE = 240
+_SIGNAL_ADVICE = {
+    -signal.SIGKILL: "look for the out-of-memory killer in `dmesg` or the scheduler's log on {host}.",
+    -signal.SIGSEGV: "run again with PYTHONFAULTHANDLER=1 to see the line that crashed.",
+    -signal.SIGABRT: "read that rank's output: a native library says why before it aborts.",
+    -signal.SIGBUS: "check that /dev/shm and the files that it maps on {host} have room.",
+}
+
+Manner = Literal["raised", "killed", "exited", "asked", "struck"]
+"""``asked`` to stop by a person or a scheduler; ``struck`` by the framework, in an operation."""
+
+
+@dataclass(frozen=True, slots=True)
+class Casualty:
+    rank: Rank
+    manner: Manner
+    at: float
+    """On the server's clock."""
+
+
+def casualties_of(job: Job) -> list[Casualty]:
+    """Earliest first."""
+    found = []
+    for rank in job.ranks.values():
+        report = rank.report
+        if (
+            report.failure or report.status or report.asked_status or report.stage == "exited"
+        ) and (manner := _manner(report)):
+            if report.failure:
+                age_s = report.failure.age_s
+            else:
+                age_s = report.silent_s if report.asked_status else report.exited_s
+            found.append(Casualty(rank, manner, rank.node.seen_at - max(age_s, report.exited_s)))
+    return sorted(found, key=lambda casualty: (casualty.at, casualty.rank.report.waiting))
+
+
+def _manner(report: RankReport) -> Manner | None:
+    if report.failure:
+        if report.failure.type == "KeyboardInterrupt":
+            return "asked"
+        return "struck" if report.failure.in_collective else "raised"
+    if report.asked_status is not None:
+        if report.asked_status - 128 in (-status for status in _POLITE):
+            return "asked"
+        return "exited" if report.asked_status else None
+    if report.status in _POLITE:
+        return "asked"
+    if report.status == -signal.SIGABRT and report.waiting:
+        return "struck"
+    if report.status is None or report.status < 0:
+        return "killed"
+    return "exited" if report.status else None
+
+
+def first_to_fall(casualties: list[Casualty]) -> Casualty | None:
+    """Order is exact within a node. Between nodes, a near tie goes to the better evidence."""
+    own = [casualty for casualty in casualties if casualty.manner != "struck"]
+    firsts = {casualty.rank.node.id: casualty for casualty in reversed(own)}
+    near = [each for each in firsts.values() if each.at - own[0].at < _NODES_DIFFER_BY_S]
+
+    def doubt(casualty: Casualty) -> tuple[bool, bool, float]:
+        report = casualty.rank.report
+        may_be_launcher = report.status in (None, -signal.SIGKILL, *_POLITE)
+        return (
+            casualty.manner in ("killed", "asked") and may_be_launcher,
+            report.waiting,
+            casualty.at,
+        )
+
+    return min(near, key=doubt, default=None)
+
+
+def name_failure(report: RankReport) -> str:
+    if failure := report.failure:
+        if failure.type == "Abort":
+            return "aborted the job"
+        message = " ".join(failure.message.split())
+        if len(message) > _LONGEST_MESSAGE:
+            message = message[: _LONGEST_MESSAGE - 3] + "..."
+        return f"raised {failure.type}" + (f": {message}" if message else "")
+    status = report.status if report.asked_status is None else report.asked_status
+    if status is None:
+        return "died" if report.stage == "exited" else "left its script"
+    if status >= 0:
+        return f"exited with status {status}"
+    known = -status in set(signal.Signals)
+    return f"died of {signal.Signals(-status).name if known else f'signal {-status}'}"
+
+
+def _where(report: RankReport) -> str | None:
+    return report.failure.where if report.failure else report.exit_site and report.exit_site.where
+
+
+def _evidence(ranks: list[Rank]) -> Evidence:
+    report = ranks[0].report
+    what = name_failure(report)
+    if report.steps and len(ranks) == 1:
+        what += f" (after step {report.steps:,})"
+    if report.stage != "exited":
+        what += ", still alive"
+    return Evidence(tuple(sorted(rank.number for rank in ranks)), what, _where(report))
+
+
+def _advice(rank: Rank) -> str:
+    report = rank.report
+    if report.failure:
+        advice = "mend this error; those of the other ranks only follow from it."
+        if report.stage != "exited" and "mpi4py" in (report.framework or ""):
+            advice += " Under `python -m mpi4py`, one rank's exception ends the whole job."
+        return advice
+    if report.status is not None and report.status < 0:
+        general = "find out what sent that signal on {host}."
+        return _SIGNAL_ADVICE.get(report.status, general).replace("{host}", rank.node.host)
+    return "read that rank's output for the reason."
+
+
+def describe_failure(job: Job, first: Casualty, casualties: list[Casualty]) -> Finding:
+    def cause(rank: Rank) -> object:
+        failure = rank.report.failure
+        return (failure.type, failure.where) if failure else rank
+
+    alike = [each.rank for each in casualties if cause(each.rank) == cause(first.rank)]
+    ranks = [first.rank, *(rank for rank in alike if rank is not first.rank)]
+    evidence = _evidence(ranks)
+    others = tuple(sorted(job.ranks.keys() - evidence.ranks))
+    at = f" at {evidence.where}" if evidence.where else ""
+    what, _, message = name_failure(first.rank.report).partition(": ")
+    rest = ", and the other ranks cannot go on without it" if others else ""
+    return Finding(
+        kind="rank_failed",
+        # An error on every rank is a plain crash, and the job's own traceback says it all.
+        severity="page" if len(ranks) < job.world_size else "notice",
+        certainty="proven",
+        ranks=evidence.ranks,
+        waiting=others,
+        summary=sentence(f"{name_ranks(evidence.ranks)} {what}{at}{rest}.")
+        + (f" The error: {message}" if message else ""),
+        advice=_advice(first.rank),
+        evidence=(evidence,),
+    )
+
+
+def describe_early_exit(ranks: list[Rank]) -> Finding:
+    evidence = _evidence(ranks)
+    at = f" at {evidence.where}" if evidence.where else ""
+    return Finding(
+        kind="rank_failed",
+        severity="page",
+        certainty="proven",
+        ranks=evidence.ranks,
+        summary=sentence(
+            f"{name_ranks(evidence.ranks)} {name_failure(ranks[0].report)}{at} "
+            "while the others still had collectives to do."
+        ),
+        advice="stop on all ranks at once: decide on one rank, and broadcast the decision.",
+        evidence=(evidence,),
+    )

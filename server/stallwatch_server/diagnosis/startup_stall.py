@@ -1,0 +1,142 @@
+"""Ranks that never join, join twice, or disagree on the world."""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import islice
+
+from stallwatch_server.diagnosis.absence.explain import explain_holdup
+from stallwatch_server.diagnosis.absence.timing import Timing
+from stallwatch_server.diagnosis.model import Evidence, Finding, Holdup, Job, Options, Rank
+from stallwatch_server.diagnosis.rank_failed import name_failure
+from stallwatch_server.words import agree, counted, name_ranks, sentence
+
+_MOST_MISSING_NAMED = 65536
+
+
+def _numbers(ranks: list[Rank]) -> tuple[int, ...]:
+    return tuple(sorted({rank.number for rank in ranks}))
+
+
+def _finding(ranks: tuple[int, ...], summary: str, advice: str, *evidence: Evidence) -> Finding:
+    return Finding(
+        kind="startup_stall",
+        severity="page",
+        certainty="likely",
+        ranks=ranks,
+        summary=sentence(summary),
+        advice=advice,
+        evidence=evidence,
+    )
+
+
+def find_lone_worlds(job: Job) -> Finding | None:
+    """Each of the launcher's processes has made a world of its own, and trains in it."""
+    if job.world_size != 1 or not job.doubles:
+        return None
+    reports = [rank.report for rank in (*job.ranks.values(), *job.doubles)]
+    launched = [
+        report.launched_as for report in reports if report.launched_as and report.operations
+    ]
+    if len(launched) < 2:
+        return None
+    ranks = tuple(sorted({number for number, _ in launched}))
+    finding = _finding(
+        ranks,
+        f"the launcher started {counted(launched[0][1], 'rank')}, but each believes that it is "
+        "alone, so nothing is shared between them.",
+        "start the job with the launcher that its framework was built for, and take the rank and "
+        "the world size from that launcher's variables.",
+        Evidence(ranks, "joined as rank 0 of 1"),
+    )
+    return replace(finding, topic="lone worlds", fingerprint="lone worlds")
+
+
+def find_startup_stall(job: Job, options: Options, timing: Timing) -> Finding | None:
+    everyone = [*job.ranks.values(), *job.doubles]
+    joining = [rank for rank in everyone if rank.report.stage == "joining"]
+    stalled_s = min(rank.report.quiet_s for rank in joining)
+    if stalled_s < timing.notice_s:
+        return None
+    waiting = Evidence(
+        _numbers(joining), agree(joining, "waits", "wait") + " for all ranks to join"
+    )
+    finding = _find_conflict(job, everyone)
+    if finding is None:
+        late = [r for r in everyone if r.report.stage not in ("joining", "exited")]
+        late = [rank for rank in late if not rank.report.framework] or late
+        if late:
+            holdup = Holdup(late, waiting.ranks, (waiting,), stalled_s)
+            return _as_startup_stall(explain_holdup(job, holdup, options))
+        finding = _find_absentees(job, everyone)
+    return replace(
+        finding,
+        severity="page" if stalled_s >= timing.stall_s else "notice",
+        waiting=tuple(sorted(set(waiting.ranks).difference(finding.ranks))),
+        evidence=(*finding.evidence, waiting),
+        stalled_s=stalled_s,
+    )
+
+
+def _as_startup_stall(finding: Finding | None) -> Finding | None:
+    if finding is None or finding.kind not in ("blocked", "exit_hang"):
+        return finding
+    summary = f"{name_ranks(finding.ranks)} never joined. {finding.summary}"
+    return replace(finding, kind="startup_stall", summary=sentence(summary))
+
+
+def _find_conflict(job: Job, everyone: list[Rank]) -> Finding | None:
+    if job.doubles:
+        ranks = _numbers(job.doubles)
+        claimants = [rank for rank in everyone if rank.number in ranks][:6]
+        return _finding(
+            ranks,
+            f"more than one process claims to be {name_ranks(ranks)}, so the world never fills.",
+            "give each process its own global rank; a local rank repeats on every node.",
+            *(
+                Evidence((rank.number,), f"claimed by pid {rank.report.pid} on {rank.node.host}")
+                for rank in claimants
+            ),
+        )
+    sizes = Counter(rank.report.world_size for rank in everyone if rank.report.framework)
+    if len(sizes) < 2:
+        return None
+    (usual, most), (_, next_most) = sizes.most_common(2)
+    odd = [rank for rank in everyone if rank.report.world_size != usual or most == next_most]
+    return _finding(
+        _numbers(odd),
+        "the ranks disagree on how many they are.",
+        "pass the same world size to every rank, best from the launcher's own variable.",
+        *(
+            Evidence(
+                _numbers([rank for rank in everyone if rank.report.world_size == size]),
+                f"world size {size}",
+            )
+            for size, _ in reversed(sizes.most_common(6))
+        ),
+    )
+
+
+def _find_absentees(job: Job, everyone: list[Rank]) -> Finding:
+    if gone := [rank for rank in everyone if rank.report.stage == "exited"]:
+        ranks, what = _numbers(gone), name_failure(gone[0].report)
+        return _finding(
+            ranks,
+            f"{name_ranks(ranks)} {what} without ever joining.",
+            "let every rank that the launcher starts call the framework's init.",
+            Evidence(ranks, what),
+        )
+    missing = (number for number in range(job.world_size) if number not in job.ranks)
+    if ranks := tuple(islice(missing, _MOST_MISSING_NAMED)):
+        return _finding(
+            ranks,
+            f"only {len(job.ranks):,} of {counted(job.world_size, 'rank')} have shown up.",
+            "check that the launcher starts as many processes as the world size says, "
+            "on every node.",
+            Evidence(ranks, "never started, or not watched"),
+        )
+    return _finding(
+        _numbers(everyone),
+        "every rank is waiting to join, and they do not find each other.",
+        "check that all ranks use the same address and port, that no firewall is in the way, "
+        "and that the framework picks a network interface that all nodes share.",
+    )
