@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
+
+.PHONY: demo test lint bench lock
+
+demo: .venv/.demo
+	$(BIN)/stallwatch demo
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+lock:
+	rm -rf .venv
+	: > requirements.lock
+	$(MAKE) .venv/.dev
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "This needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+
+.venv/.demo: pyproject.toml requirements.lock | $(BIN)/pip
+	$(INSTALL) --editable '.[demo]'
+	touch $@
+
+.venv/.dev: pyproject.toml requirements.lock | $(BIN)/pip
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(INSTALL) --editable '.[demo,postgres]' --group dev
+	touch $@
