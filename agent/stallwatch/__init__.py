@@ -27,7 +27,7 @@ def _watch() -> None:
 def step(samples: int | None = None, tokens: int | None = None) -> None:
     """Count one training step, and the samples and tokens that this rank had in it."""
     if _watched:
-        from stallwatch._data import count_step
+        from stallwatch._data.steps import count_step
 
         count_step(samples, tokens)
 
@@ -35,9 +35,9 @@ def step(samples: int | None = None, tokens: int | None = None) -> None:
 def track(batches: Iterable[_Batch]) -> Iterable[_Batch]:
     """Count the batches of any iterable: ``for batch in stallwatch.track(batches)``."""
     if _watched:
-        from stallwatch._data import tracked
+        from stallwatch._data.tracking import tracked
 
-        return tracked(batches)
+        return tracked(batches)  # type: ignore[no-any-return]
     return batches
 
 

@@ -1,7 +1,38 @@
-"""From a record's loader counters to the figures that a report carries."""
+"""From a record's meters to the figures that a report carries."""
 
-from stallwatch_agent.records.reader import RecordReader
-from stallwatch_agent.wire.data import Data
+import itertools
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable
+
+import msgspec
+
+from stallwatch import _layout as layout
+from stallwatch_agent.records.entries import CallEntry
+from stallwatch_agent.records.meters import (
+    Meter,
+    MeterEntry,
+    RhythmEntry,
+    count,
+    seconds,
+    size_of,
+)
+from stallwatch_agent.records.reader import DamagedRecord, RecordReader
+from stallwatch_agent.records.trend import SiteClock, Trend
+from stallwatch_agent.wire.base import clip
+from stallwatch_agent.wire.data import Data, Load, Loader, Rhythm, Span, Timing
+
+_MOST_METERS = 64
+_LOADERS_SENT = 4
+_LATEST_PASSES_SENT = 3
+_RECENT_NS = 60e9
+_NEWS_EVERY_S = 0.75
+_FIRST_BATCHES = 4
+_MESSAGES = ("send", "recv", "probe")
+
+
+def _checksum(parts: Iterable[object]) -> int:
+    return zlib.crc32(ascii(sorted(set(map(ascii, parts)))).encode())
 
 
 class DataWatch:
@@ -9,17 +40,230 @@ class DataWatch:
 
     def __init__(self, record: RecordReader) -> None:
         self._record = record
+        self._meters: dict[int, Meter] = {}
+        self._trends: defaultdict[Meter | None, Trend] = defaultdict(Trend)
+        self._site_clock = SiteClock()
+        self._meters_read = self._rhythms_read = 0
+        self._now = 0.0
+        self._asked_at = float("-inf")
+        self._told: object = _gist(None)
 
     def update(self, now: float) -> None:
-        pass
+        """Raises ``DamagedRecord``."""
+        self._now = now
+        try:
+            self._read_definitions()
+        except msgspec.DecodeError as error:
+            raise DamagedRecord(f"it is damaged: {error}") from None
+        for meter in self._meters.values():
+            if meter.refresh():
+                self._trends[meter].add(meter.totals, self._call_counts)
+        if steps := self.site_steps():
+            waited_ns = self._record.word(layout.SLOTS + layout.SLOT_WAITED_NS)
+            if self._site_clock.add(steps, waited_ns, now * 1e9):
+                self._trends[None].add(self._site_clock.totals, self._call_counts)
+
+    def _read_definitions(self) -> None:
+        record = self._record
+        for line in record.other_definitions["meter"][self._meters_read : _MOST_METERS]:
+            self._meters_read += 1
+            entry = msgspec.json.decode(line, type=MeterEntry)
+            if site := record.sites.get(entry.site):
+                slot = sum(other.site == site for other in self._loaders())
+                self._meters[entry.cell] = Meter(record, entry, site, slot)
+        for line in record.other_definitions["rhythm"][self._rhythms_read :]:
+            self._rhythms_read += 1
+            rhythm = msgspec.json.decode(line, type=RhythmEntry)
+            if rhythm.meter in self._meters:
+                self._meters[rhythm.meter].rhythm_entries.append(rhythm)
+
+    def _call_counts(self) -> dict[int, int]:
+        return {cell: self._record.count(cell) for cell in self._record.calls}
+
+    def _loaders(self) -> list[Meter]:
+        return [meter for meter in self._meters.values() if meter.source == "loader"]
+
+    def _meter(self, source: str) -> Meter | None:
+        return next((meter for meter in self._meters.values() if meter.source == source), None)
 
     def batches(self) -> int:
         """In all passes of the busiest loader: the steps of a job that has no better count."""
-        return 0
+        return count(max((meter.totals.batches for meter in self._loaders()), default=0))
 
-    def report(self) -> Data | None:
-        return None
+    def _repeated_call(self) -> CallEntry | None:
+        # Horovod's start-up broadcasts also repeat one site, but in none of the user's loops.
+        record = self._record
+        looped = (
+            call
+            for call in record.calls.values()
+            if any(step.startswith("for ") for step in record.sites[call.site].path)
+        )
+        return max(looped, key=lambda call: record.count(call.cell), default=None)
+
+    def site_steps(self) -> int:
+        """How often the busiest call in one of the user's loops was made."""
+        call = self._repeated_call()
+        return self._record.count(call.cell) if call else 0
 
     def is_news(self) -> bool:
         """Whether something has happened since ``report`` that the server should hear at once."""
-        return False
+        if self._now - self._asked_at < _NEWS_EVERY_S:
+            return False
+        self._asked_at = self._now
+        return _gist(self._build()) != self._told
+
+    def report(self) -> Data | None:
+        data = self._build()
+        self._told = _gist(data)
+        return data
+
+    def _by_importance(self) -> list[Meter]:
+        """The training loop's loader, and then the others that were used last."""
+        loaders = sorted(self._loaders(), key=lambda meter: -meter.totals.at_ns)
+
+        def importance(meter: Meter) -> tuple[bool, bool, bool, float]:
+            totals = meter.totals
+            is_recent = loaders[0].totals.at_ns - totals.at_ns < _RECENT_NS
+            return totals.stepped > 0, totals.synced > 0, is_recent, totals.batches
+
+        main = max(loaders, key=importance, default=None)
+        return sorted(loaders, key=lambda meter: meter is not main)[:_LOADERS_SENT]
+
+    def _build(self) -> Data | None:
+        meters, step = self._by_importance(), self._meter("step")
+        loader = meters[0] if meters else None
+        in_loop = loader if loader and (loader.totals.synced or loader.totals.stepped) else None
+        timed = in_loop or step or self._meter("optimizer")
+        timing = self._timing(timed)
+        if not (self._meters or timing):
+            return None
+        counted = step if step and (step.totals.samples or step.totals.elements) else loader
+        clocked = timed or loader
+        loaders = (self._loader(meter, meter is loader) for meter in meters)
+        return Data(
+            samples=self._total("samples", step, loader),
+            elements=self._total("elements", counted),
+            are_tokens=counted is not None and counted is step,
+            input_s=seconds(loader.totals.input_ns) if loader else None,
+            compute_s=seconds((clocked or self._site_clock).totals.compute_ns),
+            loaders=tuple(filter(None, loaders)),
+            step_site=step.site.where if step and not in_loop else None,
+            step_rhythms=step.rhythms(self._repertoires()) if step and not in_loop else (),
+            splits_model=self._splits_model(clocked, loader),
+            load=self._load(counted),
+            timing=timing,
+        )
+
+    @staticmethod
+    def _total(name: str, *meters: Meter | None) -> int | None:
+        totals = (count(getattr(meter.totals, name)) for meter in meters if meter)
+        return next(filter(None, totals), None)
+
+    def _made_calls(self) -> list[CallEntry]:
+        return [call for call in self._record.calls.values() if self._record.count(call.cell)]
+
+    def _loader(self, meter: Meter, is_main: bool) -> Loader | None:
+        passes = meter.passes()
+        if not passes:
+            return None
+        latest = passes[-1]
+        orders = [each.order for each in passes[-_LATEST_PASSES_SENT - 1 :] if each.order]
+        has_joined = any(call.needs == "join" for call in self._made_calls())
+        return Loader(
+            site=meter.site,
+            length=latest.figures.length,
+            epoch=latest.figures.epoch,
+            batches=latest.figures.batches,
+            exhausted=latest.figures.exhausted,
+            slot=meter.slot,
+            trusted=latest.trusted,
+            ending="joins" if has_joined else latest.ending,
+            driver=latest.driver,
+            trains=meter.totals.stepped > 0,
+            passes=tuple(each.figures for each in passes[:1] + passes[1:][-_LATEST_PASSES_SENT:]),
+            rhythms=meter.rhythms(self._repertoires() if is_main else None),
+            fingerprints=meter.fingerprints() if is_main else (),
+            repeats_order=len(orders) > 1 and len(set(orders)) == 1,
+        )
+
+    def _repertoires(self) -> dict[int, int]:
+        """For the groups whose counts say in which step a rank is."""
+        record, calls = self._record, self._made_calls()
+        if len(record.slots()) > 1 or any(call.needs == "join" for call in calls):
+            return {}
+        kinds: defaultdict[int, list[object]] = defaultdict(list)
+        for call in calls:
+            if call.needs not in _MESSAGES and not record.word(call.group + layout.GROUP_DOUBTED):
+                # The shape of a Horovod call is that of whichever gradient came first.
+                by_order = record.groups[call.group].pairing == "order"
+                kinds[call.group].append((call.op, call.shape if by_order else None))
+        return {group: _checksum(each) for group, each in kinds.items()}
+
+    def _splits_model(self, meter: Meter | None, loader: Meter | None) -> bool:
+        record = self._record
+        steps = meter.totals.batches if meter else self.site_steps()
+        totals = loader.totals if loader else None
+        rows = round(totals.samples / totals.batches) if totals and totals.batches else 0
+        # Activations have a row for each sample. Gradients seldom do.
+        return any(
+            call.needs in _MESSAGES
+            or (
+                record.groups[call.group].pairing == "order"
+                and (call.shape or "").startswith(f"{rows}x")
+            )
+            for call in record.calls.values()
+            if record.count(call.cell) >= max(steps / 2, 2)
+        )
+
+    def _span(self, meter: Meter | None) -> Span | None:
+        record, trend = self._record, self._trends[meter]
+        if not trend.is_ready():
+            return None
+        calls = [record.calls[cell] for cell in trend.regular_calls()]
+        calls = [call for call in calls if call.needs not in _MESSAGES]
+        groups = {
+            (clip(group.key), size_of(group.members))
+            for group in (record.groups[call.group] for call in calls)
+            if group.world in record.facts.worlds
+        }
+        repeated = self._repeated_call() if meter is None else None
+        site = meter.site if meter else record.sites[repeated.site] if repeated else None
+        return trend.span(
+            site.where if site else "",
+            _checksum(record.sites[call.site].where for call in calls),
+            tuple(sorted(group for group in groups if group[1] > 1)[:8]),
+        )
+
+    def _load(self, meter: Meter | None) -> Load | None:
+        span = self._span(meter) if meter else None
+        return span and self._trends[meter].load(span)
+
+    def _timing(self, meter: Meter | None) -> Timing | None:
+        span = self._span(meter)
+        has_input = meter is not None and meter.source == "loader"
+        return span and self._trends[meter].timing(span, has_input, coarse=meter is None)
+
+
+def _gist(data: Data | None) -> object:
+    """What changes seldom in a healthy job, and may decide a finding."""
+    data = data or Data()
+    loaders = sorted(
+        (loader.site.where, loader.slot, *_loader_gist(loader))
+        for loader in data.loaders
+        if loader.rhythms or loader.trains or loader.exhausted
+    )
+    rhythms = itertools.chain(data.step_rhythms, *(loader.rhythms for loader in data.loaders[:1]))
+    return loaders, list(map(_rhythm_gist, rhythms)), data.load is None, data.timing is None
+
+
+def _loader_gist(loader: Loader) -> tuple[object, ...]:
+    first = loader.passes[0]
+    finished = sorted({each.batches for each in loader.passes if each.exhausted})
+    progress = first.batches >= _FIRST_BATCHES, min(loader.epoch, 2)
+    return str(loader.length), finished, progress, loader.repeats_order
+
+
+def _rhythm_gist(rhythm: Rhythm) -> object:
+    # Ranks are compared at a batch that all have passed, so some more must follow an oddity.
+    latest = rhythm.oddities[-1].batch if rhythm.oddities else 0
+    return rhythm.steady, latest, min(rhythm.batches - latest, 8) // 4

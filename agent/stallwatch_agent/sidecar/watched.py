@@ -100,7 +100,7 @@ class Watched:
         self.data.update(now)
         counts = list(map(record.count, record.calls))
         self._operations = sum(counts)
-        self.steps, self._step_source = self._count_steps(counts)
+        self.steps, self._step_source = self._count_steps()
         self.pace.update(self.steps, now)
 
         slots = self._snapshot[layout.SLOTS * layout.WORD : layout.CELLS * layout.WORD]
@@ -113,7 +113,7 @@ class Watched:
             self._activity_mark = mark
             self._advance(now)
 
-    def _count_steps(self, call_counts: list[int]) -> tuple[int, StepSource | None]:
+    def _count_steps(self) -> tuple[int, StepSource | None]:
         record = self.record
         if steps := record.count(layout.EXPLICIT_STEPS):
             return steps, "step"
@@ -123,13 +123,7 @@ class Watched:
             return steps, "optimizer"
         if steps := self.data.batches():
             return steps, "loader"
-        # Horovod's start-up broadcasts also repeat one site, but in none of the user's loops.
-        repeated = (
-            count
-            for count, call in zip(call_counts, record.calls.values(), strict=True)
-            if any(step.startswith("for ") for step in record.sites[call.site].path)
-        )
-        steps = max(repeated, default=0)
+        steps = self.data.site_steps()
         return steps, "site" if steps else None
 
     def _advance(self, now: float) -> None:

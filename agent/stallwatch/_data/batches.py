@@ -1,0 +1,93 @@
+"""How much a batch holds, by its shapes alone."""
+
+from __future__ import annotations
+
+from collections import UserDict
+from itertools import islice
+from math import prod
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Iterator
+
+OTHER, ARRAY, SEQUENCE, MAPPING, USER_DICT, DATACLASS, SCALAR = range(7)
+
+_ARRAY_LIBRARIES = ("torch", "numpy", "tensorflow", "jax", "jaxlib", "cupy", "pandas")
+_MOST_FIELDS = 8
+_MOST_KEYS = 32
+_DEEPEST = 4
+_MOST_TYPES = 256
+_kinds: dict[type, int] = {}
+
+
+def kind_of(cls: type) -> int:
+    """A class that is not known is never asked anything: its code could do whatever it likes."""
+    kind = _kinds.get(cls)
+    if kind is None:
+        libraries = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
+        if issubclass(cls, (int, float, str, bytes)):
+            kind = SCALAR
+        elif issubclass(cls, (list, tuple)):
+            kind = SEQUENCE
+        elif issubclass(cls, dict):
+            kind = MAPPING
+        elif issubclass(cls, UserDict):
+            kind = USER_DICT
+        elif hasattr(cls, "shape") and libraries.intersection(_ARRAY_LIBRARIES):
+            kind = ARRAY
+        else:
+            kind = DATACLASS if hasattr(cls, "__dataclass_fields__") else OTHER
+        if len(_kinds) < _MOST_TYPES:
+            _kinds[cls] = kind
+    return kind
+
+
+def _fields(batch: Any, kind: int) -> Any:
+    if kind == SEQUENCE:
+        return batch
+    if kind != MAPPING:
+        batch = batch.data if kind == USER_DICT else getattr(batch, "__dict__", {})
+    return dict.values(batch) if len(batch) <= _MOST_KEYS else islice(batch.values(), _MOST_KEYS)
+
+
+def _measure(batch: Any, depth: int) -> tuple[int, int]:
+    kind = _kinds.get(type(batch)) or kind_of(type(batch))
+    if kind == ARRAY:
+        shape = batch.shape
+        return shape[0] if len(shape) else 0, prod(shape)
+    if kind in (OTHER, SCALAR) or depth == _DEEPEST:
+        return 0, 0
+    if kind == SEQUENCE and batch:
+        length = len(batch)
+        if type(batch[0]) in (int, float, str, bytes):
+            if length > _MOST_FIELDS or type(batch[-1]) is type(batch[0]):
+                return length, length
+        elif length > _MOST_FIELDS:
+            # One item for each sample. A few stand for all, so that the cost has a bound.
+            some = batch[:: length // _MOST_FIELDS + 1]
+            return length, sum(_measure(item, depth + 1)[1] for item in some) * length // len(some)
+    samples = elements = 0
+    for field in _fields(batch, kind):
+        rows, size = _measure(field, depth + 1)
+        samples = samples or rows
+        elements += size
+    return samples, elements
+
+
+def measure(batch: object) -> tuple[int, int]:
+    """Its samples and its elements, each 0 where that cannot be told."""
+    try:
+        samples, elements = _measure(batch, 0)
+        return int(samples), int(elements)
+    except Exception:
+        return 0, 0
+
+
+def leaves(batch: Any, depth: int = 0) -> Iterator[Any]:
+    """Its arrays, and its lists of plain values."""
+    kind = kind_of(type(batch))
+    if kind == ARRAY or (kind == SEQUENCE and batch and kind_of(type(batch[0])) == SCALAR):
+        yield batch
+    elif kind not in (OTHER, SCALAR) and depth < _DEEPEST:
+        for field in islice(_fields(batch, kind), _MOST_FIELDS):
+            yield from leaves(field, depth + 1)

@@ -1,0 +1,51 @@
+"""The cells of a meter, for their writer and their reader.
+
+A meter times something that repeats: a loop's batches, or steps. Its totals and passes are blocks
+of doubles, each written whole between two equal stamps, so that a reader can tell a torn one.
+"""
+
+TOTALS = (
+    *("count", "samples", "elements", "input_ns", "compute_ns", "synced"),
+    *("samples_squared", "elements_squared", "last_compute_ns", "stepped", "at_ns"),
+)
+"""``synced`` batches held a collective, and ``stepped`` ones an optimizer's step."""
+SUMS = TOTALS[:6]
+TOTALS_WORDS = len(TOTALS) + 2
+
+PASS = (
+    *("epoch", "length", "trusted", "ending", "driver", "order", "state"),
+    *(f"{name}_before" for name in SUMS),
+    *(f"{name}_after" for name in SUMS),
+)
+"""``length`` is kept plus one, so that 0 is unknown. ``order`` is a checksum of a shuffle."""
+PASS_WORDS = len(PASS) + 2
+PASSES_KEPT = 5
+"""The first, and a ring of the latest."""
+OPEN, LEFT, EXHAUSTED = range(3)
+ENDINGS = ("plain", "capped", "open", "joins")
+DRIVERS = ("for", "next", "other")
+
+# After the totals, a loader has its passes and then its fingerprints.
+PASSES = TOTALS_WORDS
+FINGERPRINTS = PASSES + PASSES_KEPT * PASS_WORDS
+BATCH_FINGERPRINTS = 4
+ROW_FINGERPRINTS = 12
+LOADER_WORDS = FINGERPRINTS + BATCH_FINGERPRINTS + ROW_FINGERPRINTS
+
+# A rhythm is how one group's collectives fall among a meter's batches. Its cells are integers.
+RHYTHM_BATCHES = 0
+RHYTHM_SYNCS = 1
+RHYTHM_USUAL_GAP = 2
+RHYTHM_USUAL_OPERATIONS = 3
+RHYTHM_USUAL_SYNCS = 4
+RHYTHM_ODDITIES = 5
+ODDITY_WORDS = 5
+"""The batch in all, its epoch and its place in that, the gap before it, and its collectives."""
+ODDITIES_KEPT = 4
+RHYTHM_MARKS = RHYTHM_ODDITIES + ODDITIES_KEPT * ODDITY_WORDS
+"""Mark ``k`` is the count of collectives at the latest batch whose lowest set bit is ``k``."""
+MARKS_KEPT = 32
+MARK_BITS = 40
+"""Above them, a mark holds the low bits of its batch."""
+MARK_CHECK = (1 << 20) - 1
+RHYTHM_WORDS = RHYTHM_MARKS + MARKS_KEPT

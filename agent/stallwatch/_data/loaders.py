@@ -1,0 +1,171 @@
+"""Loops over batches, and their passes."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from struct import Struct
+from time import monotonic_ns
+from zlib import crc32
+
+from stallwatch._data import layout
+from stallwatch._data.batches import measure
+from stallwatch._data.fingerprints import Fingerprints
+from stallwatch._data.loop_code import read_loop
+from stallwatch._data.meter import Meter
+from stallwatch._guard import note
+from stallwatch._layout import WORD
+from stallwatch._record import record
+from stallwatch._sites import site_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+    from stallwatch._sites import Site
+
+_MOST_LOADERS = 48
+_MOST_AT_ONE_SITE = 6
+_ORDER_INDICES = 16
+_pack_pass = Struct(f"{layout.PASS_WORDS}d").pack
+_loaders: dict[Site, list[_Loader]] = {}
+
+joins: list[object] = []
+"""The contexts, now open, in which a rank that runs out stands in for its missing batches."""
+
+
+class _Loader:
+    def __init__(self, site: Site) -> None:
+        self.meter = Meter("loader", site, layout.LOADER_WORDS)
+        self.current: Pass | None = None
+
+    def holds(self, source: object) -> bool:
+        return self.current is not None and self.current.source() is source
+
+
+def _loader_for(site: Site, source: object) -> _Loader | None:
+    """One line may go through several sources in turn, and one may be made anew for each epoch."""
+    with record.lock:
+        here = _loaders.setdefault(site, [])
+        # The least recently used comes first.
+        loader = next((each for each in reversed(here) if each.holds(source)), None)
+        loader = loader or next((each for each in here if each.holds(None)), None)
+        if loader is None and len(here) == _MOST_AT_ONE_SITE:
+            loader = here[0]
+        if loader is not None:
+            here.remove(loader)
+        elif sum(map(len, _loaders.values())) < _MOST_LOADERS:
+            loader = _Loader(site)
+        else:
+            note(f"data: only the first {_MOST_LOADERS} loops over batches are watched")
+            return None
+        here.append(loader)
+        return loader
+
+
+class Pass:
+    """One time through a source of batches. Make it where the job asks for an iterator.
+
+    A length is ``trusted`` unless the job's own code merely claims it. ``is_loop`` is for a
+    framework's own loop that is known to take every batch.
+    """
+
+    def __init__(
+        self,
+        source: object,
+        frame: FrameType | None,
+        length: int | None,
+        trusted: bool,
+        is_loop: bool = False,
+    ) -> None:
+        self.source = weakref.ref(source)
+        self._site = site_of(frame)
+        self._ending, self._driver = read_loop(self._site, frame, is_loop)
+        self._length, self._trusted = length, trusted
+        self._meter: Meter | None = None
+        self._fingerprints: Fingerprints | None = None
+        self._first_indices: list[int] | None = []
+        self._before: tuple[float, ...] = ()
+        self._epoch = self._order = self._batches = self._asked_ns = self._stamp = 0
+
+    def _begin(self) -> None:
+        """Not before the first batch is asked for: a graph may be the one that reads them."""
+        self._epoch = 1
+        loader = _loader_for(self._site, self.source())
+        if loader is None:
+            return
+        meter = loader.meter
+        if loader.current is None:
+            self._fingerprints = Fingerprints(meter.cell + layout.FINGERPRINTS)
+        else:
+            self._epoch += loader.current._epoch
+            loader.current._finish(layout.LEFT)
+        if joins:
+            self._ending = "joins"
+        loader.current, self._meter, self._before = self, meter, meter.sums()
+        meter.rhythms.start_counting()
+        self._publish(meter, layout.OPEN)
+
+    def asked(self) -> None:
+        """The job wants the next batch."""
+        if not self._epoch:
+            self._begin()
+        self._asked_ns = now = monotonic_ns()
+        if self._meter is not None:
+            self._meter.end(now, self._epoch, self._batches)
+
+    def handed(self, batch: object, indices: list[int] | None = None) -> None:
+        meter = self._meter
+        if meter is None:
+            return
+        now = monotonic_ns()
+        samples, elements = measure(batch)
+        if indices:
+            samples = len(indices)  # Which is right for a batch that has time first, too.
+            if self._first_indices is not None:
+                self._note_order(meter, self._first_indices + indices)
+        if self._fingerprints is not None:
+            self._fingerprints.add(batch, indices)
+        self._batches += 1
+        meter.begin(now, 1, samples, elements, now - self._asked_ns)
+
+    def handed_unseen(self, batches: int, samples: int, elements: int) -> None:
+        """For batches that a graph fetches by itself."""
+        if self._meter is not None:
+            self._batches += batches
+            self._meter.begin(monotonic_ns(), batches, samples * batches, elements * batches, 0)
+
+    def ran_out(self, never_came: int = 0) -> None:
+        """``never_came`` takes back what ``handed_unseen`` promised."""
+        if self._meter is not None:
+            self._meter.count -= never_came
+        self._finish(layout.EXHAUSTED)
+
+    def _note_order(self, meter: Meter, indices: list[int]) -> None:
+        self._first_indices = indices = indices[:_ORDER_INDICES]
+        if len(indices) == _ORDER_INDICES:
+            self._first_indices = None
+            if sorted(indices) not in (indices, indices[::-1]):
+                self._order = crc32(repr(indices).encode())
+                self._publish(meter, layout.OPEN)
+
+    def _finish(self, state: int) -> None:
+        meter, self._meter, self._fingerprints = self._meter, None, None
+        if meter is not None:
+            meter.abandon(self._epoch, self._batches)
+            meter.publish(monotonic_ns())
+            self._publish(meter, state)
+
+    def _publish(self, meter: Meter, state: int) -> None:
+        self._stamp += 1
+        stamp = self._epoch * 4 + self._stamp
+        place = 1 + self._epoch % (layout.PASSES_KEPT - 1) if self._epoch > 1 else 0
+        block = _pack_pass(
+            *(stamp, self._epoch, 0 if self._length is None else self._length + 1, self._trusted),
+            *(layout.ENDINGS.index(self._ending), layout.DRIVERS.index(self._driver)),
+            *(self._order, state, *self._before, *meter.sums(), stamp),
+        )
+        record.write((meter.cell + layout.PASSES + place * layout.PASS_WORDS) * WORD, block)
+
+
+os.register_at_fork(after_in_child=_loaders.clear)

@@ -1,0 +1,232 @@
+"""What a loop's own code says about whether its ranks need equal numbers of batches.
+
+The endings and drivers are explained in ``wire.data``. In doubt, a loop is ``open``.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+import threading
+
+from stallwatch import _source
+from stallwatch._data.constants import Constants
+from stallwatch._files import is_user_file
+from stallwatch._sites import user_frame
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any, Iterable
+
+    from stallwatch._sites import Site
+
+# These hand on every batch, one at a time.
+_TRANSPARENT = ("stallwatch", "tqdm", "rich", "tensorflow")
+_WRAPPERS = ("enumerate", "iter", "tqdm", "track")
+_ITERTOOLS = ("islice", "takewhile", "cycle", "chain", "from_iterable", "zip_longest")
+_EXITS = ("exit", "_exit", "quit", "Abort")
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+_GENERATOR_FLAGS = 0x20 | 0x200
+_LARGEST_FILE = 2_000_000
+
+_known: dict[Site, tuple[str, str]] = {}
+_mentions_join: dict[str, bool] = {}
+
+
+def read_loop(site: Site, frame: FrameType | None, is_loop: bool) -> tuple[str, str]:
+    """The ending and the driver of the loop for which ``frame`` asks for an iterator."""
+    if site not in _known:
+        try:
+            ending, driver = ("plain", "for") if is_loop else _judge(frame)
+            _known[site] = ("joins" if _joins(frame) else ending), driver
+        except RecursionError:
+            _known[site] = "open", "other"
+    return _known[site]
+
+
+def _callee(call: ast.Call) -> str:
+    return getattr(call.func, "id", None) or getattr(call.func, "attr", "")
+
+
+def _names(nodes: Iterable[ast.AST]) -> set[str]:
+    parts = (part for node in nodes for part in ast.walk(node))
+    return {getattr(part, "id", None) or getattr(part, "attr", "") for part in parts} - {"", "self"}
+
+
+def _judge(start: FrameType | None) -> tuple[str, str]:
+    frame = user_frame(start)
+    while start is not None and start is not frame:
+        if str(start.f_globals.get("__name__")).partition(".")[0] not in _TRANSPARENT:
+            return "open", "other"
+        start = start.f_back
+    # A generator or a thread that reads ahead only serves the real loop, which is elsewhere.
+    if frame is None or frame.f_code.co_flags & _GENERATOR_FLAGS:
+        return "open", "other"
+    if threading.current_thread() is not threading.main_thread():
+        return "open", "other"
+    tree = _source.parse(frame.f_code.co_filename)
+    chain = _source.enclosing(frame.f_code.co_filename, frame.f_lineno or 0)
+    if tree is None or not chain:
+        return "open", "other"
+    *around, (loop, _) = chain
+    if not isinstance(loop, ast.For):
+        return "open", "next"
+    outer = [node for node, field in around if isinstance(node, _source.LOOPS) and field == "body"]
+    code = _LoopCode(tree, frame.f_globals, loop)
+    if code.is_made_up_for() or code.has_budget(outer):
+        return "open", "for"
+    if not code.may_cut_short():
+        return "plain", "for"
+    # With no loop over epochs in sight, the caller may go round until its steps are done.
+    return ("capped" if outer or frame.f_code.co_name == "<module>" else "open"), "for"
+
+
+class _LoopCode:
+    def __init__(self, tree: ast.Module, values: dict[str, Any], loop: ast.For) -> None:
+        self._tree = tree
+        self._values = values
+        self._loop = loop
+        self._constants = Constants(tree, values)
+
+    def _inside(self, loop: ast.AST, *skip: type) -> list[ast.AST]:
+        return list(self._constants.reachable(loop, (*_SCOPES, *skip)))
+
+    def has_budget(self, outer: list[Any]) -> bool:
+        """Training ends after some number of steps, wherever in its data a rank then is."""
+        for node in self._inside(self._loop):
+            if isinstance(node, ast.Return):
+                return True
+            if isinstance(node, ast.Call) and _callee(node) in _EXITS:
+                return True
+            if isinstance(node, ast.Raise) and re.search(
+                "Stop|Exit|Done", " ".join(_names([node]))
+            ):
+                return True
+        ends_early = any(
+            isinstance(loop, ast.While)
+            or "count" in _names([loop.iter])
+            or any(isinstance(node, (ast.Break, ast.Return)) for node in self._own(loop))
+            for loop in outer
+        )
+        return ends_early and self.may_cut_short()
+
+    def _own(self, loop: ast.AST) -> list[ast.AST]:
+        return self._inside(loop, *_source.LOOPS)
+
+    def may_cut_short(self) -> bool:
+        if any(isinstance(node, (ast.Break, ast.Continue)) for node in self._own(self._loop)):
+            return True
+        return self._is_limited() or self._compares_its_count()
+
+    def _is_limited(self) -> bool:
+        """Whether something that runs no Python code stands between the loop and its source."""
+        expressions, names = [self._loop.iter], _names([self._loop.iter])
+        for node in ast.walk(self._tree):
+            if isinstance(node, ast.Assign) and names & _names(node.targets):
+                expressions.append(node.value)
+        return any(map(self._limits, expressions))
+
+    def _limits(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.IfExp):
+            truth = self._constants.truth(node.test)
+            branches = [node.body] * (truth is not False) + [node.orelse] * (truth is not True)
+            return any(map(self._limits, branches))
+        if not isinstance(node, ast.Call):
+            return isinstance(node, ast.GeneratorExp)
+        name = _callee(node)
+        if name in _WRAPPERS:
+            return any(map(self._limits, node.args))
+        if isinstance(node.func, ast.Attribute):
+            return name in _ITERTOOLS
+        value = self._values.get(name)
+        is_aliased = isinstance(value, type) and value.__module__ == "itertools"
+        return is_aliased or name in (*_ITERTOOLS, "zip", "map", "filter")
+
+    def _compares_its_count(self) -> bool:
+        """As in ``if index < shortest: train(batch)``."""
+        inside = self._inside(self._loop)
+        targets = [node.target for node in inside if isinstance(node, ast.AugAssign)]
+        if isinstance(self._loop.target, ast.Tuple):
+            targets.append(self._loop.target.elts[0])
+        counters = _names(targets)
+        tests = (
+            node.test
+            for node in inside
+            if isinstance(node, (ast.If, ast.IfExp)) and self._constants.truth(node.test) is None
+        )
+        return any(
+            isinstance(part, ast.Compare)
+            and isinstance(part.ops[0], _ORDERINGS)
+            and counters & _names([part])
+            for test in tests
+            for part in ast.walk(test)
+        )
+
+    def is_made_up_for(self) -> bool:
+        """Whether a loop follows in which a short rank could make its missing steps."""
+        for parent in ast.walk(self._tree):
+            for field in ("body", "orelse", "finalbody"):
+                block = getattr(parent, field, None)
+                if isinstance(block, list) and self._loop in block:
+                    after = [*self._loop.orelse, *block[block.index(self._loop) + 1 :]]
+                    nodes = self._inside(ast.Module(body=after, type_ignores=[]))
+                    return any(map(_could_pad, nodes))
+        return False
+
+
+def _could_pad(node: ast.AST) -> bool:
+    if isinstance(node, ast.For) and isinstance(node.iter, ast.Call):
+        arguments = node.iter.args
+        return _callee(node.iter) == "range" and bool(_names(arguments))
+    return isinstance(node, ast.While)
+
+
+def _joins(frame: FrameType | None) -> bool:
+    """Whether the job's code calls Horovod's ``join``, which it has yet to reach in epoch 1."""
+    if "horovod" not in sys.modules:
+        return False
+    modules = {}
+    for module in list(sys.modules.values()):
+        values = vars(module) if type(module) is type(sys) else {}
+        modules[values.get("__file__")] = values
+    while frame is not None:
+        modules[frame.f_code.co_filename] = frame.f_globals
+        frame = frame.f_back
+    return any(
+        isinstance(filename, str) and is_user_file(filename) and _calls_join(filename, values)
+        for filename, values in modules.items()
+    )
+
+
+def _mentions(filename: str) -> bool:
+    if filename not in _mentions_join:
+        try:
+            with open(filename, "rb") as file:
+                text = file.read(_LARGEST_FILE)
+        except (OSError, ValueError):
+            text = b"join hvd" if filename == "<string>" else b""
+        _mentions_join[filename] = b"join" in text and (b"hvd" in text or b"horovod" in text)
+    return _mentions_join[filename]
+
+
+def _calls_join(filename: str, values: dict[str, Any]) -> bool:
+    tree = (
+        _source.parse(filename) if filename.endswith((".py", ">")) and _mentions(filename) else None
+    )
+    if tree is None:
+        return False
+    aliases = {"hvd", "horovod"}
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            for alias in node.names:
+                if f"{getattr(node, 'module', '')} {alias.name}".strip().startswith("horovod"):
+                    aliases.add(alias.asname or alias.name)
+                    if alias.name == "join":
+                        return True
+    return any(
+        isinstance(node, ast.Attribute) and node.attr == "join" and aliases & _names([node.value])
+        for node in Constants(tree, values).reachable(tree)
+    )

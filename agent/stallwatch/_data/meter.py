@@ -1,0 +1,87 @@
+"""Running totals of something that repeats: batches, or steps."""
+
+from __future__ import annotations
+
+from struct import Struct
+
+from stallwatch import _waits
+from stallwatch._data import layout
+from stallwatch._data.rhythm import Rhythms
+from stallwatch._layout import OPTIMIZER_STEPS, SLOT_WAITED_NS, SLOTS, WORD
+from stallwatch._record import record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from stallwatch._sites import Site
+
+_pack_totals = Struct(f"{layout.TOTALS_WORDS}d").pack
+
+
+class Meter:
+    """``source`` is ``loader``, ``step`` or ``optimizer``."""
+
+    def __init__(self, source: str, site: Site, words: int = layout.TOTALS_WORDS) -> None:
+        self.cell = record.allocate(words)
+        record.define("meter", cell=self.cell, source=source, site=site.number)
+        self.rhythms = Rhythms(self.cell)
+        self.count = self._input_ns = self._compute_ns = self._last_compute_ns = 0
+        self._samples = self._elements = self._samples_squared = self._elements_squared = 0.0
+        self._synced = self._stepped = self._stamp = 0
+        self._began_ns = self._waited_ns = self._steps = 0
+        self._slot = SLOTS
+
+    def sums(self) -> tuple[float, ...]:
+        amounts = self.count, self._samples, self._elements
+        return (*amounts, self._input_ns, self._compute_ns, self._synced)
+
+    def begin(self, now: int, count: int, samples: float, elements: float, input_ns: int) -> None:
+        """Count what has arrived, and start to time the work on it."""
+        self.count += count
+        self._samples += samples
+        self._elements += elements
+        self._samples_squared += samples * samples / count
+        self._elements_squared += elements * elements / count
+        self._input_ns += input_ns
+        self._slot = slot = _waits.current.slot or SLOTS
+        words = record.words
+        self._began_ns = now
+        self._waited_ns = words[slot + SLOT_WAITED_NS]
+        self._steps = words[OPTIMIZER_STEPS]
+        self.publish(now)
+
+    def end(self, now: int, epoch: int, place: int) -> None:
+        """The work on the latest is done. Waiting for other ranks is no part of it."""
+        if self._began_ns:
+            words = record.words
+            waited_ns = words[self._slot + SLOT_WAITED_NS] - self._waited_ns
+            compute_ns = now - self._began_ns - waited_ns
+            self._last_compute_ns = compute_ns if compute_ns > 0 else 0
+            self._compute_ns += self._last_compute_ns
+            self._began_ns = 0
+            self._stepped += words[OPTIMIZER_STEPS] != self._steps
+            self._synced += self.rhythms.batch_done(epoch, place)
+
+    def abandon(self, epoch: int, place: int) -> None:
+        """The loop was left at some moment since the latest batch."""
+        if self._began_ns:
+            self._began_ns = 0
+            self._synced += self.rhythms.batch_done(epoch, place)
+
+    def publish(self, now: int) -> None:
+        self._stamp = stamp = self._stamp + 1
+        totals = _pack_totals(
+            stamp,
+            self.count,
+            self._samples,
+            self._elements,
+            self._input_ns,
+            self._compute_ns,
+            self._synced,
+            self._samples_squared,
+            self._elements_squared,
+            self._last_compute_ns,
+            self._stepped,
+            now,
+            stamp,
+        )
+        record.write(self.cell * WORD, totals)

@@ -1,0 +1,113 @@
+"""How a group's collectives fall among the batches of a loop."""
+
+from __future__ import annotations
+
+from operator import itemgetter
+
+from stallwatch._data import layout
+from stallwatch._data.layout import MARK_BITS, MARK_CHECK, MARKS_KEPT, RHYTHM_MARKS
+from stallwatch._groups import collectives
+from stallwatch._record import record
+
+_MOST_GROUPS = 32
+_MOST_RHYTHMS = 4
+_MOST_PATTERNS = 64
+_TIMES_ODD = 2
+_MARK_MASK = (1 << MARK_BITS) - 1
+
+
+class _Rhythm:
+    """A sync is a batch that holds collectives. Its pattern is their number and the gap before."""
+
+    def __init__(self, meter_cell: int, group_cell: int) -> None:
+        self._cell = record.allocate(layout.RHYTHM_WORDS)
+        record.define("rhythm", cell=self._cell, meter=meter_cell, group=group_cell)
+        self._operations = self._syncs = self._last_sync = self._usual_syncs = self._oddities = 0
+        self._patterns: dict[tuple[int, int], int] = {}
+
+    def beat(self, batch: int, epoch: int, place: int, operations: int) -> None:
+        words, cell = record.words, self._cell
+        if operations:
+            self._operations += operations
+            self._syncs = words[cell + layout.RHYTHM_SYNCS] = self._syncs + 1
+            pattern = (batch - self._last_sync, operations)
+            self._last_sync = batch
+            times = self._patterns.get(pattern, 0) + 1
+            if times > 1 or len(self._patterns) < _MOST_PATTERNS:
+                self._patterns[pattern] = times
+            if times > self._usual_syncs:
+                self._usual_syncs = words[cell + layout.RHYTHM_USUAL_SYNCS] = times
+                words[cell + layout.RHYTHM_USUAL_GAP] = pattern[0]
+                words[cell + layout.RHYTHM_USUAL_OPERATIONS] = operations
+            if times <= _TIMES_ODD:
+                self._remember((batch, epoch, place, *pattern))
+        level = (batch & -batch).bit_length() - 1
+        if level < MARKS_KEPT:
+            mark = (batch & MARK_CHECK) << MARK_BITS | self._operations & _MARK_MASK
+            words[cell + RHYTHM_MARKS + level] = mark
+        words[cell] = batch
+
+    def _remember(self, oddity: tuple[int, ...]) -> None:
+        index = self._oddities % layout.ODDITIES_KEPT
+        self._oddities += 1
+        start = self._cell + layout.RHYTHM_ODDITIES + index * layout.ODDITY_WORDS
+        record.words[start] = 0
+        for offset in reversed(range(layout.ODDITY_WORDS)):
+            record.words[start + offset] = oddity[offset]
+
+
+class _Tally:
+    """The collectives that have been submitted to one group."""
+
+    __slots__ = ("cells", "counts", "rhythm", "total")
+
+    def __init__(self, group_cell: int) -> None:
+        # A getter of one item gives no tuple. The group's own cell is 0 unless it is doubted.
+        self.cells = [group_cell]
+        self.counts = itemgetter(group_cell, group_cell)
+        self.total = 0
+        self.rhythm: _Rhythm | None = None
+
+
+class Rhythms:
+    """Those of one meter."""
+
+    def __init__(self, meter_cell: int) -> None:
+        self._meter_cell = meter_cell
+        self._tallies: dict[int, _Tally] = {}
+        self._calls_known = self._rhythms = self._batches = 0
+
+    def _learn_calls(self) -> None:
+        news = collectives[self._calls_known :]
+        self._calls_known += len(news)
+        for group_cell, call_cell in news:
+            if group_cell not in self._tallies and len(self._tallies) < _MOST_GROUPS:
+                self._tallies[group_cell] = _Tally(group_cell)
+            tally = self._tallies.get(group_cell)
+            if tally is not None:
+                tally.cells.append(call_cell)
+                tally.counts = itemgetter(*tally.cells)
+
+    def start_counting(self) -> None:
+        """What was submitted until now belongs to no batch."""
+        self._learn_calls()
+        for tally in self._tallies.values():
+            tally.total = sum(tally.counts(record.words))
+
+    def batch_done(self, epoch: int, place: int) -> bool:
+        """Say whether it held a collective."""
+        if len(collectives) != self._calls_known:
+            self._learn_calls()
+        self._batches += 1
+        has_synced = False
+        for group_cell, tally in self._tallies.items():
+            total = sum(tally.counts(record.words))
+            operations = total - tally.total
+            if operations:
+                tally.total, has_synced = total, True
+                if tally.rhythm is None and self._rhythms < _MOST_RHYTHMS:
+                    self._rhythms += 1
+                    tally.rhythm = _Rhythm(self._meter_cell, group_cell)
+            if tally.rhythm is not None:
+                tally.rhythm.beat(self._batches, epoch, place, operations)
+        return has_synced

@@ -1,0 +1,183 @@
+"""Reads the cells of a record's meters. The job can write anything there, so all is checked."""
+
+import struct
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from stallwatch._data import layout
+from stallwatch._layout import WORD
+from stallwatch_agent.records.reader import RecordReader
+from stallwatch_agent.wire.base import Count, Struct, clip
+from stallwatch_agent.wire.data import Driver, Ending, Oddity, Pass, Rhythm, marked_batch
+from stallwatch_agent.wire.ledger import Site
+
+_LARGEST = 1e40
+_LARGEST_COUNT = 2**62
+_LARGEST_SECONDS = 1e12
+_STEADY_SHARE = 0.7
+_MARKS_SENT = 18
+
+
+class MeterEntry(Struct, frozen=True, kw_only=True):
+    cell: Count
+    source: Literal["loader", "step", "optimizer"]
+    site: int
+
+
+class RhythmEntry(Struct, frozen=True, kw_only=True):
+    cell: Count
+    meter: Count
+    group: Count
+
+
+class Totals(NamedTuple):
+    """In the order of ``layout.TOTALS``."""
+
+    batches: float = 0
+    samples: float = 0
+    elements: float = 0
+    input_ns: float = 0
+    compute_ns: float = 0
+    synced: float = 0
+    samples_squared: float = 0
+    elements_squared: float = 0
+    last_compute_ns: float = 0
+    stepped: float = 0
+    at_ns: float = 0
+
+
+class PassState(NamedTuple):
+    figures: Pass
+    trusted: bool
+    ending: Ending
+    driver: Driver
+    order: int
+
+
+def count(value: float) -> int:
+    return int(min(max(value, 0), _LARGEST_COUNT))
+
+
+def seconds(nanoseconds: float) -> float:
+    return round(min(max(nanoseconds / 1e9, 0), _LARGEST_SECONDS), 3)
+
+
+def _block(record: RecordReader, cell: int, words: int) -> tuple[float, ...] | None:
+    """``None`` for one that is unwritten, torn or damaged."""
+    if (cell + words) * WORD > len(record.snapshot):
+        return None
+    first, *values, last = struct.unpack_from(f"{words}d", record.snapshot, cell * WORD)
+    is_sound = first and first == last and all(0 <= value < _LARGEST for value in values)
+    return tuple(values) if is_sound else None
+
+
+class Meter:
+    def __init__(self, record: RecordReader, entry: MeterEntry, site: Site, slot: int) -> None:
+        self.source = entry.source
+        self.site = site
+        self.slot = slot
+        self.totals = Totals()
+        self.rhythm_entries: list[RhythmEntry] = []
+        self._record = record
+        self._cell = entry.cell
+        self._passes: dict[int, tuple[float, ...]] = {}
+
+    def refresh(self) -> bool:
+        """Say whether it has changed."""
+        block = _block(self._record, self._cell, layout.TOTALS_WORDS)
+        before = self.totals
+        if block is not None:
+            self.totals = Totals(*block)
+        return self.totals != before
+
+    def passes(self) -> list[PassState]:
+        """Oldest first."""
+        for place in range(layout.PASSES_KEPT):
+            cell = self._cell + layout.PASSES + place * layout.PASS_WORDS
+            if block := _block(self._record, cell, layout.PASS_WORDS):
+                self._passes[place] = block
+        blocks = sorted(self._passes.values())
+        return [self._pass(block, block is blocks[-1]) for block in blocks]
+
+    def _pass(self, block: tuple[float, ...], is_latest: bool) -> PassState:
+        epoch, length, trusted, ending, driver, order, state, *sums = block
+        before, after = sums[: len(layout.SUMS)], sums[len(layout.SUMS) :]
+        if is_latest and state == layout.OPEN:
+            after = list(map(max, after, self.totals))
+        made = Totals(*(end - start for start, end in zip(before, after, strict=True)))
+        figures = Pass(
+            count(epoch),
+            count(length - 1) if length else None,
+            count(made.batches),
+            state == layout.EXHAUSTED,
+            count(made.synced),
+            count(made.samples),
+            count(made.elements),
+            seconds(made.input_ns),
+            seconds(made.compute_ns),
+        )
+        return PassState(
+            figures,
+            bool(trusted),
+            layout.ENDINGS[int(ending) % len(layout.ENDINGS)],  # type: ignore[arg-type]
+            layout.DRIVERS[int(driver) % len(layout.DRIVERS)],  # type: ignore[arg-type]
+            int(order),
+        )
+
+    def fingerprints(self) -> tuple[int, ...]:
+        cells = range(self._cell + layout.FINGERPRINTS, self._cell + layout.LOADER_WORDS)
+        return tuple(sorted(word for word in map(self._record.word, cells) if word > 0))
+
+    def rhythms(self, repertoires: dict[int, int] | None = None) -> tuple[Rhythm, ...]:
+        """With the ``repertoires`` of their groups, they hold what tells step drift too."""
+        record = self._record
+        rhythms = []
+        for entry in self.rhythm_entries[:8]:
+            group = record.groups.get(entry.group)
+            syncs = record.count(entry.cell + layout.RHYTHM_SYNCS)
+            if group is None or group.world not in record.facts.worlds or not syncs:
+                continue
+            gap = max(record.count(entry.cell + layout.RHYTHM_USUAL_GAP), 1)
+            usual = record.count(entry.cell + layout.RHYTHM_USUAL_SYNCS)
+            batches = record.count(entry.cell + layout.RHYTHM_BATCHES)
+            rhythm = Rhythm(
+                group=clip(group.key),
+                size=size_of(group.members),
+                gap=gap,
+                operations=max(record.count(entry.cell + layout.RHYTHM_USUAL_OPERATIONS), 1),
+                steady=usual >= 2 and (usual + 1) * gap >= _STEADY_SHARE * batches,
+                batches=batches,
+            )
+            if repertoires is not None and entry.group in repertoires:
+                rhythm = msgspec.structs.replace(
+                    rhythm,
+                    marks=self._marks(entry.cell, batches),
+                    oddities=self._oddities(entry.cell, rhythm),
+                    repertoire=repertoires[entry.group],
+                )
+            rhythms.append(rhythm)
+        return tuple(rhythms)
+
+    def _marks(self, cell: int, batches: int) -> tuple[int | None, ...]:
+        marks = []
+        for level in range(min(batches.bit_length(), _MARKS_SENT)):
+            word = self._record.word(cell + layout.RHYTHM_MARKS + level)
+            check, operations = divmod(word, 1 << layout.MARK_BITS)
+            is_current = check == marked_batch(batches, level) & layout.MARK_CHECK
+            marks.append(operations if is_current else None)
+        return tuple(marks)
+
+    def _oddities(self, cell: int, rhythm: Rhythm) -> tuple[Oddity, ...]:
+        first, width = cell + layout.RHYTHM_ODDITIES, layout.ODDITY_WORDS
+        oddities = (
+            Oddity(*map(self._record.count, range(start, start + width)))
+            for start in range(first, cell + layout.RHYTHM_MARKS, width)
+        )
+        usual = (rhythm.gap, rhythm.operations)
+        odd = (each for each in oddities if each.batch and (each.gap, each.operations) != usual)
+        return tuple(sorted(odd, key=lambda each: each.batch))
+
+
+def size_of(members: tuple[tuple[int, int, int], ...]) -> int:
+    return min(max(sum(len(range(*run)) for run in members), 1), 2**20)

@@ -1,0 +1,90 @@
+"""Data that is read twice: by ranks that should share it out, or in the same order every epoch."""
+
+from collections import Counter, defaultdict
+
+from stallwatch_server.diagnosis.data.peers import Member
+from stallwatch_server.diagnosis.model import Evidence, Finding
+from stallwatch_server.words import name_ranks, sentence
+
+_LEAST_SHARED = 3
+"""``DistributedSampler`` pads each rank with one sample at most, so two ranks may share two."""
+_CHECKSUM = 2**32
+
+
+def find_duplicates(members: list[Member], world_size: int) -> list[Finding | None]:
+    training = [member for member in members if member.data.loaders and _trains(member)]
+    return [_same_samples(training, world_size), _same_order(training)]
+
+
+def _trains(member: Member) -> bool:
+    """Every rank may rightly evaluate on all of the data."""
+    loader, report = member.data.loaders[0], member.rank.report
+    has_no_optimizer = report.step_source != "optimizer" and report.framework == "mpi4py"
+    return loader.trains or (
+        bool(loader.rhythms) and (has_no_optimizer or report.step_source == "step")
+    )
+
+
+def _is_data_parallel(member: Member, world_size: int) -> bool:
+    rhythms = member.data.loaders[0].rhythms
+    has_sub_groups = any(rhythm.size != world_size for rhythm in rhythms)
+    return bool(rhythms) and not has_sub_groups and not member.data.splits_model
+
+
+def _same_samples(members: list[Member], world_size: int) -> Finding | None:
+    if not all(
+        _is_data_parallel(member, world_size) or not member.data.loaders[0].rhythms
+        for member in members
+    ):
+        return None
+    holders: defaultdict[tuple[int, ...], list[Member]] = defaultdict(list)
+    for member in members:
+        if member.data.loaders[0].rhythms:
+            holders[member.data.loaders[0].fingerprints].append(member)
+    times = Counter(each for fingerprints in holders for each in fingerprints)
+    if len(times) == times.total() and all(len(alike) == 1 for alike in holders.values()):
+        return None
+    overlapping = []
+    for fingerprints, alike in holders.items():
+        # Samples that all look the same, such as padding or dummy input, tell nothing.
+        shared = {each % _CHECKSUM for each in fingerprints if len(alike) > 1 or times[each] > 1}
+        if len(shared) >= _LEAST_SHARED:
+            overlapping += alike
+    if len(overlapping) < 2:
+        return None
+    ranks = tuple(sorted(member.rank.number for member in overlapping))
+    where = overlapping[0].data.loaders[0].site.where
+    return Finding(
+        kind="duplicate_data",
+        severity="notice",
+        certainty="likely",
+        ranks=ranks,
+        summary=(
+            f"{sentence(name_ranks(ranks))} train on the same samples, so an epoch does the same "
+            "work several times over."
+        ),
+        advice=(
+            "Give each rank its own share: DataLoader(sampler=DistributedSampler(dataset)), or "
+            "dataset.shard(size, rank) in tf.data."
+        ),
+        evidence=(Evidence(ranks, "equal values at equal indices", where),),
+        topic="duplicate_data",
+    )
+
+
+def _same_order(members: list[Member]) -> Finding | None:
+    repeating = [member for member in members if member.data.loaders[0].repeats_order]
+    if not repeating:
+        return None
+    ranks = tuple(sorted(member.rank.number for member in repeating))
+    where = repeating[0].data.loaders[0].site.where
+    return Finding(
+        kind="duplicate_data",
+        severity="notice",
+        certainty="likely",
+        ranks=ranks,
+        summary="The data is shuffled in the same way in every epoch, so the batches repeat.",
+        advice="Call sampler.set_epoch(epoch) before each epoch.",
+        evidence=(Evidence(ranks, "the same order of samples in each epoch", where),),
+        topic="same_shuffle",
+    )

@@ -1,0 +1,78 @@
+"""Which ranks may be compared: those that run the same loop, and meet in its collectives."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple, TypeVar
+
+from stallwatch_agent.wire.data import Data, Loader, Rhythm, Span
+from stallwatch_server.diagnosis.model import Rank
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Member(NamedTuple):
+    rank: Rank
+    data: Data
+
+
+class Reader(NamedTuple):
+    """A rank in one loop. It has no rhythm if it has never completed a batch there."""
+
+    rank: Rank
+    loader: Loader
+    rhythm: Rhythm | None
+
+
+def loops_of(members: list[Member], world_size: int) -> list[list[Reader]]:
+    loops: defaultdict[tuple[str, tuple[str, ...], int, str], list[Reader]] = defaultdict(list)
+    empty: defaultdict[tuple[str, tuple[str, ...], int], list[Reader]] = defaultdict(list)
+    for rank, data in members:
+        for loader in data.loaders:
+            site = loader.site
+            for rhythm in loader.rhythms:
+                key = (site.where, site.path, loader.slot, rhythm.group)
+                loops[key].append(Reader(rank, loader, rhythm))
+            if not loader.rhythms and loader.passes and not loader.passes[0].batches:
+                empty[site.where, site.path, loader.slot].append(Reader(rank, loader, None))
+    for key, readers in loops.items():
+        if readers[0].rhythm and readers[0].rhythm.size == world_size:
+            readers += empty[key[:3]]
+    return [readers for readers in loops.values() if len(readers) > 1]
+
+
+def teams_of(
+    members: list[Member], world_size: int, span_of: Callable[[Data], Span | None]
+) -> list[list[Member]]:
+    """Ranks that are meant to do equal work.
+
+    Where there are sub-groups, the whole world is no such team: its parts may differ on purpose.
+    """
+    teams: defaultdict[tuple[str, int, str], list[Member]] = defaultdict(list)
+    for member in members:
+        span = span_of(member.data)
+        if span is None or member.rank.report.stage != "running":
+            continue
+        groups = span.groups
+        if len(groups) > 1:
+            groups = tuple(group for group in groups if group[1] < world_size) or groups[:1]
+        for key, _ in groups:
+            teams[span.where, span.role, key].append(member)
+    return [team for team in teams.values() if len(team) > 1]
+
+
+def grouped(pairs: Iterable[tuple[Key, Rank]]) -> dict[Key, tuple[int, ...]]:
+    """The numbers of the ranks that have each value."""
+    groups: defaultdict[Key, list[int]] = defaultdict(list)
+    for value, rank in pairs:
+        groups[value].append(rank.number)
+    return {value: tuple(sorted(numbers)) for value, numbers in groups.items()}
+
+
+def commonest(counts: Iterable[int]) -> int:
+    """In a tie, the largest."""
+    tally = Counter(counts)
+    return max(tally, key=lambda count: (tally[count], count))
+
+
+def others(everyone: Iterable[Rank], suspects: Iterable[int]) -> tuple[int, ...]:
+    return tuple(sorted({rank.number for rank in everyone}.difference(suspects)))

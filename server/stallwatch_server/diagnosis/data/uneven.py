@@ -1,0 +1,212 @@
+"""Ranks that make different numbers of passes through a loop that holds collectives."""
+
+from collections.abc import Iterator
+
+from stallwatch_agent.wire.data import Pass
+from stallwatch_server.diagnosis.data.peers import Reader, commonest, grouped, others
+from stallwatch_server.diagnosis.model import Evidence, Finding, Severity
+from stallwatch_server.words import agree, counted, format_duration, name_ranks, sentence
+
+TOPIC = "uneven_batches"
+
+_COUNTS_LISTED = 6
+_FIXES = {
+    "horovod.torch": "Give every rank the same number of batches, or end the loop with hvd.join().",
+    "horovod": "Give every rank the same number of batches: pass steps_per_epoch to fit, or cut "
+    "each shard to the shortest with dataset.take().",
+    "torch": "Give every rank the same number of batches, as DistributedSampler does, or run the "
+    "loop inside `with Join([model]):`.",
+    "": "Give every rank the same number of batches, or end the loop at the shortest: "
+    "steps = comm.allreduce(len(batches), op=MPI.MIN).",
+}
+
+
+def find_uneven(loops: list[list[Reader]]) -> Finding | None:
+    findings = [finding for readers in loops for finding in _judge(readers)]
+    return next((f for f in findings if f.severity == "page"), next(iter(findings), None))
+
+
+def is_even(readers: list[Reader]) -> bool:
+    lengths = {each.length for reader in readers for each in reader.loader.passes[:1]}
+    return len(lengths) < 2 and next(_disagreements(readers), None) is None
+
+
+def _judge(readers: list[Reader]) -> Iterator[Finding]:
+    # Alike ranks are the rule, and are passed over at little cost.
+    lengths = {reader.loader.length for reader in readers}
+    if len(lengths) == 1 and next(_disagreements(readers), None) is None:
+        return
+    rhythms = [reader.rhythm for reader in readers if reader.rhythm]
+    # A rank with twice the batches and half the collectives in each is in step.
+    gaps = {rhythm.gap for rhythm in rhythms if rhythm.steady}
+    if len(gaps) != 1 or any(reader.loader.ending == "joins" for reader in readers):
+        return
+    if not all(rhythm.steady or rhythm.batches < 2 * min(gaps) for rhythm in rhythms):
+        return
+    gap = gaps.pop()
+    for epoch, shortest in _disagreements(readers):
+        if finding := _ran_out(readers, epoch, shortest, gap):
+            yield finding
+            break
+    if finding := _predicted(readers, gap):
+        yield finding
+
+
+def _disagreements(readers: list[Reader]) -> Iterator[tuple[int, int]]:
+    """The epochs in which a rank went past another's last batch, with the number of that."""
+    shortest: dict[int, int] = {}
+    furthest: dict[int, int] = {}
+    for epoch, batches, exhausted in {
+        (each.epoch, each.batches, each.exhausted)
+        for reader in readers
+        for each in reader.loader.passes
+    }:
+        furthest[epoch] = max(batches, furthest.get(epoch, 0))
+        if exhausted:
+            shortest[epoch] = min(batches, shortest.get(epoch, batches))
+    return (item for item in sorted(shortest.items()) if furthest[item[0]] > item[1])
+
+
+def _in_epoch(readers: list[Reader], epoch: int) -> list[tuple[Reader, Pass]]:
+    return [(r, each) for r in readers for each in r.loader.passes if each.epoch == epoch]
+
+
+def _ran_out(readers: list[Reader], epoch: int, shortest: int, gap: int) -> Finding | None:
+    passes = _in_epoch(readers, epoch)
+    endings = {reader.loader.ending for reader in readers}
+    short = [(r, each) for r, each in passes if each.exhausted and each.batches == shortest]
+    most_synced = max(each.synced for _, each in short)
+    # The batch in hand has not been counted as synced yet. A plain loop is sure to get there.
+    is_sure = endings == {"plain"} and gap == 1
+    beyond = [
+        each
+        for _, each in passes
+        if each.batches >= shortest + gap
+        and (each.synced > most_synced or (is_sure and each.synced))
+    ]
+    if not beyond:
+        return None
+
+    def count_of(each: Pass) -> int | None:
+        is_known = each.length is not None and each.length >= each.batches
+        return each.batches if each.exhausted else each.length if is_known else None
+
+    # Ranks that are still reading a stream will end alike, for all that is known.
+    unknown = max(each.batches for _, each in passes) + 1
+    counts = {
+        r.rank.number: unknown if count_of(p) is None else count_of(p) or 0 for r, p in passes
+    }
+    usual = commonest(counts.values())
+    suspects = tuple(sorted(number for number, count in counts.items() if count != usual))
+    first = tuple(sorted(reader.rank.number for reader, _ in short))
+    has_rolled = any(reader.loader.epoch > epoch for reader, _ in short)
+    summary = (
+        f"{sentence(name_ranks(first))} ran out of data after {counted(shortest, 'batch')} in "
+        f"epoch {epoch}, while the others went on."
+    )
+    if "open" in endings:
+        summary += " That is harmless only if the job runs for a fixed number of steps."
+    elif has_rolled:
+        summary += (
+            " Collectives now pair batches of different epochs, and the job will hang when the "
+            "first rank finishes its last."
+        )
+    else:
+        summary += " Their collectives in this loop have lost their partner."
+
+    def state(each: Pass) -> str:
+        if each.exhausted:
+            return f"ran out after {counted(each.batches, 'batch')}"
+        count = count_of(each)
+        return (
+            f"more than {counted(shortest, 'batch')}" if count is None else counted(count, "batch")
+        )
+
+    lines = grouped((state(each), reader.rank) for reader, each in passes)
+    severity: Severity = "notice" if "open" in endings else "page"
+    return _finding(readers, severity, suspects or first, summary, lines)
+
+
+def _predicted(readers: list[Reader], gap: int) -> Finding | None:
+    latest = max(reader.loader.epoch for reader in readers)
+    for epoch in dict.fromkeys((1, latest - 1, latest)):
+        passes = _in_epoch(readers, epoch)
+        lengths = {r.rank.number: each.length for r, each in passes if each.length is not None}
+        if len(set(lengths.values())) < 2 or any(_has_lied(reader) for reader, _ in passes):
+            continue
+        shortest = min(lengths.values())
+        # Under accumulation, lengths that differ by less than a round may make equally many steps.
+        if max(lengths.values()) - shortest >= gap and any(p.synced >= 2 for _, p in passes):
+            return _prediction(passes, lengths, epoch)
+    return None
+
+
+def _has_lied(reader: Reader) -> bool:
+    return any(
+        each.length is not None
+        and (each.batches > each.length or (each.exhausted and each.batches != each.length))
+        for each in reader.loader.passes
+    )
+
+
+def _prediction(passes: list[tuple[Reader, Pass]], lengths: dict[int, int], epoch: int) -> Finding:
+    readers = [reader for reader, _ in passes]
+    shortest, usual = min(lengths.values()), commonest(lengths.values())
+    first = [number for number, length in lengths.items() if length == shortest]
+    summary = (
+        f"{sentence(name_ranks(first))} {agree(first, 'has', 'have')} "
+        f"{counted(shortest, 'batch')} and others have up to {max(lengths.values()):,}, in a loop "
+        "that holds collectives."
+    )
+    moment = f"at batch {shortest + 1:,}{f' of epoch {epoch}' if epoch > 1 else ''}"
+    moment += _time_left(passes, epoch, shortest)
+    severity: Severity = "notice"
+    if any(reader.loader.ending != "plain" for reader in readers):
+        summary += f" Unless the loop ends before that, the ranks will part {moment}."
+    elif not all(reader.loader.trusted for reader in readers):
+        summary += f" If the loaders' own lengths are right, the ranks will part {moment}."
+    else:
+        severity = "page"
+        summary += f" The job will hang, or begin to pair different epochs, {moment}."
+    lines = grouped(
+        (counted(each.length, "batch"), r.rank) for r, each in passes if each.length is not None
+    )
+    suspects = tuple(sorted(number for number, length in lengths.items() if length != usual))
+    return _finding(readers, severity, suspects, summary, lines)
+
+
+def _time_left(passes: list[tuple[Reader, Pass]], epoch: int, shortest: int) -> str:
+    reader, furthest = max(passes, key=lambda item: item[1].batches)
+    if reader.loader.epoch != epoch or not 1 < furthest.batches <= shortest:
+        return ""
+    report = reader.rank.report
+    busiest = max((p.input_s + p.compute_s) / (p.batches - 1) for _, p in passes if p.batches > 1)
+    timing = report.data.timing if report.data else None
+    batch_s = timing.step_s if timing else busiest
+    return f", in about {format_duration((shortest + 1 - furthest.batches) * batch_s)}"
+
+
+def _finding(
+    readers: list[Reader],
+    severity: Severity,
+    suspects: tuple[int, ...],
+    summary: str,
+    lines: dict[str, tuple[int, ...]],
+) -> Finding:
+    where = readers[0].loader.site.where
+    framework = readers[0].rank.report.framework or ""
+    fewest_first = sorted(lines.items(), key=lambda line: (len(line[1]), line[1]))
+    if len(fewest_first) > _COUNTS_LISTED:
+        del fewest_first[_COUNTS_LISTED - 1 : -1]
+    return Finding(
+        kind="uneven_batches",
+        severity=severity,
+        certainty="predicted",
+        ranks=suspects,
+        waiting=others((reader.rank for reader in readers), suspects),
+        summary=summary,
+        advice=next(fix for name, fix in _FIXES.items() if name in framework),
+        evidence=tuple(Evidence(ranks, what, where) for what, ranks in fewest_first),
+        topic=TOPIC,
+        fingerprint=where,
+    )
