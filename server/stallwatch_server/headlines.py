@@ -60,7 +60,7 @@ def _condition(job: Json, incident: Json) -> str:
     if incident["kind"] == "exit_hang":
         return "has finished"
     if incident.get("stalled_seconds") is None:
-        return "needs a look"
+        return "is failing" if incident["kind"] == "rank_failed" else "needs a look"
     if incident["certainty"] == "proven" and incident["kind"] != "rank_failed":
         return "is deadlocked"
     return "is stalled"

@@ -35,7 +35,8 @@ class Course:
         cancellations = [
             node.seen_at - end.cancelled_s
             for node, end in endings
-            if end.cancelled_s is not None and (is_over or end.cancelled_s < _CANCELLING_TAKES_S)
+            if end.cancelled_s is not None
+            and (is_over or now - node.seen_at + end.cancelled_s < _CANCELLING_TAKES_S)
         ]
         return cls(
             now=now,

@@ -34,6 +34,10 @@ def find_failure(
     is_told = {number for line in finding.evidence for number in line.ranks}
     evidence = positions(side for side in waiters if is_told.isdisjoint(side.numbers))
     stalled_s = min((rank.report.silent_s for s in waiters for rank in s.ranks), default=None)
+    if stalled_s is None:
+        alive = (rank.report for rank in job.ranks.values() if rank.report.stage != "exited")
+        quiet_s = min((report.quiet_s for report in alive), default=0.0)
+        stalled_s = quiet_s if quiet_s >= timing.stall_s else None
     return replace(finding, evidence=(*finding.evidence, *evidence), stalled_s=stalled_s)
 
 
@@ -61,7 +65,8 @@ def _explain(
         return None
     if unheard and (first is None or _may_be_cleared_up(first)):
         return _blame_nodes(job, course, unheard)
-    if first is None or _follows_an_exit(job, first):
+    # A library may also end the process from inside an operation that it cannot pair.
+    if first is None or first.rank.report.waiting or _follows_an_exit(job, first):
         if finding := look_back(graph.cohorts, struck or casualties):
             return finding
     if first is None:

@@ -43,7 +43,11 @@ def casualties_of(job: Job) -> list[Casualty]:
             else:
                 age_s = report.silent_s if report.asked_status else report.exited_s
             found.append(Casualty(rank, manner, rank.node.seen_at - max(age_s, report.exited_s)))
-    return sorted(found, key=lambda casualty: (casualty.at, casualty.rank.report.waiting))
+    return sorted(found, key=lambda casualty: (casualty.at, *_signs_of_a_bystander(casualty)))
+
+
+def _signs_of_a_bystander(casualty: Casualty) -> tuple[bool, int]:
+    return casualty.rank.report.waiting, casualty.rank.report.operations
 
 
 def _manner(report: RankReport) -> Manner | None:
@@ -70,14 +74,10 @@ def first_to_fall(casualties: list[Casualty]) -> Casualty | None:
     firsts = {casualty.rank.node.id: casualty for casualty in reversed(own)}
     near = [each for each in firsts.values() if each.at - own[0].at < _NODES_DIFFER_BY_S]
 
-    def doubt(casualty: Casualty) -> tuple[bool, bool, float]:
-        report = casualty.rank.report
-        may_be_launcher = report.status in (None, -signal.SIGKILL, *_POLITE)
-        return (
-            casualty.manner in ("killed", "asked") and may_be_launcher,
-            report.waiting,
-            casualty.at,
-        )
+    def doubt(casualty: Casualty) -> tuple[object, ...]:
+        may_be_launcher = casualty.rank.report.status in (None, -signal.SIGKILL, *_POLITE)
+        is_cleared_up = casualty.manner in ("killed", "asked") and may_be_launcher
+        return is_cleared_up, *_signs_of_a_bystander(casualty), casualty.at
 
     return min(near, key=doubt, default=None)
 
@@ -108,7 +108,7 @@ def _evidence(ranks: list[Rank]) -> Evidence:
     what = name_failure(report)
     if report.steps and len(ranks) == 1:
         what += f" (after step {report.steps:,})"
-    if report.stage != "exited":
+    if report.failure and report.stage != "exited":
         what += ", still alive"
     return Evidence(tuple(sorted(rank.number for rank in ranks)), what, _where(report))
 

@@ -3,11 +3,7 @@
 from dataclasses import replace
 
 from stallwatch_server.diagnosis.absence.timing import Timing
-from stallwatch_server.diagnosis.divergence.mismatch import (
-    find_mismatch,
-    first_parting,
-    have_other_signatures,
-)
+from stallwatch_server.diagnosis.divergence.mismatch import cannot_pair, find_mismatch
 from stallwatch_server.diagnosis.divergence.sides import positions, waiting_side
 from stallwatch_server.diagnosis.divergence.uneven import find_uneven_batches
 from stallwatch_server.diagnosis.model import Finding, Job, Rank
@@ -61,7 +57,7 @@ def find_transport_stall(job: Job, graph: WaitGraph, timing: Timing) -> Finding 
     elif any(_is_flowing(rank) for rank in ranks):
         patience_s = timing.busy_s
         finding = replace(finding, summary="Data is still flowing, but the operation is slow.")
-    elif first_parting(sides) or have_other_signatures(sides):
+    elif cannot_pair(sides):
         finding = find_uneven_batches(sides) or find_mismatch(sides)
     return replace(
         finding,

@@ -4,15 +4,12 @@ import os
 import signal
 import sys
 import threading
-import time
 
 import anyframework
 from anyframework import CULPRIT, MOMENT
 
 fate = sys.argv[1]
 world = anyframework.init()
-world.barrier()
-time.sleep(1)  # Real jobs outlive the start of their sidecar.
 
 for step in range(MOMENT + 20):
     if step == MOMENT and (world.rank == CULPRIT or fate == "all_raise"):

@@ -3,16 +3,11 @@
 from dataclasses import replace
 
 from stallwatch_server.diagnosis.divergence.deadlock import explain_divergence
-from stallwatch_server.diagnosis.divergence.mismatch import (
-    find_mismatch,
-    first_parting,
-    have_other_signatures,
-)
+from stallwatch_server.diagnosis.divergence.mismatch import cannot_pair
 from stallwatch_server.diagnosis.divergence.sides import Side, ended_sides, waiting_side
-from stallwatch_server.diagnosis.divergence.uneven import find_uneven_batches
 from stallwatch_server.diagnosis.model import Evidence, Finding, Rank
 from stallwatch_server.diagnosis.rank_failed import Casualty, name_failure
-from stallwatch_server.diagnosis.waits.book import Book, difference
+from stallwatch_server.diagnosis.waits.book import Book
 from stallwatch_server.diagnosis.waits.cohorts import Cohorts
 
 
@@ -21,14 +16,9 @@ def look_back(cohorts: Cohorts, victims: list[Casualty]) -> Finding | None:
     sides = _last_positions(cohorts, {victim.rank.number for victim in victims})
     if not any(side.call for side in sides):
         return None
-    if any(side.call is None for side in sides):
-        finding: Finding | None = explain_divergence(sides)
-    else:
-        finding = find_uneven_batches(sides)
-        if finding is None and _cannot_pair(sides):
-            finding = find_mismatch(sides)
-    if finding is None:
+    if all(side.call for side in sides) and not cannot_pair(sides):
         return None
+    finding = explain_divergence(sides)
     first = victims[0].rank
     where = first.report.failure.where if first.report.failure else None
     error = Evidence((first.number,), f"then {name_failure(first.report)}", where)
@@ -38,14 +28,6 @@ def look_back(cohorts: Cohorts, victims: list[Casualty]) -> Finding | None:
         waiting=tuple(sorted(others.difference(finding.ranks))),
         evidence=(*finding.evidence, error),
     )
-
-
-def _cannot_pair(sides: list[Side]) -> bool:
-    calls = [side.call for side in sides if side.call]
-    is_same_name = len({side.name for side in sides}) == 1 and sides[0].name is not None
-    if is_same_name and any(difference(calls[0], call) for call in calls):
-        return True
-    return first_parting(sides) is not None or have_other_signatures(sides)
 
 
 def _last_positions(cohorts: Cohorts, victims: set[int]) -> list[Side]:

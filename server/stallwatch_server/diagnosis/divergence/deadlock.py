@@ -33,12 +33,10 @@ def find_deadlock(job: Job, graph: WaitGraph, timing: Timing) -> Finding | None:
     stalled_s = min(rank.report.silent_s for cohort in deadlock.core for rank in cohort.ranks)
     if not proven and stalled_s < timing.notice_s:
         return None
-    sides = [waiting_side(cohort) for cohort in deadlock.core]
+    sides, behind = _share_out(deadlock)
     for cohort, ranks in deadlock.departed.items():
         sides += ended_sides(cohort.book, ranks)
     finding = explain_divergence(sides)
-    in_core = set(deadlock.core)
-    behind = [waiting_side(cohort) for cohort in deadlock.stuck if cohort not in in_core]
     patience_s = timing.busy_s if _has_busy_threads(deadlock.core) else timing.stall_s
     return replace(
         finding,
@@ -48,6 +46,20 @@ def find_deadlock(job: Job, graph: WaitGraph, timing: Timing) -> Finding | None:
         evidence=(*finding.evidence, *positions(behind)),
         stalled_s=stalled_s,
     )
+
+
+def _share_out(deadlock: Deadlock) -> tuple[list[Side], list[Side]]:
+    """Those in the core or in the same collective as one of it, and those held up behind them."""
+
+    def place(cohort: Cohort) -> object:
+        wait = cohort.book.main.waits[0]
+        call = cohort.book.call_of(wait)
+        is_own = call.needs in MESSAGES
+        return cohort if is_own else (cohort.book.group_of(call).key, wait.number, wait.name)
+
+    places = set(map(place, deadlock.core))
+    sides = [(waiting_side(cohort), place(cohort) in places) for cohort in deadlock.stuck]
+    return [side for side, is_in in sides if is_in], [side for side, is_in in sides if not is_in]
 
 
 def explain_divergence(sides: list[Side]) -> Finding:

@@ -1,7 +1,7 @@
 """Ranks wait in operations that cannot pair."""
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 from stallwatch_agent.wire.ledger import Call
 from stallwatch_server.diagnosis.divergence.sides import (
@@ -37,7 +37,7 @@ Camp = list[Side]
 def find_mismatch(sides: list[Side]) -> Finding:
     if all(side.call is None or side.call.needs in MESSAGES for side in sides):
         return _describe_messages(sides)
-    earlier = first_parting(sides)
+    earlier = _first_parting(sides)
     parted = earlier or sides
     camps = _camps(parted)
     blamed = _blame(camps)
@@ -64,7 +64,7 @@ def find_mismatch(sides: list[Side]) -> Finding:
     )
 
 
-def first_parting(sides: list[Side]) -> list[Side] | None:
+def _first_parting(sides: list[Side]) -> list[Side] | None:
     """Each side at the earliest remembered place where one submitted another operation."""
     first = next(side for side in sides if side.call)
     group = first.book.group_of(first.call) if first.call else None
@@ -72,18 +72,20 @@ def first_parting(sides: list[Side]) -> list[Side] | None:
     if group is None or group.pairing != "order" or None in copies:
         return None
     latest = min(copy.submitted for copy in copies if copy)
-    for number in range(max(latest - len(group.recent), 0) + 1, latest + 1):
+    numbers = range(max(latest - len(group.recent), 0) + 1, latest + 1)
+    for differs, number in product((difference, signature_difference), numbers):
         calls = [call for side in sides if (call := side.book.call_at(group.key, number))]
-        if len(calls) == len(sides) and any(difference(calls[0], call) for call in calls):
+        if len(calls) == len(sides) and any(differs(calls[0], call) for call in calls):
             return [replace(side, call=call) for side, call in zip(sides, calls, strict=True)]
     return None
 
 
-def have_other_signatures(sides: list[Side]) -> bool:
+def cannot_pair(sides: list[Side]) -> bool:
+    """They have submitted different things in one place, or under one name."""
     calls = [side.call for side in sides if side.call]
-    return any(
-        call.op == calls[0].op and signature_difference(calls[0], call) for call in calls[1:]
-    )
+    if sides[0].name is not None and len({side.name for side in sides}) == 1:
+        return any(difference(calls[0], c) or signature_difference(calls[0], c) for c in calls)
+    return _first_parting(sides) is not None
 
 
 def _camps(sides: list[Side]) -> list[Camp]:

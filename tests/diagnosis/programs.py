@@ -1,0 +1,116 @@
+"""Made-up programs, and the reports that their ranks would cause at any point."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import msgspec
+
+from stallwatch_agent.wire.ledger import Call, Group, Ledger, Site, Tensors, Thread, Wait
+from stallwatch_agent.wire.report import VERSION, JobInfo, RankReport, Report
+from stallwatch_server.diagnosis.model import Options
+from stallwatch_server.diagnosis.verdict import diagnose
+from stallwatch_server.jobs import JobState
+
+INFO = JobInfo(name="train")
+
+
+@dataclass(frozen=True)
+class Op:
+    op: str
+    members: tuple[int, ...]
+    needs: str = "all"
+    peer: int | None = None
+    tag: int | None = None
+    name: str | None = None
+    """Makes its group one that pairs by name."""
+    line: int = 1
+    path: tuple[str, ...] = ()
+
+    @property
+    def group(self):
+        return self.members, self.name is not None
+
+    @property
+    def is_ordered(self):
+        return self.name is None and self.needs not in ("send", "recv")
+
+
+def ledger_of(ops, waits):
+    """Of a rank that has submitted ``ops``, and ``waits`` in the last."""
+    counts = Counter(ops)
+    index = {op: number for number, op in enumerate(counts)}
+    keys = list({op.group: None for op in ops})
+    waited = ops[-1] if waits else None
+
+    def group(key):
+        own = [op for op in ops if op.group == key and op.needs not in ("send", "recv")]
+        return Group(
+            key=f"{len(key[0])}:{hash(key)}",
+            label="world",
+            pairing="name" if key[1] else "order",
+            members=_runs(key[0]),
+            submitted=sum(op.is_ordered for op in own),
+            recent=tuple(index[op] for op in own[-31:]),
+        )
+
+    groups = tuple(map(group, keys))
+    calls = tuple(
+        Call(
+            group=keys.index(op.group),
+            op=op.op,
+            needs=op.needs,
+            site=Site(where=f"train.py:{op.line}", path=op.path),
+            submitted=count,
+            pending=int(op == waited),
+            peer=op.peer,
+            tag=op.tag,
+            blocking=True,
+        )
+        for op, count in counts.items()
+    )
+    tensors = tuple(
+        Tensors(call=index[op], names=(op.name,), submitted=count, pending=op == waited)
+        for op, count in counts.items()
+        if op.name
+    )
+    blocked = ()
+    if waited:
+        number = groups[keys.index(waited.group)].submitted if waited.is_ordered else counts[waited]
+        blocked = (Wait(call=index[waited], number=number, name=waited.name),)
+    return Ledger(groups=groups, calls=calls, tensors=tensors, threads=(Thread(waits=blocked),))
+
+
+def _runs(members):
+    if isinstance(members, range):
+        return ((members.start, members.stop, members.step),)
+    return tuple((rank, rank + 1, 1) for rank in members)
+
+
+def report_of(rank, size, number, ops, waits=True, **fields):
+    """From a node of one rank, which has been silent for long enough to be judged."""
+    fields = {"framework": "any", "silent_s": 4.0, "quiet_s": 4.0, "ledger": 0, **fields}
+    entry = RankReport(rank=rank, world_size=size, pid=rank, operations=len(ops), **fields)
+    return Report(
+        version=VERSION,
+        job=INFO,
+        node=f"node-{rank}",
+        host=f"host-{rank}",
+        sidecar=1,
+        number=number,
+        ranks=(entry,),
+        ledgers=(msgspec.Raw(msgspec.json.encode(ledger_of(ops, waits and bool(ops)))),),
+    )
+
+
+ENDED = {"waits": False, "stage": "exited", "status": 0, "asked_status": 0}
+
+
+def stall_of(ranks, size=None, reports=2):
+    """The finding for ranks given as ``ops`` or ``(ops, fields)``, or ``None``."""
+    state = JobState("job", INFO)
+    for number in range(1, reports + 1):
+        for rank, given in enumerate(ranks):
+            ops, fields = given if isinstance(given, tuple) else (given, {})
+            state.apply(report_of(rank, size or len(ranks), number, ops, **fields), 100.0)
+    findings = diagnose(state.view(), 100.0, Options()).findings
+    return findings[0] if findings else None

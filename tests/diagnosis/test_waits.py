@@ -1,0 +1,123 @@
+"""Who is blamed, and how surely, for states that are hard to stage with real ranks."""
+
+import signal
+
+import pytest
+
+from stallwatch_agent.wire.report import Failure
+from tests.diagnosis.programs import ENDED, Op, stall_of
+
+LOOP = ("for train.py:10",)
+
+
+def world_of(size):
+    world = range(size)
+    return Op("allreduce", world, line=11, path=LOOP), Op("barrier", world, line=20)
+
+
+def test_with_two_ranks_the_short_one_is_blamed():
+    step, after = world_of(2)
+    finding = stall_of([[step] * 10, [step] * 9 + [after]])
+    assert (finding.kind, finding.ranks, finding.waiting) == ("uneven_batches", (1,), (0,))
+    assert "after 9 batches" in finding.summary
+
+
+def test_in_a_tie_the_short_ones_are_blamed():
+    step, after = world_of(4)
+    short, long = [step] * 9 + [after], [step] * 10
+    assert stall_of([long, short, long, short]).ranks == (1, 3)
+
+
+def test_an_empty_shard_is_uneven():
+    step, after = world_of(3)
+    finding = stall_of([[step], [after], [step]])
+    assert (finding.kind, finding.ranks) == ("uneven_batches", (1,))
+
+
+def test_a_branch_after_the_loop_is_no_uneven_shard():
+    step, _ = world_of(3)
+    step = Op("allreduce", range(3), line=11, path=("for train.py:9", *LOOP))
+    save = Op("barrier", range(3), line=21, path=("for train.py:9", "if train.py:20"))
+    finding = stall_of([[step] * 9 + [save], [step] * 10, [step] * 10])
+    assert (finding.kind, finding.ranks) == ("collective_mismatch", (0,))
+    assert "train.py:20" in finding.advice
+
+
+def test_with_no_history_and_no_majority_all_are_blamed():
+    world = range(2)
+    assert stall_of([[Op("barrier", world)], [Op("scan", world)]]).ranks == (0, 1)
+
+
+def test_waits_are_followed_across_groups_to_the_cycle():
+    pair, world = (0, 1), range(4)
+    cycle = [[Op("recv", pair, "recv", 1 - rank, 0)] for rank in pair]
+    finding = stall_of([*cycle, [Op("barrier", world)], [Op("barrier", world)]])
+    assert (finding.ranks, finding.waiting, finding.certainty) == ((0, 1), (2, 3), "proven")
+    assert "0 -> 1 -> 0" in finding.summary
+
+
+def test_a_receive_from_anyone_is_stuck_only_when_all_senders_are():
+    world = range(3)
+    listens = [Op("recv", world, "recv")]
+    assert stall_of([listens, ([], ENDED), ([], {"waits": False})]) is None
+    assert stall_of([listens, ([], ENDED), ([], ENDED)]).certainty == "proven"
+
+
+def test_tags_that_differ_do_not_match():
+    world = range(2)
+    sent = [Op("send", world, "send", 1, 1), Op("recv", world, "recv", 1, 0)]
+    assert stall_of([sent, [Op("recv", world, "recv", 0, 2)]]).certainty == "proven"
+    assert stall_of([sent, [Op("recv", world, "recv", 0, 1)]]) is None
+
+
+@pytest.mark.parametrize(
+    "doubt", [{"reports": 1}, {"size": 3}, {"fields": {"blind": ("a hook failed",)}}]
+)
+def test_missing_evidence_proves_nothing(doubt):
+    step, after = world_of(2)
+    fields = doubt.get("fields", {})
+    ranks = [([step] * 2, fields), [step, after]]
+    assert stall_of(ranks, doubt.get("size"), doubt.get("reports", 2)) is None
+
+
+def test_a_deadlock_with_missing_evidence_pages_after_stall_after():
+    step, after = world_of(2)
+    late = {"silent_s": 61.0, "blind": ("a hook failed",)}
+    finding = stall_of([([step] * 2, late), ([step, after], late)])
+    assert (finding.severity, finding.certainty, finding.ranks) == ("page", "likely", (1,))
+
+
+def test_an_unwatched_rank_is_never_blamed():
+    step, _ = world_of(3)
+    finding = stall_of([([step], {"silent_s": 600.0})] * 2, size=3)
+    assert (finding.severity, finding.ranks) == ("notice", ())
+
+
+def test_the_rank_that_raised_first_is_blamed_and_not_those_it_struck():
+    step, _ = world_of(3)
+    own = Failure(type="KeyError", where="train.py:5", age_s=3)
+    struck = Failure(type="RuntimeError", age_s=2.9, in_collective=True)
+    failures = (struck, struck, own)
+    finding = stall_of([([step], {"waits": False, "failure": each}) for each in failures])
+    assert (finding.kind, finding.ranks, finding.severity) == ("rank_failed", (2,), "page")
+
+
+def test_an_error_on_every_rank_is_a_notice():
+    step, _ = world_of(2)
+    crashed = {"waits": False, "failure": Failure(type="KeyError", where="train.py:5", age_s=3)}
+    assert stall_of([([step], crashed)] * 2).severity == "notice"
+
+
+def test_of_ranks_found_dead_together_the_one_that_was_behind_is_blamed():
+    step, _ = world_of(3)
+    dead = {"stage": "exited", "status": -signal.SIGKILL, "exited_s": 3.0}
+    ranks = [([step] * 5, dead), ([step] * 4, {**dead, "waits": False}), ([step] * 5, dead)]
+    assert stall_of(ranks).ranks == (1,)
+
+
+def test_a_long_ring_of_waits_is_one_finding():
+    size = 2000
+    ring = [[Op("recv", range(size), "recv", (rank + 1) % size, 0)] for rank in range(size)]
+    finding = stall_of(ring)
+    assert len(finding.ranks) == size
+    assert len(finding.evidence) < 12
