@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TextIO
 
+from stallwatch_cli.figures import rank_cells
 from stallwatch_server.headlines import Json, evidence_rows, facts, headline, printable, title
 from stallwatch_server.words import counted, format_ranges, name_ranks
 
@@ -64,6 +65,11 @@ def _state_line(job: Json) -> str:
     return printable(f"stallwatch: {job['id']} {condition} ({', '.join(details)})")
 
 
+def page_link(server: str, job_id: str, token: str) -> str:
+    """The token is in the fragment, which a browser sends to no server or proxy."""
+    return printable(f"{server}/#/jobs/{job_id}" + (f"?token={token}" if token else ""))
+
+
 def moment(timestamp: str) -> str:
     return timestamp[:19].replace("T", " ") + " UTC"
 
@@ -110,6 +116,10 @@ def render_document(document: Json, color: bool) -> str:
             latest = earlier.pop(0)
             lines = [render_incident(document, latest, color), *_explanation(latest, color)]
             blocks.append("\n".join(lines))
+    cells, left_out = rank_cells(document)
+    if cells:
+        more = [f"and {counted(left_out, 'more rank')}: see --json"] if left_out else []
+        blocks.append("\n".join(f"  {line}" for line in table(cells) + more))
     if stacks := document.get("stacks"):
         lines = [line for stack in stacks[:_STACKS_SHOWN] for line in _stack_lines(stack)]
         blocks.append(

@@ -16,6 +16,7 @@ from stallwatch_server.document import (
     RankRow,
     RankState,
 )
+from stallwatch_server.figures import RANKS_WITH_PASSES, data_columns
 from stallwatch_server.headlines import name_hosts
 from stallwatch_server.stacks import MergedStack, merge_stacks
 from stallwatch_server.words import counted, name_ranks
@@ -123,7 +124,7 @@ def rank_state(report: RankReport) -> RankState:
 
 
 def _rank_row(rank: Rank, furthest: int) -> RankRow:
-    report, data = rank.report, rank.report.data
+    report = rank.report
     waits_in, where = _first_wait(rank.ledger)
     return RankRow(
         rank=report.rank,
@@ -137,8 +138,7 @@ def _rank_row(rank: Rank, furthest: int) -> RankRow:
         waits_in=waits_in,
         where=where,
         phase=report.phase,
-        batches=data.loaders[0].batches if data and data.loaders else None,
-        samples=data.samples if data else None,
+        **data_columns(report, with_passes=report.world_size <= RANKS_WITH_PASSES),
     )
 
 

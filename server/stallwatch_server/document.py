@@ -11,6 +11,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from stallwatch_server.diagnosis.model import Certainty, Kind, Severity, State
+from stallwatch_server.histories import History
+from stallwatch_server.figures import PassRow
 from stallwatch_server.stacks import MergedStack
 from stallwatch_server.textfiles import read_text
 
@@ -114,8 +116,17 @@ class RankRow(Model):
     where: str | None = None
     phase: str | None = None
     batches: int | None = None
-    """In the current pass of its first loader."""
+    """In the current pass of its training loader, of which ``length`` are expected."""
+    length: int | None = None
+    epoch: int | None = None
     samples: int | None = None
+    tokens: int | None = None
+    elements: int | None = None
+    input_seconds: float | None = None
+    compute_seconds: float | None = None
+    age_seconds: float = 0.0
+    passes: list[PassRow] = []
+    """The first and the latest epochs of its loaders. Left out in a large job."""
 
 
 class Document(Model):
@@ -128,6 +139,8 @@ class Document(Model):
     ranks: list[RankRow] = []
     stacks: list[MergedStack] = []
     """As they were when the job last stood still."""
+    histories: list[History] = []
+    """The last collectives, likewise. They are left out with ``ranks``."""
 
     def encoded(self, ranks: bool = True) -> bytes:
         return self.model_dump_json(exclude=None if ranks else {"ranks"}).encode()

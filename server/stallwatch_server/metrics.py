@@ -44,6 +44,12 @@ _HELP = {
     "rank_wait_seconds_total": "Time that a rank has spent waiting for others.",
     "rank_batches": "Batches that a rank has read in this pass of its loader.",
     "rank_samples_total": "Samples that a rank has processed.",
+    "rank_loader_length": "Batches that a rank's loader expects in this pass.",
+    "rank_epoch": "Passes of its loader that a rank has begun.",
+    "rank_tokens_total": "Tokens that a rank has told stallwatch.step of.",
+    "rank_elements_total": "Elements in the batches that a rank has read.",
+    "rank_input_seconds_total": "Time that a rank has spent waiting for batches.",
+    "rank_compute_seconds_total": "Time that a rank has spent on its steps, without any waits.",
     "rank_blamed": "1 while an open incident names a rank.",
     "reports_total": "Reports received, by what became of them.",
     "report_interval_seconds": "How often healthy nodes are asked to report.",
@@ -163,6 +169,12 @@ def _add_ranks(families: _Families, job: WatchedJob, allowed: int) -> int:
         families.add("rank_wait_seconds_total", row.waited_seconds, **own)
         families.add("rank_batches", row.batches, **own)
         families.add("rank_samples_total", row.samples, **own)
+        families.add("rank_loader_length", row.length, **own)
+        families.add("rank_epoch", row.epoch, **own)
+        families.add("rank_tokens_total", row.tokens, **own)
+        families.add("rank_elements_total", row.elements, **own)
+        families.add("rank_input_seconds_total", row.input_seconds, **own)
+        families.add("rank_compute_seconds_total", row.compute_seconds, **own)
         families.add("rank_blamed", row.rank in suspects, **own)
     return len(rows)
 

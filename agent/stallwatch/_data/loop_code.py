@@ -173,8 +173,19 @@ class _LoopCode:
                 if isinstance(block, list) and self._loop in block:
                     after = [*self._loop.orelse, *block[block.index(self._loop) + 1 :]]
                     nodes = self._inside(ast.Module(body=after, type_ignores=[]))
-                    return any(map(_could_pad, nodes))
+                    return any(map(_could_pad, nodes + self._in_helpers(nodes)))
         return False
+
+    def _in_helpers(self, nodes: list[ast.AST]) -> list[ast.AST]:
+        """The loops of the functions that they call, other than those over some data."""
+        called = {_callee(node) for node in nodes if isinstance(node, ast.Call)}
+        return [
+            node
+            for function in ast.walk(self._tree)
+            if isinstance(function, ast.FunctionDef) and function.name in called
+            for node in self._inside(function)
+            if not (isinstance(node, ast.For) and "len" in _names([node.iter]))
+        ]
 
 
 def _could_pad(node: ast.AST) -> bool:

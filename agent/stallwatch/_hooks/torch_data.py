@@ -8,8 +8,10 @@ from collections import deque
 
 from stallwatch._data.lengths import is_safe_to_ask, length_of
 from stallwatch._data.loaders import Pass
+from stallwatch._data.steps import count_step
 from stallwatch._data.tracking import PASS, watch_next
 from stallwatch._guard import Hook, hide_wrapper
+from stallwatch._hooks.torch_compiler import run_as_written, uncompiled
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -99,5 +101,7 @@ def _indices_of(iterator: Any) -> Any:
 def install(module: Any) -> None:
     base = module._BaseDataLoaderIter
     next_index = _watch_next_index(base._next_index)
-    base.__next__, base._next_index = watch_next(base.__next__, HOOK, _indices_of), next_index
-    module.DataLoader.__iter__ = _watch_iter(module.DataLoader.__iter__)
+    base.__next__ = run_as_written(watch_next(base.__next__, HOOK, _indices_of))
+    base._next_index = run_as_written(next_index)
+    module.DataLoader.__iter__ = run_as_written(_watch_iter(module.DataLoader.__iter__))
+    uncompiled(count_step)

@@ -53,7 +53,7 @@ def why(
         client = connect(server, token, token_file, ca_file)
         with lookup.explaining_absence(server):
             job_id = lookup.find_on_server(client, job)
-        document = lookup.fetch_document(client, job_id, ranks=bool(as_json or save))
+        document = lookup.fetch_document(client, job_id, ranks=True)
     text = json.dumps(document, indent=2)
     print(text if as_json else render_document(document, wants_color(sys.stdout)))
     if save:

@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from stallwatch_cli import local_jobs, render
+from stallwatch_cli import figures, local_jobs, render
 from stallwatch_cli.client import ServerError
 from stallwatch_cli.running.child import say
 from stallwatch_cli.running.link import Link
@@ -62,6 +62,8 @@ class Narrator:
                 if final or not self._stop.is_set():
                     self._tell(document, final)
                     self._keep(document, final)
+                    for line in figures.summary(self.document or document) if final else ():
+                        self.say_once(line, line)
         except ServerError as error:
             self._explain(error)
         except (KeyError, TypeError, ValueError, AttributeError):
@@ -121,7 +123,7 @@ class Narrator:
         else:
             what, how = "1 process", "no framework seen"
         if job["watched"]:
-            verb, place = ("watched", "") if final else ("watching", f" at {self._link.url}")
+            verb, place = ("watched", "") if final else ("watching", f" at {self._page(job)}")
             self.say_once(what, f"{verb} {what} ({how}){place}")
         for note in job["not_watched"]:
             self.say_once(note, f"not watched: {note}")
@@ -131,6 +133,12 @@ class Narrator:
                 "ranks on other nodes cannot reach a server on loopback: "
                 "pass --listen 0.0.0.0, or --server",
             )
+
+    def _page(self, job: Json) -> str:
+        """A token is for the user's terminal, not for a log that others may read."""
+        if self._link.read_token and sys.stderr is not None and sys.stderr.isatty():
+            return render.page_link(self._link.url, job["id"], self._link.read_token)
+        return self._link.url
 
     def _is_loopback(self) -> bool:
         return self._link.is_embedded and "//127." in self._link.url

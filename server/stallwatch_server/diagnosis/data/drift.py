@@ -11,7 +11,7 @@ from stallwatch_server.words import agree, counted, name_ranks, sentence
 
 _LINES_LISTED = 6
 _ADVICE = (
-    "Make the ranks decide together: allreduce a flag, and let all of them skip or repeat the "
+    "make the ranks decide together: allreduce a flag, and let all of them skip or repeat the "
     "batch. Or have the rank take part with zero gradients."
 )
 

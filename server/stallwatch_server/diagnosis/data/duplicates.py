@@ -64,7 +64,7 @@ def _same_samples(members: list[Member], world_size: int) -> Finding | None:
             "work several times over."
         ),
         advice=(
-            "Give each rank its own share: DataLoader(sampler=DistributedSampler(dataset)), or "
+            "give each rank its own share: DataLoader(sampler=DistributedSampler(dataset)), or "
             "dataset.shard(size, rank) in tf.data."
         ),
         evidence=(Evidence(ranks, "equal values at equal indices", where),),
@@ -84,7 +84,7 @@ def _same_order(members: list[Member]) -> Finding | None:
         certainty="likely",
         ranks=ranks,
         summary="The data is shuffled in the same way in every epoch, so the batches repeat.",
-        advice="Call sampler.set_epoch(epoch) before each epoch.",
+        advice="call sampler.set_epoch(epoch) before each epoch.",
         evidence=(Evidence(ranks, "the same order of samples in each epoch", where),),
         topic="same_shuffle",
     )

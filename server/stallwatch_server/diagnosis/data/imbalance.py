@@ -14,8 +14,8 @@ _STANDARD_ERRORS = 5.0
 """High, since the test is made anew every few seconds for as long as a job runs."""
 _LINES_LISTED = 4
 _ADVICE = {
-    "samples": "Give every rank the same batch size and an equal share of the data.",
-    "elements": "Deal the samples out by size, not by number: shuffle before sharding, or sort by "
+    "samples": "give every rank the same batch size and an equal share of the data.",
+    "elements": "deal the samples out by size, not by number: shuffle before sharding, or sort by "
     "length and deal them round the ranks.",
 }
 
@@ -37,10 +37,16 @@ def find_imbalance(members: list[Member], world_size: int, options: Options) -> 
         # Many short sequences may rightly stand against few long ones.
         if found["samples"] and _is_level_in_elements(team, options.imbalance):
             continue
-        for name, heavy in found.items():
-            if heavy:
-                return _finding(team, name, heavy)
+        by_samples, by_elements = found["samples"], found.get("elements", [])
+        if by_samples and (not by_elements or _numbers(by_samples) == _numbers(by_elements)):
+            return _finding(team, "samples", by_samples)
+        if by_elements:
+            return _finding(team, "elements", by_elements)
     return None
+
+
+def _numbers(shares: list[_Share]) -> tuple[int, ...]:
+    return tuple(sorted(share.member.rank.number for share in shares))
 
 
 def _is_world(team: list[Member], world_size: int) -> bool:
@@ -103,7 +109,7 @@ def _finding(team: list[Member], name: str, heavy: list[_Share]) -> Finding:
     usual = median_low([share.figure.mean for share in _shares(team, name)])
     unit = "tokens" if name == "elements" and team[0].data.are_tokens else name
     heavy.sort(key=lambda share: -share.figure.mean)
-    suspects = tuple(sorted(share.member.rank.number for share in heavy))
+    suspects = _numbers(heavy)
     rest = others((member.rank for member in team), suspects)
     most, where = heavy[0].figure.mean, heavy[0].span.where
     excess = f"{most / usual - 1:.0%} more" if usual else "far more"

@@ -9,6 +9,8 @@ from stallwatch_server.diagnosis.model import Rank
 
 Key = TypeVar("Key", bound=Hashable)
 
+_QUORUM = 0.9
+
 
 class Member(NamedTuple):
     rank: Rank
@@ -47,7 +49,7 @@ def teams_of(
 
     Where there are sub-groups, the whole world is no such team: its parts may differ on purpose.
     """
-    teams: defaultdict[tuple[str, int, str], list[Member]] = defaultdict(list)
+    teams: defaultdict[tuple[str, int, tuple[str, int]], list[Member]] = defaultdict(list)
     for member in members:
         span = span_of(member.data)
         if span is None or member.rank.report.stage != "running":
@@ -55,9 +57,17 @@ def teams_of(
         groups = span.groups
         if len(groups) > 1:
             groups = tuple(group for group in groups if group[1] < world_size) or groups[:1]
-        for key, _ in groups:
-            teams[span.where, span.role, key].append(member)
-    return [team for team in teams.values() if len(team) > 1]
+        for group in groups:
+            teams[span.where, span.role, group].append(member)
+    heard: Counter[tuple[str, int]] = Counter()
+    for (_, _, group), team in teams.items():
+        heard[group] += len(team)
+    # The median of the first few to report would say little.
+    return [
+        team
+        for (_, _, group), team in teams.items()
+        if len(team) > 1 and heard[group] >= _QUORUM * min(group[1], len(members))
+    ]
 
 
 def grouped(pairs: Iterable[tuple[Key, Rank]]) -> dict[Key, tuple[int, ...]]:

@@ -19,19 +19,19 @@ Cause = Literal["more data", "slow input", "slow machine", "unknown"]
 _EXPLANATIONS: dict[Cause, tuple[str, str]] = {
     "more data": (
         "The cause is more data: the time for each element is as elsewhere.",
-        "Deal the samples out by size, not by number.",
+        "deal the samples out by size, not by number.",
     ),
     "slow input": (
         "The cause is slow input: the extra time is spent waiting for batches.",
-        "Look at that rank's storage and its shard's files, or give its loader more workers.",
+        "look at that rank's storage and its shard's files, or give its loader more workers.",
     ),
     "slow machine": (
         "The cause is a slow machine: the same amount of data takes longer.",
-        "Look for other load, throttling or wrong CPU binding on its host, or move off that host.",
+        "look for other load, throttling or wrong CPU binding on its host, or move off that host.",
     ),
     "unknown": (
         "Its data is not seen, so the cause may be a slow machine, slow input or more data.",
-        "Look for other load on its host. To tell the causes apart, wrap the batches in "
+        "look for other load on its host. To tell the causes apart, wrap the batches in "
         "stallwatch.track().",
     ),
 }

@@ -11,12 +11,12 @@ TOPIC = "uneven_batches"
 
 _COUNTS_LISTED = 6
 _FIXES = {
-    "horovod.torch": "Give every rank the same number of batches, or end the loop with hvd.join().",
-    "horovod": "Give every rank the same number of batches: pass steps_per_epoch to fit, or cut "
+    "horovod.torch": "give every rank the same number of batches, or end the loop with hvd.join().",
+    "horovod": "give every rank the same number of batches: pass steps_per_epoch to fit, or cut "
     "each shard to the shortest with dataset.take().",
-    "torch": "Give every rank the same number of batches, as DistributedSampler does, or run the "
+    "torch": "give every rank the same number of batches, as DistributedSampler does, or run the "
     "loop inside `with Join([model]):`.",
-    "": "Give every rank the same number of batches, or end the loop at the shortest: "
+    "": "give every rank the same number of batches, or end the loop at the shortest: "
     "steps = comm.allreduce(len(batches), op=MPI.MIN).",
 }
 
