@@ -2,10 +2,8 @@
 
 import http.client
 import json
-import os
 import random
 import ssl
-import subprocess
 import time
 import urllib.error
 import urllib.request
@@ -13,9 +11,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from stallwatch_agent.wire import munge
 from stallwatch_cli.errors import UserError
 from stallwatch_server.headlines import Json, printable
-from stallwatch_server.network import MUNGE_PAYLOAD, is_local
+from stallwatch_server.network import is_local
 from stallwatch_server.textfiles import read_secret
 
 DEFAULT_SERVER = "http://127.0.0.1:8642"
@@ -60,24 +59,12 @@ def server_url(text: str) -> str:
     return url
 
 
-def _munge_credential() -> str:
-    command = ["munge", "--string", MUNGE_PAYLOAD]
-    if munge_socket := os.environ.get("STALLWATCH_MUNGE_SOCKET"):
-        command += ["--socket", munge_socket]
+def _munge_authorization() -> str:
     try:
-        made = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=10
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        reason = str(error)
-    else:
-        if made.returncode == 0:
-            return made.stdout.strip()
-        reason = made.stderr.strip()
-    raise ServerError(
-        f"the server asks who you are, and munge failed ({printable(reason)}). Pass --token-file.",
-        401,
-    )
+        return munge.authorization()
+    except ValueError as error:
+        reason = f"the server asks who you are, and munge failed ({printable(str(error))})"
+        raise ServerError(f"{reason}. Pass --token-file.", 401) from None
 
 
 class Client:
@@ -133,7 +120,7 @@ class Client:
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
         elif self._uses_munge:
-            headers["Authorization"] = f"Munge {_munge_credential()}"
+            headers["Authorization"] = _munge_authorization()
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, headers, method=method)
         try:

@@ -1,6 +1,7 @@
 """Settings from a TOML file, variables and flags, each overriding the one before."""
 
 import difflib
+import logging
 import os
 import re
 import tomllib
@@ -19,6 +20,7 @@ from stallwatch_server.textfiles import read_secret, read_text
 
 Values = dict[str, Any]
 
+_log = logging.getLogger(__name__)
 _PREFIX = "STALLWATCH_"
 _FILE_ONLY = ("receivers", "tokens", "limits")
 _PATHS = ("data_dir", "tls_cert", "tls_key", "munge_socket", "ca_file")
@@ -31,6 +33,7 @@ def load_settings(config: Path | None, environ: Mapping[str, str], flags: Values
     """``flags`` has ``None`` for those not given. Raises ``SetupError``, never quoting a secret."""
     keys = [key for key in valid_keys(Settings) if key not in _FILE_ONLY]
     variables = {key: environ.get(_PREFIX + key.upper()) or None for key in keys}
+    _warn_of_typos(environ, keys)
     sources = [(variables, _PREFIX), (flags, "--")]
     values: Values = {}
     origins: dict[str, str] = {}
@@ -52,6 +55,16 @@ def valid_keys(model: type[Section]) -> list[str]:
     return [*model.model_fields, *(f"{key}_file" for key in _secrets(model))]
 
 
+def _warn_of_typos(environ: Mapping[str, str], keys: list[str]) -> None:
+    """Only a warning, since the other commands have variables of the same prefix."""
+    for name in environ:
+        key = name.removeprefix(_PREFIX).lower()
+        if name.startswith(_PREFIX) and key not in keys:
+            for close in difflib.get_close_matches(key, keys, n=1, cutoff=0.85):
+                meant = _spell(_PREFIX, close)
+                _log.warning("%s is no setting, and is ignored. Did you mean %s?", name, meant)
+
+
 def _spell(prefix: str, key: str) -> str:
     return prefix + (key.upper() if prefix == _PREFIX else key.replace("_", "-"))
 
@@ -66,7 +79,7 @@ def _secrets(model: type[Section]) -> list[str]:
 
 def _read_file(config: Path) -> Values:
     try:
-        values = tomllib.loads(read_text(config))
+        values: Values = tomllib.loads(read_text(config))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SetupError(f"{config} is not valid TOML: {printable(str(error))}") from None
     except ValueError as error:

@@ -7,8 +7,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from stallwatch_agent.wire.munge import PAYLOAD
 from stallwatch_server.errors import Refusal, SetupError
-from stallwatch_server.network import MUNGE_PAYLOAD
 
 _CREDENTIAL = re.compile(r"MUNGE:[A-Za-z0-9+/=]{1,2048}:")
 _ANSWER = re.compile(rb"UID: +[^\n]*\(([0-9]+)\)\n\n(.*)", re.DOTALL)
@@ -43,8 +43,8 @@ class Munge:
         answer = _ANSWER.match(done.stdout)
         if done.returncode or answer is None:
             raise ValueError("MUNGE refused the credential: it is expired, used or from elsewhere")
-        if answer[2] != MUNGE_PAYLOAD.encode():
-            raise ValueError(f"the credential should carry the text {MUNGE_PAYLOAD!r}")
+        if answer[2] != PAYLOAD.encode():
+            raise ValueError(f"the credential should carry the text {PAYLOAD!r}")
         try:
             return pwd.getpwuid(int(answer[1])).pw_name
         except KeyError:

@@ -3,9 +3,6 @@
 import ipaddress
 import socket
 
-MUNGE_PAYLOAD = "stallwatch"
-"""Keeps a credential that was made for another service from being used here."""
-
 
 def is_local(host: str) -> bool:
     """A cluster's proxy leads to the internet, and would swallow a request to a neighbour."""

@@ -14,6 +14,7 @@ from stallwatch_server.describe import build_document, stalled_stacks, summarize
 from stallwatch_server.diagnosis.model import STALL, Diagnosis, Job
 from stallwatch_server.document import Document, Incident, JobSummary
 from stallwatch_server.errors import Refusal
+from stallwatch_server.histories import History, compare_histories
 from stallwatch_server.incidents import IncidentBook, ender
 from stallwatch_server.jobs import JobState
 from stallwatch_server.settings import Limits
@@ -60,6 +61,7 @@ class WatchedJob:
         self._sizes: dict[str, tuple[int, int]] = {}
         self._ranks = self._bytes = 0
         self._stacks: Callable[[], list[MergedStack]] = list
+        self._histories: Callable[[], list[History]] = list
 
     @classmethod
     def new(cls, job_id: str, owner: str, now: float, at: datetime) -> "WatchedJob":
@@ -143,7 +145,10 @@ class WatchedJob:
             # Kept when the job is ended, and merged only if someone asks.
             self._stacks = functools.cache(lambda: stalled_stacks(view, diagnosis))
         elif diagnosis.state == "running" and not self.book.stall() and not ender(view):
-            self._stacks = list
+            self._stacks = self._histories = list
+        stall = next((f for f in diagnosis.findings if f.topic == STALL), None)
+        if stall and (is_stalled or self._histories is list):
+            self._histories = functools.cache(lambda: compare_histories(view, stall.ranks))
 
     def document(self, ranks: bool = True) -> Document:
         incidents = [record.incident for record in self.book.records.values()]
@@ -153,6 +158,7 @@ class WatchedJob:
         else:
             document = Document(job=self.summary.model_copy(), incidents=incidents)
         document.stacks = self._stacks()
+        document.histories = self._histories() if ranks else []
         if self.failure:
             note = f"the server failed to diagnose this job ({self.failure})"
             document.job.not_watched = [*document.job.not_watched, note]

@@ -12,6 +12,7 @@ from stallwatch_server.api.common import problems
 from stallwatch_server.api.gate import Gate
 from stallwatch_server.errors import Refusal
 from stallwatch_server.headlines import printable
+from stallwatch_server.web import files, views
 
 
 class _Api(FastAPI):
@@ -30,7 +31,7 @@ def create_app(gate: Gate) -> FastAPI:
     # The interactive documentation would load its scripts from another site.
     app = _Api(title="stallwatch", docs_url=None, redoc_url=None, redirect_slashes=False)
     app.state.gate = gate
-    for module in (jobs, incidents, silences, health):
+    for module in (jobs, incidents, silences, health, views, files):
         app.include_router(module.router, responses=problems(400, 401, 403, 413, 422, 429, 503))
 
     @app.exception_handler(Refusal)

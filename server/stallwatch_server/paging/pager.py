@@ -174,7 +174,7 @@ class Pager:
         if len(times) < _FREE_PAGES or job.state == "failed":
             return False
         due_since = self._due_since.setdefault(incident.id, now)
-        return now - due_since < _FLAP_HOLD_S * 2 ** min(len(times) - _FREE_PAGES, 2)
+        return now - due_since < _FLAP_HOLD_S * 2.0 ** min(len(times) - _FREE_PAGES, 2)
 
     def _is_grouped(self, name: str, record: Record, neighbours: list[Record], now: float) -> bool:
         if any(name in other.told for other in neighbours):

@@ -1,0 +1,134 @@
+"""A real ``stallwatch serve`` in a process of its own."""
+
+import os
+import re
+import socket
+import subprocess
+
+import httpx2
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.tools import STALLWATCH, wait_for
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def clean_environment(folder, **more):
+    """Without the user's own settings, jobs and proxies."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("STALLWATCH_") and not name.lower().endswith("_proxy")
+    }
+    return kept | {"XDG_STATE_HOME": str(folder / "state")} | more
+
+
+def command(folder, *arguments, **variables):
+    """Run a ``stallwatch`` command to its end. None may show a traceback."""
+    done = subprocess.run(
+        [STALLWATCH, *map(str, arguments)],
+        env=clean_environment(folder, **variables),
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+class Server:
+    def __init__(self, folder, config="", *, port=0, token=None, verify=True, **variables):
+        folder.mkdir(exist_ok=True)
+        self.folder = folder
+        self.port = port
+        self.token = token
+        self.url = None
+        self.process = None
+        self.config = folder / "stallwatch.toml"
+        self.config.write_text(config)
+        self._variables = variables
+        self._log = folder / "server.log"
+        self._log.touch()
+        self._http = httpx2.Client(trust_env=False, timeout=60, verify=verify)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.kill()
+        self._http.close()
+
+    def start(self):
+        earlier = len(self.log())
+        arguments = ["--config", self.config, "--data-dir", self.folder / "data"]
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(
+                [STALLWATCH, "serve", "--listen", f"127.0.0.1:{self.port}", *arguments],
+                env=clean_environment(self.folder, **self._variables),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+        def announced():
+            assert self.process.poll() is None, self.log()
+            return re.search(r"listening on (\S+)\n", self.log()[earlier:])
+
+        try:
+            self.url = wait_for(announced, self.log)[1]
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self):
+        self.kill()
+        self.start()
+
+    def log(self):
+        return self._log.read_text()
+
+    def request(self, method, path, token=..., headers=None, **options):
+        token = self.token if token is ... else token
+        credentials = {"Authorization": f"Bearer {token}"} if token else {}
+        headers = credentials | (headers or {})
+        return self._http.request(method, self.url + path, headers=headers, **options)
+
+    def get(self, path, token=..., **query):
+        response = self.request("GET", path, token, params=query)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def incidents(self, job_id):
+        return self.get("/api/v1/incidents", job=job_id)["incidents"]
+
+    def metrics(self, token=...):
+        text = self.request("GET", "/metrics", token).text
+        return [one for family in text_string_to_metric_families(text) for one in family.samples]
+
+    def metric(self, name, **labels):
+        matching = (
+            sample.value
+            for sample in self.metrics()
+            if sample.name == f"stallwatch_{name}" and labels.items() <= sample.labels.items()
+        )
+        return sum(matching)
+
+    def await_diagnoses(self, count=5):
+        """For showing that something does not happen."""
+        goal = self.metric("diagnoses_total") + count
+        wait_for(lambda: self.metric("diagnoses_total") >= goal, "more passes of diagnosis")
+
+    def await_storage(self):
+        """Until nothing waits to be sent or written."""
+        waiting = ("outbox_messages", "database_backlog_rows")
+        wait_for(lambda: not any(map(self.metric, waiting)), "the outbox and the backlog to empty")
