@@ -42,7 +42,8 @@ def _value(environment: Mapping[str, str], name: str, parse: Callable[[str], T])
     try:
         return parse(environment[name]) if environment.get(name) else None
     except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+        flag = name.removeprefix("STALLWATCH_").lower().replace("_", "-")
+        raise ValueError(f"--{flag}: {error}") from None
 
 
 def parse_share(text: str) -> float:

@@ -65,7 +65,8 @@ class Narrator:
                     for line in figures.summary(self.document or document) if final else ():
                         self.say_once(line, line)
         except ServerError as error:
-            self._explain(error)
+            if final or not self._stop.is_set():
+                self._explain(error)
         except (KeyError, TypeError, ValueError, AttributeError):
             self.say_once("server", f"{self._link.url} does not answer like a stallwatch server")
 

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 import stallwatch
 from stallwatch import _launch
+from stallwatch_agent import mount
 from stallwatch_agent.sidecar.settings import read_settings
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.running import child, link
@@ -69,8 +70,9 @@ def _job_environment(plan: Plan, given: dict[str, str]) -> dict[str, str]:
         environment["STALLWATCH_JOB_ID"] = _launch.shared_job_id(given) or _new_job_id(
             environment["STALLWATCH_JOB"]
         )
-    paths = [BOOT_FOLDER, environment.get("PYTHONPATH")]
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if not mount.is_asked_for(plan.command):  # Ours could replace the image's.
+        paths = [BOOT_FOLDER, environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     environment["STALLWATCH_PYTHON"] = sys.executable
     environment["STALLWATCH_RUNNER"] = "1"
     if plan.ca_file:
@@ -164,6 +166,8 @@ class _Session:
             outcome = self._run_attempts(given)
             self._await_other_ranks(outcome)
         except OSError as error:
+            if self._narrator:
+                self._narrator.stop()
             child.cannot_run(self._plan.command, error)
         else:
             if self._narrator:

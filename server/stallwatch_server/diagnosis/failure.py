@@ -24,9 +24,9 @@ def find_failure(
     if job.world_size == 1 or (course.status is not None and course.status <= 0):
         return None  # No other rank needed it, the job got over it, or the launcher was killed.
     age_s = course.now - casualties[0].at
-    if not course.is_over and any(each.rank.report.elastic for each in casualties):
-        if age_s < timing.stall_s or not graph.waiters:
-            return None
+    may_reset = not course.is_over and any(each.rank.report.elastic for each in casualties)
+    if may_reset and (age_s < timing.stall_s or not graph.waiters):
+        return None
     finding = _explain(job, course, casualties, graph)
     if finding is None or course.is_over:
         return finding
@@ -49,10 +49,10 @@ def _explain(
     if first and struck and first.manner != "raised" and struck[0].at < first.at - _SAME_MOMENT_S:
         first = None  # The launcher has cleared up after that error.
     began_at = (first or struck[0]).at
-    if course.cancelled_at is not None and course.cancelled_at < began_at + _SAME_MOMENT_S:
-        # Under a launcher, its clearing up after a fault looks like a cancellation.
-        if first is None or first.manner == "asked" or course.cancelled_at < began_at:
-            return None
+    # Under a launcher, its clearing up after a fault looks like a cancellation, but comes later.
+    margin_s = _SAME_MOMENT_S if first is None or first.manner == "asked" else 0.0
+    if course.cancelled_at is not None and course.cancelled_at < began_at + margin_s:
+        return None
     if first and first.manner == "raised":
         is_general = all(not rank.report.operations for rank in job.ranks.values())
         if is_general and not course.is_over and course.now - began_at < _NEWS_TRAVELS_S:
@@ -66,9 +66,9 @@ def _explain(
     if unheard and (first is None or _may_be_cleared_up(first)):
         return _blame_nodes(job, course, unheard)
     # A library may also end the process from inside an operation that it cannot pair.
-    if first is None or first.rank.report.waiting or _follows_an_exit(job, first):
-        if finding := look_back(graph.cohorts, struck or casualties):
-            return finding
+    may_be_victim = first is None or first.rank.report.waiting or _follows_an_exit(job, first)
+    if may_be_victim and (finding := look_back(graph.cohorts, struck or casualties)):
+        return finding
     if first is None:
         return _blame_the_absent(job, struck, casualties)
     if first.manner == "asked" and not _was_singled_out(job, course, first, casualties):

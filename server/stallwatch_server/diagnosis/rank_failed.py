@@ -12,7 +12,7 @@ _POLITE = (-signal.SIGHUP, -signal.SIGINT, -signal.SIGTERM)
 _NODES_DIFFER_BY_S = 0.3
 _LONGEST_MESSAGE = 240
 _SIGNAL_ADVICE = {
-    -signal.SIGKILL: "look for the out-of-memory killer in `dmesg` or the scheduler's log on {host}.",
+    -signal.SIGKILL: "look for the out-of-memory killer in `dmesg` on {host}, or in the job's log.",
     -signal.SIGSEGV: "run again with PYTHONFAULTHANDLER=1 to see the line that crashed.",
     -signal.SIGABRT: "read that rank's output: a native library says why before it aborts.",
     -signal.SIGBUS: "check that /dev/shm and the files that it maps on {host} have room.",
