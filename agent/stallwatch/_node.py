@@ -13,6 +13,20 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Mapping
 
+REQUEST = "request"
+"""The file in which a job that cannot start a sidecar asks ``stallwatch sidecar`` for one."""
+JOB_SETTINGS = (
+    *("STALLWATCH_JOB_ID", "STALLWATCH_JOB", "STALLWATCH_HOST", "STALLWATCH_GRACE"),
+    *("STALLWATCH_STALL_AFTER", "STALLWATCH_BUSY_AFTER"),
+    *("STALLWATCH_IMBALANCE", "STALLWATCH_STRAGGLER_COST"),
+    *("STALLWATCH_ON_STALL", "STALLWATCH_ON_EXIT_HANG"),
+    *("STALLWATCH_RESTARTS", "STALLWATCH_MAX_RESTARTS"),
+    *("HOROVOD_STALL_CHECK_TIME_SECONDS", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"),
+    *("SLURM_JOB_ID", "SLURM_JOB_NAME", "SLURM_JOB_PARTITION", "SLURM_JOB_ACCOUNT"),
+    *("SLURM_RESTART_COUNT", "SLURMD_NODENAME"),
+)
+"""What it may choose there. The server is not among them."""
+
 _PR_SET_PTRACER = 0x59616D61
 _PR_SET_PTRACER_ANY = -1
 # The shell ends at once, so the sidecar is nobody's child. It is handed the folder's lock, so
@@ -26,11 +40,18 @@ for life in 1 2 3; do "$0" -I -m stallwatch_agent.sidecar $life && break; done &
 _environment: dict[str, str] = {}
 
 
-def folder_for(environment: Mapping[str, str]) -> str:
-    root = environment.get("STALLWATCH_SHM_DIR") or "/dev/shm"
+def shared_root(environment: Mapping[str, str]) -> str:
+    return environment.get("STALLWATCH_SHM_DIR") or "/dev/shm"
+
+
+def folder_name(environment: Mapping[str, str], uid: int) -> str:
     # Several SLURM nodes can share one machine.
-    parts = (str(os.getuid()), environment["STALLWATCH_JOB_ID"], environment.get("SLURMD_NODENAME"))
-    return os.path.join(root, "-".join(["stallwatch", *filter(None, parts)]).replace("/", "_"))
+    parts = (str(uid), environment["STALLWATCH_JOB_ID"], environment.get("SLURMD_NODENAME"))
+    return "-".join(["stallwatch", *filter(None, parts)]).replace("/", "_")
+
+
+def folder_for(environment: Mapping[str, str]) -> str:
+    return os.path.join(shared_root(environment), folder_name(environment, os.getuid()))
 
 
 def open_folder(folder: str) -> int:
@@ -56,10 +77,21 @@ def try_to_lock(descriptor: int) -> bool:
     return True
 
 
+def _request_sidecar(environment: Mapping[str, str]) -> None:
+    entries = (f"{name}={environment[name]}\0" for name in JOB_SETTINGS if name in environment)
+    path = os.path.join(folder_for(environment), REQUEST)
+    try:
+        with open(path, "xb") as file:
+            file.write(os.fsencode("".join(entries)))
+    except FileExistsError:
+        pass
+
+
 def ensure_sidecar(environment: Mapping[str, str]) -> bool:
     """Start one unless it runs already, and say whether one was started."""
     python = environment.get("STALLWATCH_PYTHON")
     if not python or not os.access(python, os.X_OK):
+        _request_sidecar(environment)
         return False
     descriptor = open_folder(folder_for(environment))
     try:
@@ -125,6 +157,9 @@ def publish() -> None:
         launch=_launch.launch_key(os.environ),
     )
     try:
+        record.publish(folder)
+    except FileNotFoundError:  # The sidecar of an earlier process has just cleared up.
+        os.close(open_folder(folder))
         record.publish(folder)
     finally:
         ensure_sidecar(_environment)

@@ -13,10 +13,9 @@ _LOCK = 9
 _LAST_LIFE = 3
 
 
-def main(life: int) -> None:
+def main(life: int, folder: str) -> None:
     with contextlib.suppress(OSError):
         os.setsid()
-    folder = _node.folder_for(os.environ)
     try:
         sidecar = Sidecar(read_settings(os.environ), folder, _LOCK)
         if life > 1:
@@ -28,4 +27,4 @@ def main(life: int) -> None:
         raise
 
 
-main(int(sys.argv[1]))
+main(int(sys.argv[1]), sys.argv[2] if sys.argv[2:] else _node.folder_for(os.environ))

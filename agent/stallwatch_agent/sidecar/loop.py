@@ -37,13 +37,11 @@ class Clock:
 
 
 class Sidecar:
-    def __init__(self, settings: Settings, folder: str, lock: int, stays: bool = False) -> None:
-        """``stays`` is for a sidecar that starts before its job, and waits for it."""
+    def __init__(self, settings: Settings, folder: str, lock: int) -> None:
         self.census = Census(folder)
         self.courier = Courier(settings)
         self._settings = settings
         self._lock = lock
-        self._stays = stays
         # The folder outlasts a sidecar that is replaced, and differs between containers.
         node = f"{settings.host[:200]}-{os.fstat(lock).st_dev:x}-{os.fstat(lock).st_ino:x}"
         self._reporter = Reporter(settings, self.census, node)
@@ -57,7 +55,6 @@ class Sidecar:
     def on_signal(self, number: int, _: object) -> None:
         """A scheduler signals all of a job's processes, so this one learns that it is cancelled."""
         self._reporter.cancelled_ns = time.monotonic_ns()
-        self._stays = False
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -124,7 +121,7 @@ class Sidecar:
 
     def _is_over(self, now: float) -> bool:
         census = self.census
-        if self._stays or census.is_expecting():
+        if census.is_expecting():
             return False
         if self._termination and not self._termination.is_done():
             return False
@@ -155,6 +152,8 @@ class Sidecar:
         for watched in [*census.processes, *census.commands]:
             census.drop(watched)
         self._ranks = []
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(census.folder, _node.REQUEST))
         try:
             os.rmdir(census.folder)
         except OSError as error:
