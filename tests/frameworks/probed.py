@@ -1,5 +1,6 @@
 """Runs a real job under the probe alone, with no sidecar, and reads its ranks' records."""
 
+import ast
 import contextlib
 import os
 import signal
@@ -41,6 +42,16 @@ class Seen(NamedTuple):
     soft: bool = False
 
 
+def _case_of(site):
+    """The function marked ``@case`` that holds the site, or one of the calls that lead to it."""
+    for place in (site.where, *reversed(site.path)):
+        name, _, line = place.rpartition(" ")[2].partition(":")
+        for node in ast.parse((JOBS / name).read_text()).body if name else ():
+            if getattr(node, "decorator_list", ()) and node.lineno <= int(line) <= node.end_lineno:
+                return node.name
+    return None
+
+
 def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
@@ -50,7 +61,11 @@ def free_port():
 def torch_ranks(script, size=2, python=sys.executable):
     """Commands with their variables, as a launcher would start them."""
     world = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    return [([python, script], {**world, "RANK": str(rank)}) for rank in range(size)]
+    world.update(LOCAL_WORLD_SIZE=str(size), GROUP_RANK="0", TORCHELASTIC_RUN_ID="none")
+    return [
+        ([python, script], {**world, "RANK": str(rank), "LOCAL_RANK": str(rank)})
+        for rank in range(size)
+    ]
 
 
 def horovod_ranks(script, size=2):
@@ -119,8 +134,8 @@ class ProbedJob:
     def steps(self, rank):
         return self.record(rank).count(layout.OPTIMIZER_STEPS)
 
-    def waits(self, rank, function=None):
-        """What its main thread waits for, if that was called from ``function``."""
+    def waits(self, rank, case=None):
+        """What its main thread waits for, if a line of the job's ``case`` submitted that."""
         ledger = self.ledger(rank)
         waits = [(w, ledger.calls[w.call]) for w in ledger.threads[0].waits] if ledger else []
         return {
@@ -133,7 +148,7 @@ class ProbedJob:
                 call.soft,
             )
             for wait, call in waits
-            if function in (None, call.site.function)
+            if case in (None, _case_of(call.site))
         }
 
     def until(self, condition, what):

@@ -38,3 +38,41 @@ def test_every_operation_is_seen_with_its_peer_and_line(tmp_path):
         job.finish()
         job.assert_level()
         assert [job.steps(rank) for rank in (0, 1)] == [1, 1]
+
+
+def results(job):
+    return sorted(line for line in job.output.splitlines() if line.startswith("result "))
+
+
+def assert_seen_and_unchanged(folder, script, waits):
+    with ProbedJob(folder / "watched", torch_ranks(script)) as job:
+        job.expect_waits(waits)
+        job.finish()
+        job.assert_level()
+    with ProbedJob(folder / "plain", torch_ranks(script), watched=False) as plain:
+        for case in waits:
+            plain.open_gate(case)
+        plain.finish()
+    assert results(job)
+    assert results(job) == results(plain)
+
+
+def test_the_compiler_makes_the_same_graphs_and_their_collectives_are_seen(tmp_path):
+    waits = {
+        "whole_graph": Seen("all_reduce"),
+        "around_a_handle": Seen("all_reduce"),
+        "training_step": Seen("broadcast", "none", 0),
+    }
+    assert_seen_and_unchanged(tmp_path, "torch_compiled.py", waits)
+
+
+def test_lightning_accelerate_and_sharding_are_seen_and_train_the_same(tmp_path):
+    waits = {
+        "lightning_fit": Seen("barrier"),
+        "accelerate_loop": Seen("all_reduce"),
+        "fsdp": Seen("all_gather"),
+        "fsdp2": Seen("all_gather"),
+        "tensor_parallel": Seen("all_reduce"),
+        "pipeline": Seen("send", "send", 1),
+    }
+    assert_seen_and_unchanged(tmp_path, "torch_libraries.py", waits)

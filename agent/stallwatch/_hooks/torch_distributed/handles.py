@@ -5,12 +5,14 @@ A handle keeps its tensors alive, so it is only ever held weakly.
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import weakref
 
 from stallwatch import _ending, _waits
 from stallwatch._guard import hide_wrapper
+from stallwatch._hooks.torch_compiler import uncompiled
 from stallwatch._hooks.torch_distributed import device
 from stallwatch._hooks.torch_distributed.patching import HOOK, replace
 from stallwatch._layout import MORE_TARGETS
@@ -43,12 +45,12 @@ def collect(submission: Submission) -> bool:
 
 def attach(handle: Any, submissions: Sequence[Submission]) -> None:
     key = id(handle)
-    _handles[key] = weakref.ref(handle, lambda _: HOOK.attempt(_dropped, key)), submissions
+    _handles[key] = weakref.ref(handle, functools.partial(_dropped, key)), submissions
 
 
-def _dropped(key: int) -> None:
+def _dropped(key: int, _: object) -> None:
     for submission in _handles.pop(key, (None, ()))[1]:
-        submission.lose_sight()
+        HOOK.attempt(submission.lose_sight)
 
 
 def submissions_of(handle: Any) -> Sequence[Submission]:
@@ -158,5 +160,6 @@ def install(torch: Any) -> None:
         replace(torch.distributed.Reducer, name, _watch_method)
     replace(group_type, "_start_coalescing", _watch_coalescing(True))
     replace(group_type, "_end_coalescing", _watch_coalescing(False))
+    uncompiled(_dropped)
     replace(work_type, "wait", watch_wait)
     replace(work_type, "is_completed", _watch_poll)

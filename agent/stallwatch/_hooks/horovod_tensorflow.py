@@ -1,0 +1,177 @@
+"""horovod.tensorflow and horovod.keras: eager operations, and those that a graph holds."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from time import monotonic_ns
+
+from stallwatch import _ending, _names, _waits
+from stallwatch._groups import describe
+from stallwatch._guard import Hook, blind, hide_wrapper
+from stallwatch._hooks import horovod
+from stallwatch._sites import site_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any, Callable
+
+    from stallwatch._groups import Call
+
+    Entered = list[tuple[Call, int]]
+    """Each operation's call and its name's cell."""
+
+HOOK = Hook("horovod.tensorflow")
+
+# Each of TensorFlow's operation types, with its generated function and the operation it makes.
+_TYPES = {
+    "HorovodAllreduce": ("horovod_allreduce", "allreduce"),
+    "HorovodGroupedAllreduce": ("horovod_grouped_allreduce", "allreduce"),
+    "HorovodAllgather": ("horovod_allgather", "allgather"),
+    "HorovodGroupedAllgather": ("horovod_grouped_allgather", "allgather"),
+    "HorovodBroadcast": ("horovod_broadcast", "broadcast"),
+    "HorovodBroadcastInplace": ("horovod_broadcast_inplace", "broadcast"),
+    "HorovodBroadcastInplaceResource": ("horovod_broadcast_inplace_resource", "broadcast"),
+    "HorovodAlltoall": ("horovod_alltoall", "alltoall"),
+    "HorovodReducescatter": ("horovod_reducescatter", "reducescatter"),
+    "HorovodGroupedReducescatter": ("horovod_grouped_reducescatter", "reducescatter"),
+    "HorovodJoin": ("horovod_join", "join"),
+}
+
+sees_graphs = False
+_joins: set[Call] = set()
+
+
+def unconverted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """AutoGraph rewrites whatever a traced function calls, unless it bears this mark."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
+
+
+def _needs(op: str) -> str:
+    return "join" if op == "join" else "all"
+
+
+def _attribute(node: Any, name: str, default: Any) -> Any:
+    try:
+        return node.get_attr(name)
+    except ValueError:
+        return default
+
+
+class GraphCollectives:
+    """All of them count as submitted from the moment that the graph is entered."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[bool, str, int, int | None], dict[str, None]] = {}
+
+    def add(self, node: Any, prefix: str, is_sure: bool) -> None:
+        if node.type not in _TYPES:
+            return
+        op, name = _TYPES[node.type][1], prefix + node.name
+        if op == "join":
+            name = op
+        elif _attribute(node, "ignore_name_scope", False):
+            name = name.rpartition("/")[2]
+        process_set = _attribute(node, "process_set_id", 0)
+        kind = (not is_sure, op, process_set, _attribute(node, "root_rank", None))
+        self._names.setdefault(kind, {})[name] = None
+
+    def enter(self, frame: FrameType | None) -> Entered:
+        entered: Entered = []
+        if not self._names or not HOOK.on:
+            return entered
+        site = site_of(frame)
+        # Only the first few are shown as waits, so those that are sure to run come first.
+        for kind in sorted(self._names, key=lambda kind: kind[0]):
+            (soft, op, process_set, root), names = kind, self._names[kind]
+            group = horovod.group_of(process_set)
+            if group is not None:
+                call = group.call(site, op, _needs(op), root, soft=soft, computes=True)
+                entered += [(call, _names.submit(call, op, name)) for name in names]
+                if op == "join":
+                    _joins.add(call)
+        if entered:
+            _waits.begin(entered[0][1], [cell for _, cell in entered[1:]])
+        return entered
+
+
+def leave_graph(entered: Entered) -> None:
+    if entered:
+        _waits.end(monotonic_ns())  # Its time is not counted as waiting, since most is work.
+    for call, cell in entered:
+        _names.complete(call, cell)
+        if call in _joins:
+            _names.start_over(call.group)
+
+
+def graph_raised(entered: Entered, error: BaseException) -> bool:
+    """Say whether Horovod raised it, rather than the job's own part of the graph."""
+    if entered:
+        _waits.end(monotonic_ns())
+    # Keras finds the end of its data by a step that fails to read a batch, and so reduces nothing.
+    found_no_batch = type(error).__name__ == "OutOfRangeError"
+    for call, cell in entered:
+        if found_no_batch:
+            _names.withdraw(call, cell)
+        else:
+            _names.complete(call, cell)
+            call.group.doubt()
+    return bool(entered) and "horovod" in str(error).lower()
+
+
+def _begin_eager(
+    name: str, op: str, options: dict[str, Any], frame: FrameType | None
+) -> tuple[Call, int, int] | None:
+    tensorflow = sys.modules["tensorflow"]
+    if not tensorflow.executing_eagerly():
+        if not tensorflow.inside_function():
+            blind("horovod.tensorflow: graphs that a Session runs are not watched")
+        return None
+    group, root = horovod.group_of(options.get("process_set_id", 0)), options.get("root_rank")
+    if group is None or (root is not None and root not in group.members):
+        return None
+    call = group.call(site_of(frame), op, _needs(op), None if root is None else int(root))
+    return horovod.begin_blocking(call, op, name)
+
+
+def _refused(call: Call, arguments: tuple[Any, ...]) -> None:
+    if arguments:
+        shape, dtype = describe(arguments[0])
+        call.redescribe((shape, dtype and arguments[0].dtype.name))
+
+
+def _watch_eager(real: Callable[..., Any], node_type: str, op: str) -> Callable[..., Any]:
+    # An eager operation is named after its type, whatever name the job gives it.
+    name = op if op == "join" else node_type
+
+    @functools.wraps(real)
+    def eager(*arguments: Any, **options: Any) -> Any:
+        wait = HOOK.attempt(_begin_eager, name, op, options, sys._getframe().f_back)
+        try:
+            return real(*arguments, **options)
+        except BaseException as error:
+            if wait:
+                HOOK.attempt(_refused, wait[0], arguments)
+                _ending.raised_by_framework(error)
+            hide_wrapper(error)
+            raise
+        finally:
+            if wait:
+                HOOK.attempt(horovod.end_blocking, *wait)
+                if op == "join":
+                    HOOK.attempt(_names.start_over, wait[0].group)
+
+    return unconverted(eager)
+
+
+def install(module: Any) -> None:
+    if not horovod.is_known_version():
+        HOOK.on = False
+        return
+    if not sees_graphs:
+        blind(f"tensorflow {module.tf.__version__}: operations inside tf.function are not watched")
+    for node_type, (function, op) in _TYPES.items():
+        real = getattr(module.MPI_LIB, function)
+        setattr(module.MPI_LIB, function, _watch_eager(real, node_type, op))
