@@ -6,6 +6,7 @@ import typing
 
 import pytest
 
+from stallwatch_server import metrics
 from stallwatch_server.configuration import load_settings
 from stallwatch_server.errors import SetupError
 from stallwatch_server.settings import Limits, ReceiverSettings, Settings
@@ -113,3 +114,8 @@ def test_the_manuals_examples_are_valid(tmp_path):
             is_address = name.endswith("url")
             (tmp_path / name).write_text("https://a" if is_address else f"whsec_{number:032}")
         load(tmp_path, example)
+
+
+def test_the_manual_lists_every_metric():
+    listed = re.findall(r"^\| `stallwatch_(\w+)`", (ROOT / "docs/metrics.md").read_text(), re.M)
+    assert sorted(listed) == sorted(metrics._HELP)

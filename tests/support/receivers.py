@@ -30,7 +30,7 @@ class _Listener(ThreadingHTTPServer):
 class Inbox:
     """Takes every post. Assign ``answer`` for another status, headers and body."""
 
-    def __init__(self):
+    def __init__(self, port=0):
         self.attempts = []
         inbox = self
 
@@ -56,7 +56,7 @@ class Inbox:
             def log_message(self, *_):
                 pass
 
-        self._listener = _Listener(("127.0.0.1", 0), Handler)
+        self._listener = _Listener(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self._listener.server_port}/secret-path"
 
     def __enter__(self):

@@ -63,8 +63,8 @@ class Server:
         self.kill()
         self._http.close()
 
-    def start(self):
-        earlier = len(self.log())
+    def launch(self):
+        """Without waiting for it."""
         arguments = ["--config", self.config, "--data-dir", self.folder / "data"]
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
@@ -74,6 +74,10 @@ class Server:
                 stdout=log,
                 stderr=log,
             )
+
+    def start(self):
+        earlier = len(self.log())
+        self.launch()
 
         def announced():
             assert self.process.poll() is None, self.log()

@@ -1,0 +1,147 @@
+"""Records the reports of a real node of 8 ranks, and replays them as any number of nodes."""
+
+import asyncio
+import bisect
+import gzip
+import json
+import re
+import time
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from stallwatch_agent.wire.report import JobInfo, Report
+from stallwatch_server.diagnosis.model import Options
+from stallwatch_server.diagnosis.verdict import diagnose
+from stallwatch_server.jobs import JobState
+from tests.support import jobs
+from tests.support.receivers import Inbox
+
+SCRIPT = Path(__file__).parent / "jobs/ends_unevenly.py"
+RANKS, SHORT = 8, 5
+_RECORDED_S = 8
+_COMPRESS_ABOVE = 16384
+
+
+@dataclass
+class Recording:
+    healthy: dict
+    stalled: list[tuple[float, dict]]
+    """Each with the time since the hang."""
+    kind: str
+    """What the real job is diagnosed with."""
+
+
+def _is_hung(report):
+    ranks = report.get("ranks", [])
+    return len(ranks) == RANKS and all(r.get("steps") and "ledger" in r for r in ranks)
+
+
+def record(folder, framework, tensors, steps):
+    heard = []
+
+    def answer(post):
+        is_packed = "content-encoding" in post.headers
+        report = json.loads(gzip.decompress(post.body) if is_packed else post.body or "{}")
+        if report.get("ranks"):
+            heard.append((post.at, report))
+        # With a long interval, only the reports that bring news are left.
+        return 200, {}, json.dumps({"interval_s": 30 if _is_hung(report) else 2})
+
+    def hung_at():
+        at, report = heard[-1] if heard else (0, {})
+        return _is_hung(report) and at - min(rank["silent_s"] for rank in report["ranks"])
+
+    variables = {"STEPS": steps, "SHORT": SHORT, "TENSORS": tensors, "STALLWATCH_WEBHOOK": ""}
+    with Inbox() as recorder:
+        recorder.answer = answer
+        options = ["--server", recorder.url]
+        with jobs.start(folder, SCRIPT, framework, RANKS, (), options, variables) as job:
+            job.wait_for(lambda: hung_at() and heard[-1][0] > hung_at() + _RECORDED_S, "it", 600)
+            hang, timeline = hung_at(), list(heard)
+            job.signal_group()
+            job.finish()
+    state = JobState("real", msgspec.convert(timeline[0][1]["job"], JobInfo))
+    for at, report in timeline:
+        state.apply(msgspec.json.decode(json.dumps(report), type=Report), at)
+    verdict = diagnose(state.view(), timeline[-1][0], Options()).findings[0]
+    assert (verdict.certainty, verdict.ranks) == ("proven", (SHORT,)), verdict
+    return Recording(
+        [report for at, report in timeline if at < hang and "ledgers" not in report][-1],
+        [(at - hang, report) for at, report in timeline if at > hang],
+        verdict.kind,
+    )
+
+
+def _resized(value, size, key=None):
+    """With every mention of the world's size changed."""
+    if isinstance(value, dict):
+        return {name: _resized(inner, size, name) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_resized(inner, size, key) for inner in value]
+    return size if key in ("world_size", "size", "members", "groups") and value == RANKS else value
+
+
+def template(report, size, has_culprit):
+    """A format for ``%``. On the other nodes, a healthy rank takes the culprit's place."""
+    report = _resized(report, size)
+    ranks = sorted(report["ranks"], key=lambda rank: rank["rank"])
+    if not has_culprit:
+        ranks[SHORT] = ranks[0] | {"pid": ranks[SHORT]["pid"]}
+    used = sorted({rank["ledger"] for rank in ranks if "ledger" in rank})
+    report["ledgers"] = [report["ledgers"][index] for index in used]
+    report["ranks"] = [
+        rank | {"rank": "<d>"} | ({"ledger": used.index(rank["ledger"])} if used else {})
+        for rank in ranks
+    ]
+    for key in ("node", "host", "number", "interval_s"):
+        report.pop(key, None)
+    report |= {"node": "node-<n>", "host": "host-<n>", "number": "<d>", "interval_s": "<f>"}
+    text = json.dumps(report, separators=(",", ":")).replace("%", "%%").replace("<n>", "%d")
+    return re.sub(r'"<([df])>"', r"%\1", text).encode()
+
+
+class Connection:
+    """As little of an HTTP client as will do, since it shares the machine with the server."""
+
+    @classmethod
+    async def open(cls, port):
+        self = cls()
+        self._reader, self._writer = await asyncio.open_connection("127.0.0.1", port)
+        return self
+
+    async def request(self, line, body=b""):
+        head = b"%s HTTP/1.1\r\nHost: monitor\r\n" % line
+        if len(body) > _COMPRESS_ABOVE:
+            head, body = head + b"Content-Encoding: gzip\r\n", zlib.compress(body, 1, wbits=31)
+        self._writer.write(b"%sContent-Length: %d\r\n\r\n%s" % (head, len(body), body))
+        head = await self._reader.readuntil(b"\r\n\r\n")
+        answer = await self._reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+        assert head.startswith(b"HTTP/1.1 200"), answer
+        return answer
+
+    def close(self):
+        self._writer.close()
+
+
+async def play_node(port, job_id, node, host, formats, moments, begin_at):
+    """As a sidecar does: news at once, else at the server's interval, and one at a time.
+
+    ``formats[0]`` is the healthy report, and ``formats[n + 1]`` is due at ``moments[n]``.
+    """
+    await asyncio.sleep(begin_at - time.monotonic())
+    connection = await Connection.open(port)
+    line = f"POST /api/v1/jobs/{job_id}/reports".encode()
+    ranks, number, asked_s = range(node * RANKS, (node + 1) * RANKS), 0, 5.0
+    try:
+        while True:
+            now = time.monotonic()
+            stage, number = bisect.bisect(moments, now + 0.002), number + 1
+            interval_s = max(asked_s / 5, 1) if stage else asked_s
+            body = formats[stage] % (*ranks, node, host, number, interval_s)
+            asked_s = json.loads(await connection.request(line, body)).get("interval_s", 5.0)
+            await asyncio.sleep(min(now + interval_s, *moments[stage:], 1e18) - time.monotonic())
+    finally:
+        connection.close()
