@@ -10,6 +10,7 @@ _LIBRARY_MARKS = (
     "/dist-packages/",
     "/lib/python3.",
     "/lib64/python3.",
+    "/stallwatch/_",  # A copy of the probe, as in a container.
     "/torchinductor_",
     "/__autograph_generated_",
 )

@@ -1,7 +1,16 @@
 """What the server and its clients agree on about reaching each other."""
 
+import hashlib
 import ipaddress
 import socket
+
+PROMISED_PREFIX = "swp."
+"""Marks a token that ``run`` made up itself."""
+
+
+def digest_of(token: str) -> str:
+    """Tokens are looked up by digest, so the time that a lookup takes tells nothing of them."""
+    return hashlib.sha256(token.encode()).hexdigest()
 
 
 def is_local(host: str) -> bool:

@@ -40,7 +40,8 @@ def _run_hidden_sitecustomize():
 def _is_wanted():
     # type: () -> bool
     disabled = os.environ.get("STALLWATCH_DISABLE", "").lower() not in ("", "0", "false", "no")
-    return sys.version_info >= (3, 8) and not disabled
+    # A site's prolog and a user's own `run` may each have put a probe on the path.
+    return sys.version_info >= (3, 8) and not disabled and "stallwatch" not in sys.modules
 
 
 try:

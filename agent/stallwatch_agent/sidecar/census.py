@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import shutil
 
 from stallwatch import _layout as layout
+from stallwatch_agent import mount
 from stallwatch_agent.records.entries import CommandFact
 from stallwatch_agent.records.reader import DamagedRecord, RecordReader
 from stallwatch_agent.sidecar.handles import Handle, find_writer
@@ -63,6 +65,8 @@ class Census:
             names = set(os.listdir(self.folder))
         except OSError:
             names = set()
+        for command in self.commands:
+            names.update(mount.files_written_in(mount.beside(command.record.path)))
         for name in sorted(names - self._seen):
             if name.endswith(layout.RECORD_SUFFIX):
                 with contextlib.suppress(OSError):
@@ -88,12 +92,14 @@ class Census:
         is_ready = record.refresh()
         command = record.facts.command
         if not is_ready or (command and command.pid is None):
-            if os.path.exists(f"/proc/{name.partition('-')[0]}") and not record.is_deleted():
+            is_in_container = os.path.isabs(name)  # Its pid means nothing here.
+            may_be_alive = is_in_container or os.path.exists(f"/proc/{name.partition('-')[0]}")
+            if may_be_alive and not record.is_deleted():
                 return False
             self._unlink(name)
             record.close()
             return True
-        writer = find_writer(record.facts.pid, record.facts.namespace, name)
+        writer = find_writer(record.facts.pid, record.facts.namespace, os.path.basename(name))
         if command and command.pid is not None:
             self.commands.append(Command(record, writer, command.pid, now))
         else:
@@ -111,14 +117,15 @@ class Census:
         if isinstance(watched, Command):
             self.commands.remove(watched)
             watched.runner.close()
+            shutil.rmtree(mount.beside(watched.record.path), ignore_errors=True)
         else:
             self.processes.remove(watched)
-        self._unlink(os.path.basename(watched.record.path))
+        self._unlink(watched.record.path)
         watched.record.close()
         watched.handle.close()
 
     def is_expecting(self) -> bool:
-        return bool(self._unready)
+        return not all(map(os.path.isabs, self._unready))
 
     def ranks(self, now: float) -> list[Watched]:
         """A rank has joined a group. Until some do, the likeliest processes stand in."""

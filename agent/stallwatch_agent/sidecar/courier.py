@@ -8,11 +8,20 @@ from urllib.parse import urlsplit
 import msgspec
 
 from stallwatch_agent.sidecar.settings import Settings
+from stallwatch_agent.wire import munge
 from stallwatch_agent.wire.report import Reply, Report
 
 _TIMEOUT_S = 20.0
 _COMPRESS_ABOVE = 16384
 _LARGEST_REPLY = 65536
+
+
+class _Unidentified(ValueError):
+    """The server wants to know who calls, and would take MUNGE's word."""
+
+
+class _Claim(msgspec.Struct):
+    report_token: str
 
 
 class Courier:
@@ -24,6 +33,7 @@ class Courier:
         """The number of the last report that the server took."""
         self.problem: str | None = None
         self._settings = settings
+        self._token = settings.token
         self._url = urlsplit(settings.server)
         self._connection: http.client.HTTPConnection | None = None
         self._next: Report | None = None
@@ -80,14 +90,26 @@ class Courier:
         headers = {"Content-Type": "application/json"}
         if len(body) > _COMPRESS_ABOVE:
             body, headers["Content-Encoding"] = zlib.compress(body, 1, wbits=31), "gzip"
-        if self._settings.token:
-            headers["Authorization"] = f"Bearer {self._settings.token}"
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        try:
+            return msgspec.json.decode(self._request("reports", body, headers), type=Reply)
+        except _Unidentified:
+            # Under a prolog nobody has claimed the job, so each sidecar does.
+            answer = self._request("token", b"", {"Authorization": munge.authorization()})
+            self._token = msgspec.json.decode(answer, type=_Claim).report_token
+            headers["Authorization"] = f"Bearer {self._token}"
+            return msgspec.json.decode(self._request("reports", body, headers), type=Reply)
+
+    def _request(self, route: str, body: bytes, headers: dict[str, str]) -> bytes:
         self._connection = self._connection or self._connect()
-        path = f"{self._url.path.rstrip('/')}/api/v1/jobs/{self._settings.job_id}/reports"
+        path = f"{self._url.path.rstrip('/')}/api/v1/jobs/{self._settings.job_id}/{route}"
         self._connection.request("POST", path, body, headers)
         response = self._connection.getresponse()
         answer = response.read(_LARGEST_REPLY)
-        if response.status != 200:
-            detail = answer[:200].decode("utf-8", "replace")
-            raise ValueError(f"the server answered {response.status}: {detail}")
-        return msgspec.json.decode(answer, type=Reply)
+        if response.status == 200:
+            return answer
+        offers_munge = "munge" in response.getheader("WWW-Authenticate", "").lower()
+        refusal = _Unidentified if offers_munge and not self._token else ValueError
+        detail = answer[:200].decode("utf-8", "replace")
+        raise refusal(f"the server answered {response.status}: {detail}")
