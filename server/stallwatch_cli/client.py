@@ -3,7 +3,9 @@
 import http.client
 import json
 import random
+import secrets
 import ssl
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -14,11 +16,12 @@ from urllib.parse import urlsplit
 from stallwatch_agent.wire import munge
 from stallwatch_cli.errors import UserError
 from stallwatch_server.headlines import Json, printable
-from stallwatch_server.network import is_local
+from stallwatch_server.network import PROMISED_PREFIX, digest_of, is_local
 from stallwatch_server.textfiles import read_secret
 
 DEFAULT_SERVER = "http://127.0.0.1:8642"
 _TRIES = 4
+_CLAIM_AGAIN_S = (1.0, 5.0)
 _LARGEST_ANSWER = 512 * 2**20
 
 
@@ -29,6 +32,10 @@ class ServerError(UserError):
         super().__init__(message)
         self.status = status
         self.challenge = challenge
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status is None or self.status == 429 or self.status >= 500
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -101,6 +108,24 @@ class Client:
     def job_tokens(self, job_id: str) -> Json:
         """Claim a job. ``report_token`` and ``read_token`` are empty where none are needed."""
         return self.post(f"/api/v1/jobs/{job_id}/token")
+
+    def promise_tokens(self, job_id: str) -> tuple[str, str]:
+        """Make up a report and a read token, and vouch for them as soon as the server answers."""
+        tokens = {right: PROMISED_PREFIX + secrets.token_urlsafe() for right in ("report", "read")}
+        claim = {"promised": {right: digest_of(token) for right, token in tokens.items()}}
+
+        def keep_trying() -> None:
+            while True:
+                time.sleep(random.uniform(*_CLAIM_AGAIN_S))
+                try:
+                    self.post(f"/api/v1/jobs/{job_id}/token", claim)
+                except ServerError as error:
+                    if error.may_pass:
+                        continue
+                return
+
+        threading.Thread(target=keep_trying, name="claim", daemon=True).start()
+        return tokens["report"], tokens["read"]
 
     def request(self, method: str, path: str, body: Json | None = None) -> Json:
         for _ in range(_TRIES - 1):

@@ -1,7 +1,6 @@
 """Who is asking, and what they may do."""
 
 import base64
-import hashlib
 import hmac
 import logging
 import os
@@ -14,6 +13,7 @@ from pydantic import SecretStr
 
 from stallwatch_server.errors import Refusal
 from stallwatch_server.munge import Munge
+from stallwatch_server.network import digest_of
 from stallwatch_server.settings import Right, Settings
 
 _log = logging.getLogger(__name__)
@@ -33,6 +33,10 @@ class Caller:
     """Whose the jobs are that it reports."""
     job: str | None = None
     """The one job that it is good for."""
+
+    @classmethod
+    def for_job(cls, right: Right, owner: str, job_id: str) -> "Caller":
+        return cls(f"job {job_id}", frozenset([right]), owner, job_id)
 
     @property
     def only_user(self) -> str | None:
@@ -94,11 +98,6 @@ def _signing_key(settings: Settings) -> bytes | None:
     return _load_key(settings.data_dir / "token.key")
 
 
-def _digest(token: str) -> bytes:
-    """Tokens are looked up by digest, so the time that a lookup takes tells nothing of them."""
-    return hashlib.sha256(token.encode()).digest()
-
-
 class Access:
     def __init__(self, settings: Settings, more: dict[str, Caller] | None = None) -> None:
         callers = dict(more or {})
@@ -113,7 +112,7 @@ class Access:
         for entry in settings.tokens:
             caller = Caller(entry.user, frozenset(entry.rights), _PERSONAL + entry.user)
             callers[entry.token.get_secret_value()] = caller
-        self._callers = {_digest(token): caller for token, caller in callers.items()}
+        self._callers = {digest_of(token): caller for token, caller in callers.items()}
         self._munge = Munge(settings.munge_socket) if settings.munge else None
         self._admins = settings.admins
         self._key = _signing_key(settings)
@@ -135,7 +134,7 @@ class Access:
             return Caller(user, frozenset(rights), _PERSONAL + user)
         if scheme != "bearer":
             raise self._unknown("this server needs a token")
-        caller = self._callers.get(_digest(credential)) or self._job_caller(credential)
+        caller = self._callers.get(digest_of(credential)) or self._job_caller(credential)
         if caller is None:
             raise self._unknown("the token is not valid here")
         return caller
@@ -159,7 +158,7 @@ class Access:
             return None
         right: Right = "report" if match[1] == "report" else "read"
         owner = base64.urlsafe_b64decode(match[2] + "==").decode()
-        return Caller(f"job {match[3]}", frozenset([right]), owner, match[3])
+        return Caller.for_job(right, owner, match[3])
 
     def _unknown(self, reason: str) -> Refusal:
         schemes = "Bearer, Munge" if self._munge else "Bearer"

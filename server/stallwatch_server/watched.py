@@ -45,6 +45,7 @@ class WatchedJob:
         """It stays only until its last messages are delivered."""
         self.is_confirmed = True
         """The database has been asked whether the job has a past, or another owner."""
+        self.promises = 0
         self.heard_at = now
         self.diagnosed_at = -math.inf
         self.saved_at = now
@@ -178,13 +179,23 @@ class WatchedJob:
             return None
         info, incident = self.view.info, record.incident.id
         if finding.kind == "exit_hang" and info.options.on_exit_hang == "finish":
+            if not _has_come_to_rest(self.view):
+                return None
             status = _asked_status(self.view)
             return EndOrder(
                 action="finish", incident=incident, restarts=info.restarts, status=status
             )
         if info.options.on_stall == "notify" or finding.stalled_s < info.options.end_after:
             return None
-        return EndOrder(action=info.options.on_stall, incident=incident, restarts=info.restarts)
+        # A script that has run to its end must not be run again.
+        action = "kill" if finding.kind == "exit_hang" else info.options.on_stall
+        return EndOrder(action=action, incident=incident, restarts=info.restarts)
+
+
+def _has_come_to_rest(job: Job) -> bool:
+    """On every node, since ending one node's ranks makes the launcher end the rest."""
+    alive = [rank.report for rank in job.ranks.values() if rank.report.stage != "exited"]
+    return all(report.process and not report.process.may_be_writing for report in alive)
 
 
 def _asked_status(job: Job) -> int | None:

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import trustme
 
+from tests.support import jobs
 from tests.support.receivers import Inbox
-from tests.support.server import Server, command
+from tests.support.server import Server, command, free_port
 from tests.support.simulation import SimulatedJob
 from tests.support.tools import need_root, program, wait_for
 
@@ -109,6 +110,25 @@ def test_one_user_cannot_touch_anothers_job(server):
     wait_for(lambda: not server.get("/api/v1/jobs", active=True, name=job.id)["jobs"], "it to go")
     server.await_storage()
     assert_closed_to_bob()
+
+
+def test_a_job_that_starts_while_the_server_is_away_is_watched_later(tmp_path):
+    with Server(tmp_path, CONFIG, port=free_port(), token=ADMIN) as server:
+        server.kill()
+        options = ["--server", server.url, "--job", "early"]
+        with jobs.Job(tmp_path / "job", ["cat"], options, {"STALLWATCH_TOKEN": ALICE}) as job:
+            job.await_output("unwatched until that changes")
+            for _ in range(2):
+                server.restart()
+                job.wait_for(lambda: server.metric("reports_total", result="accepted"), "a report")
+                server.await_storage()
+            [listed] = server.get("/api/v1/jobs", ALICE)["jobs"]
+            assert (listed["name"], listed["user"]) == ("early", "alice")
+            [rank] = [one for one in job.processes() if one.name() == "cat"]
+            assert ALICE not in str(rank.environ())
+            token = rank.environ()["STALLWATCH_REPORT_TOKEN"]
+            assert SimulatedJob().send(server, token).status_code == 403
+            assert SimulatedJob(job_id=listed["id"]).send(server, token + "x").status_code == 401
 
 
 def test_another_web_site_cannot_post(server):

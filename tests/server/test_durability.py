@@ -10,7 +10,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from stallwatch_server.store import schema
-from stallwatch_server.store.database import Database
+from stallwatch_server.store.database import Database, migrate
 from tests.support.server import Server, command
 from tests.support.simulation import SimulatedJob
 from tests.support.tools import wait_for
@@ -141,6 +141,18 @@ def test_the_migrations_make_the_schema(tmp_path, database):
         context = MigrationContext.configure(connection)
         assert context.get_current_revision() == schema.REVISION
         assert compare_metadata(context, schema.metadata) == []
+    store.engine.dispose()
+
+
+def test_an_older_database_is_migrated(tmp_path, database):
+    store = Database(database, tmp_path)
+    with store.engine.begin() as connection:
+        migrate(connection, "0001")
+        connection.execute(schema.silences.insert().values(id="kept", body="{}"))
+    store.prepare()
+    with store.engine.connect() as connection:
+        assert MigrationContext.configure(connection).get_current_revision() == schema.REVISION
+        assert connection.scalar(sql.select(schema.silences.c.id)) == "kept"
     store.engine.dispose()
 
 

@@ -115,17 +115,16 @@ class Server:
     def incidents(self, job_id):
         return self.get("/api/v1/incidents", job=job_id)["incidents"]
 
-    def metrics(self, token=...):
-        text = self.request("GET", "/metrics", token).text
+    def metrics(self, token=..., prefix=""):
+        lines = self.request("GET", "/metrics", token).text.split("\n")
+        text = "\n".join(line for line in lines if line.startswith(prefix))
         return [one for family in text_string_to_metric_families(text) for one in family.samples]
 
     def metric(self, name, **labels):
-        matching = (
-            sample.value
-            for sample in self.metrics()
-            if sample.name == f"stallwatch_{name}" and labels.items() <= sample.labels.items()
-        )
-        return sum(matching)
+        """The sum of the series that have those labels."""
+        name = f"stallwatch_{name}"
+        samples = [sample for sample in self.metrics(prefix=name) if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def await_diagnoses(self, count=5):
         """For showing that something does not happen."""

@@ -1,6 +1,7 @@
 """Finds the job a server: a central one, its own, or that of the job's first rank."""
 
 import contextlib
+import fcntl
 import json
 import os
 import secrets
@@ -14,13 +15,17 @@ from urllib.parse import urlsplit
 
 from stallwatch_cli import local_jobs
 from stallwatch_cli.client import Client, ServerError
-from stallwatch_cli.errors import UserError
+from stallwatch_cli.running import addresses
 from stallwatch_cli.running.child import say
-from stallwatch_server.headlines import Json, printable
+from stallwatch_server.headlines import Json
 
 _CLAIM_TIMEOUT_S = 3.0
 _LEADER_AWAITED_S = 15.0
 _SHUTDOWN_S = 30.0
+
+
+class NoLeader(Exception):
+    """Says why, and what to do."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,13 @@ class Link:
     is_reachable: bool = True
     _process: subprocess.Popen[bytes] | None = None
     _cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def address(self) -> tuple[str, int]:
+        parts = urlsplit(self.url)
+        return parts.hostname or "", parts.port or 80
+
+    def is_loopback(self) -> bool:
+        return addresses.is_loopback(self.address()[0])
 
     def client(self, timeout: float) -> Client:
         return Client(self.url, self.read_token, self.ca_file, timeout)
@@ -85,40 +97,21 @@ class Link:
         self._process.stdin.flush()
 
 
-def _listen(address: str) -> socket.socket:
-    host, colon, port = address.rpartition(":")
-    if not colon or address.endswith("]"):
-        host, port = ("", address) if address.isdigit() else (address, "0")
-    if not (port.isascii() and port.isdigit() and int(port) < 65536):
-        raise UserError(f"--listen takes HOST or HOST:PORT, not {printable(address)!r}")
-    host = host.strip("[]") or "127.0.0.1"
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, int(port)), family=family, backlog=4096)
-    except (OSError, UnicodeError, TypeError) as error:
-        raise UserError(f"--listen: cannot listen on {printable(address)}: {error}") from None
-
-
-def _advertised(listener: socket.socket, advertise: str | None) -> str:
-    host, port = listener.getsockname()[:2]
-    if advertise is None:
-        host = socket.gethostname() if host in ("0.0.0.0", "::") else host
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    try:
-        parts = urlsplit(f"http://{advertise}")
-        if parts.hostname and parts.netloc == advertise and "@" not in advertise:
-            return f"http://{advertise}" if parts.port else f"http://{advertise}:{port}"
-    except ValueError:
-        pass
-    raise UserError(f"--advertise takes HOST or HOST:PORT, not {printable(advertise)!r}")
-
-
-def embed(job_id: str, webhook: Webhook, listen: str, advertise: str | None) -> Link:
+def embed(
+    job_id: str,
+    webhook: Webhook,
+    listen: str | None,
+    advertise: str | None,
+    hosts: list[str] | None,
+) -> Link:
+    """``hosts`` is ``None`` for a job that is not known to leave this node."""
+    default_host = "127.0.0.1" if hosts is None and advertise is None else "0.0.0.0"
     # The socket listens before the server has started, so the job need not wait for it.
-    with _listen(listen) as listener:
+    with addresses.listen_on(listen, default_host) as listener:
         # Cluster nodes are shared, so even loopback needs a token.
         tokens = secrets.token_urlsafe(24), secrets.token_urlsafe(24)
-        link = Link(_advertised(listener, advertise), *tokens, is_embedded=True)
+        url = addresses.advertised_url(listener, advertise, hosts or [])
+        link = Link(url, *tokens, is_embedded=True)
         link.start_server(job_id, webhook, listen_fd=listener.fileno())
     info: Json = {
         "url": link.url,
@@ -133,27 +126,55 @@ def embed(job_id: str, webhook: Webhook, listen: str, advertise: str | None) -> 
     return link
 
 
-def follow_leader(job_id: str) -> Link | None:
+def wins_lead(job_id: str) -> bool:
+    """The first to ask does, until it exits. So does each whose home folder is its own."""
+    try:
+        local_jobs.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        path = local_jobs.folder() / f"{job_id}.lead"
+        lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def follow_leader(job_id: str) -> Link:
     """The first rank's ``run`` says where its server is, in the user's home folder."""
     deadline = time.monotonic() + _LEADER_AWAITED_S
-    while not (info := local_jobs.read_server(job_id)):
-        if time.monotonic() > deadline:
-            return None
-        time.sleep(0.05)
-    return Link(info["url"], info["report_token"], info["read_token"], is_embedded=True)
+    problem = "it found no server of the job's. Share the home folder, or pass --server"
+    while time.monotonic() < deadline:
+        if info := local_jobs.read_server(job_id):
+            link = Link(info["url"], info["report_token"], info["read_token"], is_embedded=True)
+            if link.is_loopback() and info["host"] != os.uname().nodename:
+                raise NoLeader(
+                    "the job's server is on another node's loopback. Pass --listen 0.0.0.0"
+                )
+            try:
+                # A run that was killed leaves its address behind, and a requeued job keeps its id.
+                socket.create_connection(link.address(), _CLAIM_TIMEOUT_S).close()
+                return link
+            except OSError as error:
+                problem = f"it cannot reach {link.url} ({error}). Pass --advertise, or --server"
+        time.sleep(0.1)
+    raise NoLeader(problem)
 
 
 def central(job_id: str, server: str, token: str | None, ca_file: Path | None, leads: bool) -> Link:
     client = Client(server, token, ca_file, _CLAIM_TIMEOUT_S)
     link = Link(client.url, ca_file=ca_file)
+    if leads:
+        link._cleanup.callback(local_jobs.withdraw_server, job_id)
     try:
         tokens = client.job_tokens(job_id)
         link.report_token = str(tokens.get("report_token") or "")
         link.read_token = str(tokens.get("read_token") or "")
     except ServerError as error:
         link.is_reachable = False
+        if error.may_pass:
+            link.report_token, link.read_token = client.promise_tokens(job_id)
         if leads:
-            say(f"stallwatch: {error}. The job runs all the same, unwatched until that changes.")
+            until = " until that changes" if error.may_pass else ""
+            say(f"stallwatch: {error}. The job runs all the same, unwatched{until}.")
     return link
 
 

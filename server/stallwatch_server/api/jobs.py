@@ -1,9 +1,10 @@
 """Listing, reading and claiming jobs."""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
 
 from stallwatch_server.access import Caller, unseen
 from stallwatch_server.api import common
@@ -22,6 +23,17 @@ class JobPage(Model):
     next: str | None
     complete: bool
     """False where the database was away, so that past jobs are missing."""
+
+
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Claim(Model):
+    promised: dict[Literal["report", "read"], Digest] = Field(
+        default_factory=dict,
+        description="The SHA-256 of tokens that start with `swp.`, which the job was given "
+        "while this server was away, and which are to be good for it from now on.",
+    )
 
 
 class JobTokens(Model):
@@ -89,14 +101,22 @@ async def get_job(
 
 
 @router.post("/api/v1/jobs/{job_id}/token", openapi_extra={"security": [{"HTTPBearer": []}]})
-async def claim_job(request: Request, gate: TheGate, job_id: JobId) -> JobTokens:
+async def claim_job(
+    request: Request, gate: TheGate, job_id: JobId, claim: Claim | None = None
+) -> JobTokens:
     """Claim a job id, and get tokens that are good for that job alone."""
     # Not counted against the caller's rate: under srun, every task of a job asks at once.
     caller = await gate.identify(request.method, request.headers)
     caller.need("report")
     if caller.job is not None:
         raise Refusal(403, "a job's token cannot be exchanged for others")
-    await gate.monitor.claim(job_id, caller.owner)
+    job = await gate.monitor.claim(job_id, caller.owner)
+    if claim and claim.promised:
+        job.promises += 1
+        if job.promises > gate.monitor.settings.limits.ranks_per_job:
+            raise Refusal(429, "this job has more tokens than it may have ranks")
+        for right, digest in claim.promised.items():
+            gate.promises.add(digest, right, caller.owner, job_id)
     await gate.monitor.journal.flushed(1.0)
     return JobTokens(
         report_token=gate.access.job_token("report", caller.owner, job_id),

@@ -59,7 +59,7 @@ def _engine(url: str | None, data_dir: Path) -> sql.Engine:
         raise SetupError("PostgreSQL needs its driver: pip install 'psycopg[binary]'") from None
 
 
-def migrate(connection: sql.Connection) -> None:
+def migrate(connection: sql.Connection, revision: str = "head") -> None:
     """Raises ``SetupError`` for a revision that this release has never heard of."""
     from alembic import command, util
     from alembic.config import Config
@@ -67,7 +67,7 @@ def migrate(connection: sql.Connection) -> None:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", "stallwatch_server.store:migrations")
     try:
-        command.upgrade(config, "head")
+        command.upgrade(config, revision)
     except util.CommandError:
         found = printable(str(connection.scalar(sql.select(_revisions))))
         raise SetupError(

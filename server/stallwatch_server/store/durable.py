@@ -12,6 +12,7 @@ import sqlalchemy as sql
 from sqlalchemy.exc import SQLAlchemyError
 
 from stallwatch_server.errors import SetupError
+from stallwatch_server.settings import Right
 from stallwatch_server.store import queries
 from stallwatch_server.store.database import Database
 from stallwatch_server.store.journal import Journal, Unavailable
@@ -76,6 +77,9 @@ class DurableJournal(Journal):
         replica = self._database.replica
         take = partial(queries.take_job, job_id=job_id, owner=owner, replica=replica)
         return await self.query(take, _TAKE_TIMEOUT_S)
+
+    async def find_promise(self, digest: str) -> tuple[Right, str, str] | None:
+        return await self.query(partial(queries.find_promise, digest=digest), _TAKE_TIMEOUT_S)
 
     async def query(self, statement: Callable[[sql.Connection], T], timeout: float = 5.0) -> T:
         if not self.is_open:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from stallwatch_server.errors import Refusal
+from stallwatch_server.settings import Right
 from stallwatch_server.store.rows import Row, StoredJob, TableName
 
 if TYPE_CHECKING:
@@ -45,6 +46,10 @@ class Journal:
 
     async def take_job(self, job_id: str, owner: str) -> StoredJob | None:
         """Load a job and, if it is that owner's, make it this server's. Raises ``Unavailable``."""
+        return None
+
+    async def find_promise(self, digest: str) -> tuple[Right, str, str] | None:
+        """Its right, owner and job. Raises ``Unavailable``."""
         return None
 
     async def query(self, statement: Callable[["Connection"], T], timeout: float = 5.0) -> T | None:

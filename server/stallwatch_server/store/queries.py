@@ -10,8 +10,9 @@ import sqlalchemy as sql
 from stallwatch_server.document import Document, Incident, JobSummary
 from stallwatch_server.headlines import printable
 from stallwatch_server.incidents import HISTORY, Record
+from stallwatch_server.settings import Right
 from stallwatch_server.store.rows import EPOCH, Position, Snapshot, StoredJob, microseconds
-from stallwatch_server.store.schema import incidents, jobs, outbox, silences
+from stallwatch_server.store.schema import incidents, jobs, outbox, promises, silences
 
 Query = TypeVar("Query", bound=sql.Select[*tuple[Any, ...]])
 Columns = Mapping[str, str | None]
@@ -57,10 +58,16 @@ def load_snapshot(connection: sql.Connection, replica: str) -> Snapshot:
     )
 
 
+def find_promise(connection: sql.Connection, digest: str) -> tuple[Right, str, str] | None:
+    row = connection.execute(promises.select().where(promises.c.id == digest)).first()
+    return (row.may, row.owner, row.job_id) if row else None
+
+
 def delete_older(connection: sql.Connection, cutoff: datetime) -> None:
     oldest = microseconds(cutoff)
     connection.execute(incidents.delete().where(incidents.c.resolved_us < oldest))
     connection.execute(jobs.delete().where(~jobs.c.active, jobs.c.updated_us < oldest))
+    connection.execute(promises.delete().where(promises.c.job_id.not_in(sql.select(jobs.c.id))))
 
 
 def _matching(query: Query, table: sql.Table, columns: Columns) -> Query:

@@ -12,7 +12,7 @@ from stallwatch_server.incidents import Record
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 Row = dict[str, Any]
-TableName = Literal["jobs", "incidents", "outbox", "silences"]
+TableName = Literal["jobs", "incidents", "outbox", "silences", "promises"]
 
 Position = tuple[int, str]
 """A place in a list that runs from the newest to the oldest."""

@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Boolean, Column, MetaData, String, Table, Text
 
-REVISION = "0001"
+REVISION = "0002"
 """The newest migration."""
 
 metadata = MetaData()
@@ -62,4 +62,13 @@ replicas = Table(
     metadata,
     Column("id", String, primary_key=True),
     Column("beats", BigInteger, nullable=False),
+)
+
+promises = Table(
+    "promises",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("job_id", String, nullable=False),
+    Column("owner", String, nullable=False),
+    Column("may", String, nullable=False),
 )
