@@ -72,23 +72,28 @@ def launch_key(environment: Environment) -> str:
     return ""
 
 
-def shared_job_id(environment: Environment) -> str | None:
-    """An id at which ranks that were started separately all arrive."""
+def job_id_for(key: str, environment: Environment) -> str:
     import zlib
 
+    launcher = key.partition("-")[0]
+    if launcher in ("torchrun", "master"):  # Jobs in a row meet at the same default port.
+        key += f"-{environment.get('SLURM_JOB_ID')}"
+    text = f"{os.getuid()}-{key}".encode("utf-8", "replace")
+    return f"{launcher}-{zlib.crc32(text):08x}{zlib.crc32(text[::-1]) >> 16:04x}"
+
+
+def shared_job_id(environment: Environment) -> str | None:
+    """An id at which ranks that were started separately all arrive."""
     get = environment.get
-    if "SLURM_JOB_ID" in environment:
-        step = number(environment, "SLURM_STEP_ID")
-        in_step = "SLURM_STEP_NUM_TASKS" in environment and step is not None
-        if in_step and "MPI_LOCALRANKID" not in environment:
-            return f"slurm-{number(environment, 'SLURM_JOB_ID')}.{step}"
     key = launch_key(environment) if identify(environment) else ""
-    if not key:
-        return None
-    if key.startswith("master-"):
-        key += f"-{get('MASTER_ADDR')}"
-    checksum = zlib.crc32(f"{os.getuid()}-{key}".encode("utf-8", "replace"))
-    return f"{key.partition('-')[0]}-{checksum:08x}"
+    if key.startswith("slurm-"):
+        job, step = number(environment, "SLURM_JOB_ID"), number(environment, "SLURM_STEP_ID")
+        if job is not None and step is not None:
+            return f"slurm-{job}.{step}"
+    if key.startswith(("torchrun-", "master-")):
+        # Many jobs copy one --rdzv-id or port from an example, but no two can meet at one place.
+        key += f"-{get('MASTER_ADDR')}-{get('MASTER_PORT')}"
+    return job_id_for(key, environment) if key else None
 
 
 def restarts_failed_ranks(environment: Environment) -> bool:

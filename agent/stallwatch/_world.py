@@ -31,11 +31,14 @@ def joining(framework: str, rank: int | None = None, size: int | None = None) ->
     # A script that spawns its own ranks sets their environment after Python has started.
     launch = _launch.identify(os.environ)
     if rank is not None and size is not None and 0 <= rank < size:
-        record.state(launched_as=[rank, size])
-    elif launch is not None:
+        launch = rank, size
+    # torchrun starts one world, whatever its ranks make of that. Tasks of srun may be a sweep.
+    is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and bool(record.facts.get("launch"))
+    if launch is not None and not (is_torchrun and launch[1] == 1):
         record.state(launched_as=launch)
     if not _worlds:
-        record.state(framework=framework, launch=_launch.launch_key(os.environ))
+        key = record.facts["launch"] if is_torchrun else _launch.launch_key(os.environ)
+        record.state(framework=framework, launch=key)
     record.state(stage="joining")
 
 

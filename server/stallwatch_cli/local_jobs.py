@@ -83,5 +83,6 @@ def read_server(job_id: str) -> Json | None:
 
 
 def withdraw_server(job_id: str) -> None:
-    with contextlib.suppress(OSError):
-        (folder() / f"{job_id}.server").unlink()
+    for suffix in ("server", "lead"):
+        with contextlib.suppress(OSError):
+            (folder() / f"{job_id}.{suffix}").unlink()

@@ -92,6 +92,15 @@ def _token(environment: Mapping[str, str]) -> str:
     return environment.get("STALLWATCH_REPORT_TOKEN", "")
 
 
+def _host(environment: Mapping[str, str]) -> str:
+    own = os.uname().nodename
+    # Through ssh, launchers bring the batch node's name along to every other node.
+    is_forwarded = environment.get("STALLWATCH_RUNNER", own) != own
+    is_in_step = "SLURM_STEP_NUM_TASKS" in environment
+    scheduled = environment.get("SLURMD_NODENAME") if is_in_step or not is_forwarded else None
+    return clip(environment.get("STALLWATCH_HOST") or scheduled or own)
+
+
 def read_settings(environment: Mapping[str, str]) -> Settings:
     """A ``ValueError`` names the variable that is wrong."""
     job_id = environment.get("STALLWATCH_JOB_ID", "")
@@ -115,7 +124,7 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
             options=_options(environment, restarts),
         ),
         server=environment.get("STALLWATCH_SERVER", ""),
-        host=text("STALLWATCH_HOST") or text("SLURMD_NODENAME") or clip(os.uname().nodename),
+        host=_host(environment),
         token=_token(environment),
         ca_file=environment.get("STALLWATCH_CA_FILE") or None,
         grace_s=_value(environment, "STALLWATCH_GRACE", parse_duration) or DEFAULT_GRACE_S,

@@ -102,7 +102,7 @@ def run(
     token_file: TokenFile = None,
     ca_file: CaFile = None,
     listen: Annotated[
-        Text, option("listen", "Where the embedded server listens (127.0.0.1).", "HOST[:PORT]")
+        Text, option("listen", "Where the embedded server listens (loopback, for one node).", "HOST[:PORT]")
     ] = None,
     advertise: Annotated[
         Text, option("advertise", "Its address as other nodes reach it.", "HOST[:PORT]")
@@ -140,7 +140,7 @@ def run(
                 _checked_webhook(_secret("webhook", webhook, webhook_file)),
                 _secret("webhook-secret", webhook_secret, webhook_secret_file),
             ),
-            listen=listen or "127.0.0.1",
+            listen=listen,
             advertise=advertise,
             save=_writable(save),
             progress=_pattern(progress),

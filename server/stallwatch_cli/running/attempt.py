@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from stallwatch import _launch, _node
 from stallwatch import _layout as layout
 from stallwatch._record import Record
+from stallwatch_agent import mount
+from stallwatch_agent.sidecar.settings import read_settings
 from stallwatch_cli.running.child import Supervisor
 from stallwatch_cli.running.progress import StepCounter, Tap
 
@@ -25,15 +27,21 @@ class Outcome:
 
 
 class Attempt:
-    def __init__(self, environment: Mapping[str, str], tell: Callable[[str, str], None]) -> None:
+    def __init__(
+        self,
+        environment: Mapping[str, str],
+        tell: Callable[[str, str], None],
+        is_whole_job: bool,
+        save_evidence: Callable[[], None],
+    ) -> None:
         """Raises ``OSError`` where there is no shared memory to be had."""
         self._environment = environment
         self._tell = tell
         self._folder = _node.folder_for(environment)
-        self._has_requeued = False
+        self._save_evidence = save_evidence
         launched_as = _launch.identify(environment)
         self._leads = launched_as is None or launched_as[0] == 0
-        self._command: dict[str, object] = {"whole_job": not launched_as or launched_as[1] == 1}
+        self._command: dict[str, object] = {"whole_job": is_whole_job}
         self._record = Record()
         self._record.facts.update(
             _node.own_identity(),
@@ -66,7 +74,7 @@ class Attempt:
         tap = Tap(StepCounter(progress, self._count_output)) if progress else None
         try:
             child = supervisor.start(
-                command, self._environment, tap.outputs if tap else (None, None)
+                self._with_mount(command), self._environment, tap.outputs if tap else (None, None)
             )
         except OSError:
             self._withdraw()
@@ -77,12 +85,28 @@ class Attempt:
         status = supervisor.wait(child, self._on_cancel, self._on_tick)
         if tap:
             tap.drain()
-        self._state(status=status, patience_s=patience())
-        self._await_sidecar(supervisor, patience() + 3 if self._command["whole_job"] else 0.5)
-        if ordered := self._ordered():
+        if self._prepare_ending():
             status = self._record.words[layout.END_STATUS]
-            self._requeue_if_ordered()
+        self._state(status=status, patience_s=patience())
+        # What the command left behind may take the whole grace period to go.
+        grace_s = read_settings(self._environment).grace_s if self._ordered() else 0.0
+        self._await_sidecar(
+            supervisor, grace_s + (patience() + 3 if self._command["whole_job"] else 0.5)
+        )
+        if ordered := self._prepare_ending():
+            status = self._record.words[layout.END_STATUS]
         return Outcome(status, ordered, "cancelled_ns" in self._command)
+
+    def _with_mount(self, command: Sequence[str]) -> Sequence[str]:
+        if not mount.is_asked_for(command):
+            return command
+        folder = mount.beside(self._record.path or "")
+        try:
+            mount.furnish(folder, {"STALLWATCH_JOB_ID": self._environment["STALLWATCH_JOB_ID"]})
+        except OSError as error:
+            self._tell("mount", f"no room for the probe ({error}), so the container runs unwatched")
+            return mount.fill_in(command)
+        return mount.fill_in(command, folder)
 
     def _count_output(self, steps: int) -> None:
         self._record.words[layout.OUTPUT_STEPS] = steps
@@ -92,7 +116,7 @@ class Attempt:
             self._state(cancelled_ns=time.monotonic_ns())
 
     def _on_tick(self) -> None:
-        self._requeue_if_ordered()
+        self._prepare_ending()
         self._revive_sidecar()
 
     def _revive_sidecar(self) -> None:
@@ -104,10 +128,17 @@ class Attempt:
     def _is_published(self) -> bool:
         return os.path.exists(self._record.path or "")
 
-    def _requeue_if_ordered(self) -> None:
-        if self._ordered() != "requeue" or self._has_requeued or not self._leads:
-            return
-        self._has_requeued = True
+    def _prepare_ending(self) -> str:
+        """Do once what must come before the signals, and return the order, if there is one."""
+        ordered = self._ordered()
+        if ordered and not self._record.words[layout.END_AGREED]:
+            self._save_evidence()
+            self._record.words[layout.END_AGREED] = 1
+            if ordered == "requeue" and self._leads:
+                self._requeue()
+        return ordered
+
+    def _requeue(self) -> None:
         job = self._environment["SLURM_JOB_ID"]
         self._tell("requeue", f"requeueing job {job}")
         try:
@@ -130,6 +161,7 @@ class Attempt:
             time.sleep(0.02)
 
     def _withdraw(self) -> None:
+        shutil.rmtree(mount.beside(self._record.path or ""), ignore_errors=True)
         with contextlib.suppress(OSError):
             os.unlink(self._record.path or "")
             os.rmdir(self._folder)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
+from stallwatch_agent import mount
 from stallwatch_server.headlines import printable
 
 CANCELLING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
@@ -60,7 +61,7 @@ def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], list(command), environment)
+        os.execvpe(command[0], mount.fill_in(command), environment)
     except OSError as error:
         if error.errno == errno.ENOEXEC:
             become(_through_shell(command), environment)
@@ -140,7 +141,7 @@ class Supervisor:
     ) -> subprocess.Popen[bytes]:
         try:
             return subprocess.Popen(
-                command,
+                mount.fill_in(command),
                 env=environment,
                 stdout=outputs[0],
                 stderr=outputs[1],

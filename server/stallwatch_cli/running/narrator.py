@@ -17,6 +17,7 @@ from stallwatch_server.words import counted
 _POLL_S = {"embedded": 0.25, "central": 1.0}
 _TIMEOUT_S = {"embedded": 30.0, "central": 4.0}
 _SAVE_EVERY_S = 10.0
+_PAGES_AWAITED_S = 3.0
 _ALL_RANKS_AWAITED_S = 10.0
 _FIRST_REPORT_AWAITED_S = 20.0
 
@@ -70,6 +71,21 @@ class Narrator:
         except (KeyError, TypeError, ValueError, AttributeError):
             self.say_once("server", f"{self._link.url} does not answer like a stallwatch server")
 
+    def save_evidence(self) -> None:
+        """And give pages a moment to leave, since a scheduler ends this process with the job."""
+        self._saved = None
+        deadline = time.monotonic() + _PAGES_AWAITED_S
+        while True:
+            self.catch_up()
+            incidents = self.document["incidents"] if self.document else []
+            deliveries = [each for incident in incidents for each in incident.get("deliveries", [])]
+            is_pending = any(
+                each["state"] == "pending" and not each.get("error") for each in deliveries
+            )
+            if not is_pending or time.monotonic() > deadline:
+                return
+            time.sleep(0.1)
+
     def stop(self) -> None:
         self._stop.set()
 
@@ -103,10 +119,21 @@ class Narrator:
                     say(render.render_incident(document, unresolved, self._color) + "\n")
                 if incident.get("resolution") in ("ended", "cancelled"):
                     continue
+            elif self._is_routine(incident):
+                continue
             ending = "" if incident.get("resolved_at") else "\n"
             say(render.render_incident(document, incident, self._color) + ending)
         for reason in document.get("undelivered", []):
             self.say_once(reason, f"page not delivered: {reason}")
+
+    def _is_routine(self, incident: Json) -> bool:
+        """A job may checkpoint or evaluate a thousand times, and once is enough to be told."""
+        if (incident["kind"], incident["severity"]) != ("slow_phase", "notice"):
+            return False
+        topic = f"working at {[line['where'] for line in incident['evidence'][:1]]}"
+        was_said = topic in self._said
+        self._said.add(topic)
+        return was_said
 
     def _announce(self, document: Json, final: bool) -> None:
         job, now = document["job"], time.monotonic()
@@ -142,7 +169,7 @@ class Narrator:
         return self._link.url
 
     def _is_loopback(self) -> bool:
-        return self._link.is_embedded and "//127." in self._link.url
+        return self._link.is_embedded and self._link.is_loopback()
 
     def _keep(self, brief: Json, final: bool) -> None:
         job = brief["job"]

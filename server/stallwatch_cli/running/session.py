@@ -11,23 +11,20 @@ from pathlib import Path
 from typing import NoReturn
 
 import stallwatch
-from stallwatch import _launch
 from stallwatch_agent import mount
 from stallwatch_agent.sidecar.settings import read_settings
 from stallwatch_cli.errors import UserError
-from stallwatch_cli.running import child, link
+from stallwatch_cli.running import child, launchers, link
 from stallwatch_cli.running.attempt import Attempt, Outcome
 from stallwatch_cli.running.child import say
+from stallwatch_cli.running.launchers import Part
 from stallwatch_cli.running.narrator import Narrator
 from stallwatch_server.headlines import printable
 
 BOOT_FOLDER = str(Path(stallwatch.__file__).resolve().parent / "_boot")
 
 # Launchers put the environment on ssh's command line, where all users can read it.
-_KEPT_FROM_RANKS = (
-    *("STALLWATCH_WEBHOOK", "STALLWATCH_WEBHOOK_FILE", "STALLWATCH_TOKEN", "STALLWATCH_TOKEN_FILE"),
-    *("STALLWATCH_WEBHOOK_SECRET", "STALLWATCH_WEBHOOK_SECRET_FILE"),
-)
+_KEPT_FROM_RANKS = re.compile(r"STALLWATCH_.*(WEBHOOK|TOKEN|SECRET|KEY|PASSWORD|DATABASE|URL).*")
 _OTHER_RANKS_AWAITED_S = 3.0
 
 
@@ -40,7 +37,7 @@ class Plan:
     token: str | None = None
     ca_file: Path | None = None
     webhook: link.Webhook = field(default_factory=link.Webhook)
-    listen: str = "127.0.0.1"
+    listen: str | None = None
     advertise: str | None = None
     save: Path | None = None
     progress: re.Pattern[str] | None = None
@@ -59,22 +56,22 @@ def _new_job_id(name: str) -> str:
     return f"{stem}-{secrets.token_hex(3)}"
 
 
-def _job_environment(plan: Plan, given: dict[str, str]) -> dict[str, str]:
-    environment = {key: value for key, value in given.items() if key not in _KEPT_FROM_RANKS}
+def _job_environment(plan: Plan, given: dict[str, str], part: Part | None) -> dict[str, str]:
+    environment = {key: given[key] for key in given if not _KEPT_FROM_RANKS.fullmatch(key)}
     environment.update(plan.variables)
     if not environment.get("STALLWATCH_JOB"):
         scheduled_as = environment.get("SLURM_JOB_NAME", "stallwatch")
         is_telling = scheduled_as not in ("stallwatch", "wrap", "bash", "interactive")
         environment["STALLWATCH_JOB"] = scheduled_as if is_telling else name_of(plan.command)
     if not environment.get("STALLWATCH_JOB_ID"):
-        environment["STALLWATCH_JOB_ID"] = _launch.shared_job_id(given) or _new_job_id(
+        environment["STALLWATCH_JOB_ID"] = (part and part.job_id) or _new_job_id(
             environment["STALLWATCH_JOB"]
         )
     if not mount.is_asked_for(plan.command):  # Ours could replace the image's.
         paths = [BOOT_FOLDER, environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     environment["STALLWATCH_PYTHON"] = sys.executable
-    environment["STALLWATCH_RUNNER"] = "1"
+    environment["STALLWATCH_RUNNER"] = os.uname().nodename or "unnamed"
     if plan.ca_file:
         environment["STALLWATCH_CA_FILE"] = str(plan.ca_file.resolve())
     return environment
@@ -94,14 +91,24 @@ def _check(environment: dict[str, str], is_one_of_many: bool) -> None:
         )
 
 
-def _connect(plan: Plan, job_id: str, leads: bool) -> link.Link | None:
+def _leads(plan: Plan, part: Part | None, job_id: str) -> bool:
+    """Of a job's many ``run``s, one speaks, and holds the embedded server."""
+    if part is None or part.job_id is None:
+        return True
+    if part.number is None or (part.is_started_by_hand and not plan.server):
+        return link.wins_lead(job_id)
+    return part.number == 0
+
+
+def _connect(plan: Plan, given: dict[str, str], job_id: str, leads: bool) -> link.Link:
     if plan.server:
         connection = link.central(job_id, plan.server, plan.token, plan.ca_file, leads)
         if plan.webhook.url and leads:
             link.relay(connection, job_id, plan.webhook)
         return connection
     if leads:
-        return link.embed(job_id, plan.webhook, plan.listen, plan.advertise)
+        hosts = launchers.other_nodes(plan.command, given)
+        return link.embed(job_id, plan.webhook, plan.listen, plan.advertise, hosts)
     return link.follow_leader(job_id)
 
 
@@ -113,24 +120,24 @@ def watch(plan: Plan) -> Outcome:
     given = child.original_environment()
     if given.get("STALLWATCH_RUNNER"):
         child.become(plan.command, given)  # An outer `run` watches already.
-    environment = _job_environment(plan, given)
-    rank, world_size = _launch.identify(given) or (0, 1)
-    _check(environment, world_size > 1)
+    part = launchers.part_of(plan.command, given)
+    environment = _job_environment(plan, given, part)
+    _check(environment, part is not None)
     job_id = environment["STALLWATCH_JOB_ID"]
+    leads = _leads(plan, part, job_id)
     try:
-        connection = _connect(plan, job_id, leads=rank == 0)
+        connection = _connect(plan, given, job_id, leads)
     except OSError as error:
         say(f"stallwatch: cannot start its server ({error}), so the job runs unwatched")
         child.become(plan.command, given)
-    if connection is None:
-        say(
-            f"stallwatch: rank {rank} runs unwatched, since it found no server of rank 0. "
-            "Share the home folder between the nodes, or pass --server."
-        )
+    except link.NoLeader as error:
+        say(f"stallwatch: a command on {os.uname().nodename} runs unwatched, since {error}.")
         child.become(plan.command, given)
     environment["STALLWATCH_SERVER"] = connection.url
     environment["STALLWATCH_REPORT_TOKEN"] = connection.report_token
-    return _Session(plan, connection, environment, rank == 0, world_size == 1).run(given)
+    if not connection.is_loopback():
+        environment.update(launchers.open_mpi_forwarding(environment))
+    return _Session(plan, connection, environment, leads, part is None).run(given)
 
 
 class _Session:
@@ -154,6 +161,10 @@ class _Session:
     def _tell(self, topic: str, text: str) -> None:
         if self._narrator:
             self._narrator.say_once(topic, text)
+
+    def _save_evidence(self) -> None:
+        if self._narrator:
+            self._narrator.save_evidence()
 
     def _patience(self) -> float:
         """For the last report. An embedded server may still be starting."""
@@ -179,14 +190,19 @@ class _Session:
         if outcome.ended_to == "finish":
             self._tell("end", f"ended the finished job, with status {outcome.status}")
         elif outcome.ended_to:
-            self._tell("end", "ended the stalled job")
+            self._tell("end", f"ended the stalled job{self._why_not_again()}")
         return outcome
+
+    def _why_not_again(self) -> str:
+        asked = self._environment.get("STALLWATCH_ON_STALL")
+        is_spent = asked != read_settings(self._environment).job.options.on_stall
+        return ": --max-restarts is used up" if asked and is_spent else ""
 
     def _run_attempts(self, given: dict[str, str]) -> Outcome:
         restarts = 0
         while True:
             try:
-                attempt = Attempt(dict(self._environment), self._tell)
+                attempt = Attempt(dict(self._environment), self._tell, self._alone, self._save_evidence)
             except OSError as error:
                 say(f"stallwatch: no shared memory to use ({error}), so the job runs unwatched")
                 if self._narrator:
