@@ -6,7 +6,14 @@ of doubles, each written whole between two equal stamps, so that a reader can te
 
 TOTALS = (
     *("count", "samples", "elements", "input_ns", "compute_ns", "synced"),
-    *("samples_squared", "elements_squared", "last_compute_ns", "stepped", "at_ns"),
+    *(
+        "samples_squared",
+        "elements_squared",
+        "last_compute_ns",
+        "stepped",
+        "at_ns",
+        "last_cycle_ns",
+    ),
 )
 """``synced`` batches held a collective, and ``stepped`` ones an optimizer's step."""
 SUMS = TOTALS[:6]

@@ -153,7 +153,7 @@ class Pass:
         meter, self._meter, self._fingerprints = self._meter, None, None
         if meter is not None:
             meter.abandon(self._epoch, self._batches)
-            meter.publish(monotonic_ns())
+            meter.publish()
             self._publish(meter, state)
 
     def _publish(self, meter: Meter, state: int) -> None:

@@ -32,19 +32,19 @@ _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _GENERATOR_FLAGS = 0x20 | 0x200
 _LARGEST_FILE = 2_000_000
 
-_known: dict[Site, tuple[str, str]] = {}
+_known: dict[tuple[Site, bool], tuple[str, str]] = {}
 _mentions_join: dict[str, bool] = {}
 
 
 def read_loop(site: Site, frame: FrameType | None, is_loop: bool) -> tuple[str, str]:
     """The ending and the driver of the loop for which ``frame`` asks for an iterator."""
-    if site not in _known:
+    if (site, is_loop) not in _known:
         try:
             ending, driver = ("plain", "for") if is_loop else _judge(frame)
-            _known[site] = ("joins" if _joins(frame) else ending), driver
+            _known[site, is_loop] = ("joins" if _joins(frame) else ending), driver
         except RecursionError:
-            _known[site] = "open", "other"
-    return _known[site]
+            _known[site, is_loop] = "open", "other"
+    return _known[site, is_loop]
 
 
 def _callee(call: ast.Call) -> str:

@@ -27,7 +27,7 @@ class Meter:
         self.count = self._input_ns = self._compute_ns = self._last_compute_ns = 0
         self._samples = self._elements = self._samples_squared = self._elements_squared = 0.0
         self._synced = self._stepped = self._stamp = 0
-        self._began_ns = self._waited_ns = self._steps = 0
+        self._began_ns = self._at_ns = self._last_cycle_ns = self._waited_ns = self._steps = 0
         self._slot = SLOTS
 
     def sums(self) -> tuple[float, ...]:
@@ -44,10 +44,11 @@ class Meter:
         self._input_ns += input_ns
         self._slot = slot = _waits.current.slot or SLOTS
         words = record.words
-        self._began_ns = now
+        self._last_cycle_ns = (now - self._at_ns) // count
+        self._began_ns = self._at_ns = now
         self._waited_ns = words[slot + SLOT_WAITED_NS]
         self._steps = words[OPTIMIZER_STEPS]
-        self.publish(now)
+        self.publish()
 
     def end(self, now: int, epoch: int, place: int) -> None:
         """The work on the latest is done. Waiting for other ranks is no part of it."""
@@ -67,7 +68,7 @@ class Meter:
             self._began_ns = 0
             self._synced += self.rhythms.batch_done(epoch, place)
 
-    def publish(self, now: int) -> None:
+    def publish(self) -> None:
         self._stamp = stamp = self._stamp + 1
         totals = _pack_totals(
             stamp,
@@ -81,7 +82,8 @@ class Meter:
             self._elements_squared,
             self._last_compute_ns,
             self._stepped,
-            now,
+            self._at_ns,
+            self._last_cycle_ns,
             stamp,
         )
         record.write(self.cell * WORD, totals)

@@ -176,6 +176,7 @@ class DataWatch:
             batches=latest.figures.batches,
             exhausted=latest.figures.exhausted,
             slot=meter.slot,
+            batch_s=meter.cycle_s(),
             trusted=latest.trusted,
             ending="joins" if has_joined else latest.ending,
             driver=latest.driver,

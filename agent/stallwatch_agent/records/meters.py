@@ -1,6 +1,8 @@
 """Reads the cells of a record's meters. The job can write anything there, so all is checked."""
 
 import struct
+from collections import deque
+from statistics import median_low
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -45,6 +47,7 @@ class Totals(NamedTuple):
     last_compute_ns: float = 0
     stepped: float = 0
     at_ns: float = 0
+    last_cycle_ns: float = 0
 
 
 class PassState(NamedTuple):
@@ -81,6 +84,7 @@ class Meter:
         self.rhythm_entries: list[RhythmEntry] = []
         self._record = record
         self._cell = entry.cell
+        self._cycles_ns: deque[float] = deque(maxlen=15)
         self._passes: dict[int, tuple[float, ...]] = {}
 
     def refresh(self) -> bool:
@@ -89,7 +93,12 @@ class Meter:
         before = self.totals
         if block is not None:
             self.totals = Totals(*block)
+        if self.totals.batches > max(before.batches, 2):  # The first may trace or compile.
+            self._cycles_ns.append(self.totals.last_cycle_ns)
         return self.totals != before
+
+    def cycle_s(self) -> float | None:
+        return min(median_low(self._cycles_ns) / 1e9, _LARGEST_SECONDS) if self._cycles_ns else None
 
     def passes(self) -> list[PassState]:
         """Oldest first."""

@@ -88,6 +88,8 @@ class Loader(Struct, frozen=True, kw_only=True):
     exhausted: bool = False
     slot: Count = 0
     """Tells apart the sources that one line goes through."""
+    batch_s: Seconds | None = None
+    """From one batch to the next, of late."""
     trusted: bool = False
     """The length is more than the claim of a stream or a batch sampler."""
     ending: Ending = "open"

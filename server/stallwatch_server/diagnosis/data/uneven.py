@@ -177,12 +177,9 @@ def _prediction(passes: list[tuple[Reader, Pass]], lengths: dict[int, int], epoc
 
 def _time_left(passes: list[tuple[Reader, Pass]], epoch: int, shortest: int) -> str:
     reader, furthest = max(passes, key=lambda item: item[1].batches)
-    if reader.loader.epoch != epoch or not 1 < furthest.batches <= shortest:
+    batch_s = reader.loader.batch_s
+    if reader.loader.epoch != epoch or furthest.batches > shortest or batch_s is None:
         return ""
-    report = reader.rank.report
-    busiest = max((p.input_s + p.compute_s) / (p.batches - 1) for _, p in passes if p.batches > 1)
-    timing = report.data.timing if report.data else None
-    batch_s = timing.step_s if timing else busiest
     return f", in about {format_duration((shortest + 1 - furthest.batches) * batch_s)}"
 
 
