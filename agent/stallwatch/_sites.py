@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _MOST_CALLERS = 4
 _LONGEST_PATH = 64
+_MOST_DECIDING = 16
 
 
 class Site:
@@ -91,10 +92,24 @@ def site_of(start: FrameType | None) -> Site:
     return site
 
 
-def is_settled_by(frame: FrameType) -> bool:
-    """Whether this frame's position alone decides its site, whoever called it."""
-    site = _sites.get((id(frame.f_code), frame.f_lasti))
-    return site is not None and site.callers is None
+def deciding_frames(start: FrameType | None) -> list[FrameType]:
+    """The frames from ``start`` outwards whose positions decide a site that has been seen.
+
+    Empty where they do not, or are too many to be worth remembering.
+    """
+    frames: list[FrameType] = []
+    frame, table = start, _sites
+    while frame is not None and len(frames) < _MOST_DECIDING:
+        frames.append(frame)
+        if user_frame(frame) is frame:
+            site = table.get((id(frame.f_code), frame.f_lasti))
+            if site is None:
+                return []
+            if site.callers is None:
+                return frames
+            table = site.callers
+        frame = frame.f_back
+    return []
 
 
 def _constructs(frame: FrameType) -> list[tuple[str, int]]:

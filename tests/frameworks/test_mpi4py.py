@@ -24,7 +24,7 @@ WAITS = {
     "waitall": Seen("irecv", "recv", 1),
     "persistent": Seen("Recv_init", "recv", 1),
     "probe": Seen("probe", "probe", 1),
-    "subclass": Seen("bcast", "root", 1),
+    "subclass": Seen("Bcast", "root", 1),
 }
 
 

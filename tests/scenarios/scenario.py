@@ -81,11 +81,13 @@ class Scenario:
             self.act(job, draw)
         if self.kind and self.severity == "page":
             return job.page()
-        incident = job.incident(self.kind) if self.kind else None
         job.wait_for(lambda: job.process.poll() is not None or job.pages(), "its end", 300)
         assert not job.pages(), f"a false page\n{job.story()}"
         assert self.status in (None, job.finish()), job.story()
-        return incident
+        found = [incident for incident in job.incidents() if incident["kind"] == self.kind]
+        assert found or not self.kind, f"no {self.kind}\n{job.story()}"
+        # Start-up may have had a notice of the same kind.
+        return max(found, key=lambda each: each["ranks"] == self.blamed(draw), default=None)
 
     def check(self, job, draw, incident):
         story = job.story()

@@ -12,7 +12,7 @@ from stallwatch._hooks.mpi4py import communicators, requests
 from stallwatch._hooks.mpi4py.patching import HOOK, argument, replace
 from stallwatch._layout import RING_LENGTH, SLOT_WAITED_NS
 from stallwatch._record import record
-from stallwatch._sites import is_settled_by, site_of
+from stallwatch._sites import deciding_frames, site_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -99,43 +99,58 @@ def _went_wrong(collective: _Collective, call: Call, arguments: Any, error: Exce
         call.redescribe(collective.signature(arguments))
 
 
+def _remember(shortcut: dict[int, Any], frames: list[FrameType], entry: Any) -> None:
+    """Each position leads to its code, and then to the entry or to the positions of its callers."""
+    for frame in frames[:-1]:
+        code, callers, _ = shortcut.get(frame.f_lasti, (None, None, None))
+        if code is not frame.f_code or callers is None:
+            callers = {}
+            shortcut[frame.f_lasti] = frame.f_code, callers, None
+        shortcut = callers
+    if frames:
+        shortcut[frames[-1].f_lasti] = frames[-1].f_code, None, entry
+
+
 def _watch_blocking(real: Method, collective: _Collective) -> Method:
     """The hot path, so ``Call.submit`` and ``_waits`` are written out in it."""
     shortcut: dict[int, Any] = {}
     communicators.shortcuts.append(shortcut)
-    root_at = collective.root_at
+    root_at = collective.root_at + 1  # The communicator comes first.
     current, get_frame = _waits.current, sys._getframe
 
-    def find(comm: Any, arguments: Any, options: Any, frame: FrameType | None) -> Any:
-        call = collective.call(comm, arguments, options, frame)
+    def find(arguments: Any, options: Any, frame: FrameType | None) -> Any:
+        call = collective.call(arguments[0], arguments[1:], options, frame) if arguments else None
         if call is None:
             return None
         _waits.own_slot()
-        root = argument(arguments, options, root_at, "root", 0) if root_at >= 0 else None
+        root = argument(arguments, options, root_at, "root", 0) if root_at else None
         group = call.group
-        code = frame.f_code if frame is not None else None
-        entry = (code, comm, root, call, call.cell, call.submissions, group.sequence, group.ring)
-        if frame is not None and is_settled_by(frame):
-            shortcut[frame.f_lasti] = entry
+        entry = (arguments[0], root, call, call.cell, call.submissions, group.sequence, group.ring)
+        _remember(shortcut, deciding_frames(frame), entry)
         return entry
 
-    def blocking(self: Any, *arguments: Any, **options: Any) -> Any:
+    def blocking(*arguments: Any, **options: Any) -> Any:
         slot = current.slot
         try:
-            frame = get_frame(1)
-            code, comm, root, call, cell, submissions, sequence, ring = shortcut[frame.f_lasti]
-            is_known = code is frame.f_code and comm is self and slot
-            if root_at >= 0 and root is not (
+            frame: Any = get_frame(1)
+            code, callers, entry = shortcut[frame.f_lasti]
+            while callers is not None and code is frame.f_code:
+                frame = frame.f_back
+                code, callers, entry = callers[frame.f_lasti]
+            comm, root, call, cell, submissions, sequence, ring = entry
+            if code is not frame.f_code or comm is not arguments[0]:
+                slot = 0
+            if root_at and root is not (
                 arguments[root_at] if len(arguments) > root_at else options.get("root", 0)
             ):
-                is_known = False
-        except (KeyError, ValueError):
-            is_known = False
-        if not is_known:
-            entry = HOOK.attempt(find, self, arguments, options, get_frame().f_back)
+                slot = 0
+        except (LookupError, ValueError, TypeError, AttributeError):
+            slot = 0
+        if not slot:
+            entry = HOOK.attempt(find, arguments, options, get_frame().f_back)
             if entry is None:
-                return real(self, *arguments, **options)
-            code, comm, root, call, cell, submissions, sequence, ring = entry
+                return real(*arguments, **options)
+            comm, root, call, cell, submissions, sequence, ring = entry
             slot = current.slot
         words = record.words
         words[ring + next(sequence) % RING_LENGTH] = cell
@@ -143,9 +158,9 @@ def _watch_blocking(real: Method, collective: _Collective) -> Method:
         words[slot] = cell
         began = monotonic_ns()
         try:
-            return real(self, *arguments, **options)
+            return real(*arguments, **options) if options else real(*arguments)
         except Exception as error:
-            HOOK.attempt(_went_wrong, collective, call, arguments, error)
+            HOOK.attempt(_went_wrong, collective, call, arguments[1:], error)
             hide_wrapper(error)
             raise
         finally:

@@ -1,0 +1,138 @@
+"""The probe on its own. These tests use the standard library alone, and also run on Python 3.8."""
+
+import os
+import pkgutil
+import struct
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import stallwatch
+from stallwatch import _groups, _layout, _source
+
+PACKAGE = Path(stallwatch.__file__).parent
+
+
+def run_probed(tmp_path, script, **variables):
+    (tmp_path / "train.py").write_text(textwrap.dedent(script))
+    environment = {
+        "PYTHONPATH": str(PACKAGE / "_boot"),
+        "STALLWATCH_JOB_ID": "job",
+        "STALLWATCH_SHM_DIR": str(tmp_path),
+        **variables,
+    }
+    done = subprocess.run(
+        [sys.executable, "train.py"], env=environment, cwd=tmp_path, capture_output=True, text=True
+    )
+    return done, sorted(tmp_path.glob(f"*/*{_layout.RECORD_SUFFIX}"))
+
+
+def word(record, index):
+    return struct.unpack_from("q", record.read_bytes(), index * _layout.WORD)[0]
+
+
+def facts(record):
+    start = _layout.FACTS * _layout.WORD
+    return record.read_bytes()[start : start + word(record, _layout.FACTS_LENGTH)].decode()
+
+
+def test_every_module_imports_with_the_standard_library_alone():
+    names = [m.name for m in pkgutil.walk_packages([str(PACKAGE)], "stallwatch.")]
+    assert len(names) > 20
+    script = f"import sys; sys.path.append({str(PACKAGE.parent)!r}); import {', '.join(names)}"
+    subprocess.run([sys.executable, "-I", "-S", "-c", script], check=True)
+
+
+def test_the_three_calls_are_harmless_where_nothing_watches():
+    batches = [1, 2]
+    with stallwatch.phase("checkpoint"):
+        stallwatch.step(samples=3, tokens=4)
+    assert stallwatch.track(batches) is batches
+    assert stallwatch.__all__ == ["phase", "step", "track"]
+
+
+def test_steps_and_the_phase_reach_the_record(tmp_path):
+    done, (record,) = run_probed(
+        tmp_path,
+        """
+        import os, stallwatch
+        for batch in stallwatch.track([[1, 2], [3, 4], [5]]):
+            stallwatch.step(samples=len(batch))
+        with stallwatch.phase("checkpoint"):
+            os._exit(0)
+        """,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert word(record, _layout.EXPLICIT_STEPS) == 3
+    assert record.read_bytes()[_layout.PHASE * _layout.WORD :].startswith(b"checkpoint")
+    assert (record.stat().st_mode & 0o777, record.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+
+
+def test_a_forked_child_does_not_write_to_its_parents_record(tmp_path):
+    _, (record,) = run_probed(
+        tmp_path,
+        """
+        import os, stallwatch
+        stallwatch.step()
+        if not os.fork():
+            stallwatch.step()
+            raise KeyError("child")
+        os.wait()
+        """,
+    )
+    assert word(record, _layout.EXPLICIT_STEPS) == 1
+    assert "KeyError" not in facts(record)
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("import json", '"asked_status":0'),
+        ("import json, sys\nsys.exit(7)", '"asked_status":7'),
+        ("import json, sys\ntry: sys.exit(7)\nexcept SystemExit: pass", '"asked_status":0'),
+        ("import json\n{}['key']", '"type":"KeyError","message":"\'key\'","where":"train.py:2"'),
+    ],
+)
+def test_the_end_of_the_script_is_recorded(script, expected, tmp_path):
+    _, (record,) = run_probed(tmp_path, script)
+    assert expected in facts(record)
+
+
+@pytest.mark.parametrize(
+    "variables", [{"STALLWATCH_DISABLE": "1"}, {"STALLWATCH_SHM_DIR": os.devnull}]
+)
+def test_without_a_record_the_script_runs_as_ever(variables, tmp_path):
+    done, records = run_probed(tmp_path, "print('ran')", **variables)
+    assert (done.stdout, done.stderr, records) == ("ran\n", "", [])
+
+
+def test_a_fault_in_a_hook_is_reported_and_the_import_succeeds(tmp_path):
+    (tmp_path / "mpi4py").mkdir()
+    (tmp_path / "mpi4py/__init__.py").touch()
+    (tmp_path / "mpi4py/MPI.py").write_text("ANSWER = 42\n")
+    done, (record,) = run_probed(tmp_path, "from mpi4py import MPI; print(MPI.ANSWER)")
+    assert (done.stdout, done.stderr) == ("42\n", "")
+    assert "mpi4py: the probe failed with AttributeError" in facts(record)
+
+
+@pytest.mark.parametrize("ranks", [[0], [0, 1, 2], [1, 3, 5, 6], [9, 4, 0, 7, 8]])
+def test_runs_give_back_their_ranks(ranks):
+    assert [rank for run in _groups.as_runs(ranks) for rank in range(*run)] == sorted(ranks)
+
+
+def test_loops_and_branches_around_a_line_are_found(tmp_path):
+    path = tmp_path / "train.py"
+    path.write_text(
+        "if __name__ == '__main__':\n"
+        "    for batch in batches:\n"
+        "        if batch:\n"
+        "            first()\n"
+        "        else:\n"
+        "            second()\n"
+        "    last()\n"
+    )
+    found = [_source.constructs(str(path), line) for line in (4, 6, 7)]
+    assert found == [[("for", 2), ("if", 3)], [("for", 2), ("else", 3)], []]
