@@ -44,8 +44,8 @@ def timed(loop, method=None):
     loop(method)
     return (time.perf_counter() - began) / len(CALLS)
 
-for loop, name in ((allreduce, "Allreduce"), (broadcast, "Bcast"), (allreduce_in_a_helper, "Allreduce")):
-    watched = getattr(MPI.Comm, name)
+for loop in (allreduce, broadcast, allreduce_in_a_helper):
+    watched = MPI.Comm.Bcast if loop is broadcast else MPI.Comm.Allreduce
     rounds = [
         (timed(loop, watched) - timed(loop, watched.__wrapped__), timed(empty_calls))
         for _ in range(600)
