@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 HOOK = Hook("the end of the script", communicates=False)
+_MOST_PROFILED_EVENTS = 5000
 
 _main_frame: FrameType | None = None
 _exit_status: int | None = None
@@ -35,7 +36,9 @@ def raised_by_framework(error: BaseException) -> None:
 
 def _message(error: BaseException) -> str:
     try:
-        return str(error)[:400]
+        from stallwatch._secrets import redact
+
+        return redact(str(error)[:4000])[:400]
     except Exception:
         return ""
 
@@ -123,6 +126,19 @@ def find_main_frame() -> None:
         frame = frame.f_back
 
 
+def _await_main_frame() -> None:
+    """A script may import nothing new. Profiling ends at its first line, or after a moment."""
+    events = iter(range(_MOST_PROFILED_EVENTS))
+
+    def profile(frame: FrameType, event: str, _: object) -> None:
+        if frame.f_globals.get("__name__") == "__main__" or next(events, None) is None:
+            sys.setprofile(None)
+            find_main_frame()
+
+    if sys.getprofile() is None:
+        sys.setprofile(profile)
+
+
 def _main_returned() -> bool:
     if _main_frame is None:
         return False
@@ -142,7 +158,9 @@ def _script_ended() -> None:
         elif error is not None:
             failed(error)
     _main_frame = None
-    record.state(stage="script_ended")
+    main = threading.main_thread()
+    outliving = {each.name[:40] for each in threading.enumerate() if not each.daemon} - {main.name}
+    record.state(stage="script_ended", outliving=sorted(outliving)[:8])
 
 
 def _finalizing() -> None:
@@ -159,6 +177,7 @@ def watch_ending() -> None:
 
     threading._shutdown = _shutdown  # type: ignore[attr-defined]
     atexit.register(HOOK.attempt, _finalizing)  # The first to be registered runs last.
+    _await_main_frame()
     sys.exit = _witnessed(sys.exit)
     quitter = type(getattr(builtins, "exit", None))
     if quitter.__name__ == "Quitter":

@@ -24,6 +24,8 @@ CHECKPOINT_NS = 10
 END_ORDER = 11
 """Written by the sidecar, into the record that ``run`` keeps for its command."""
 END_STATUS = 12
+END_AGREED = 13
+"""Set by ``run`` once it has saved the evidence."""
 PHASE_LENGTH = 15
 PHASE = 16
 PHASE_BYTES = 128

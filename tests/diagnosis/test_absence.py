@@ -171,23 +171,23 @@ def test_threads_that_are_waited_for_are_no_rivals():
     assert verdict(rank(GETTING, SPINNERS, seen={"read": 1e6})) == ("slow_phase", "notice")
 
 
-def crawling(recent_step_s, starved_s, lengths=(8, 8)):
+def crawling(slowdown, starved_s, lengths=(8, 8)):
     site = Site(where="my.py:1")
     data = [Data(loaders=(Loader(site=site, length=length),)) for length in lengths]
     seen = {"starved_s": starved_s}
     main = thread("lock", "my.py train")
-    starved = rank(main, SPINNERS, quiet_s=1, seen=seen, recent_step_s=recent_step_s, data=data[0])
+    starved = rank(main, SPINNERS, quiet_s=1.0, seen=seen, slowdown=slowdown, data=data[0])
     return find_crawl(job_of(starved, rank(number=1, quiet_s=0, data=data[1])), OPTIONS)
 
 
 def test_a_crawl_pages_when_it_is_tenfold_and_lasts():
-    assert crawling(0.2, 100) is None
-    assert crawling(0.7, 100).severity == "notice"
-    assert crawling(2.0, 30).severity == "notice"
-    finding = crawling(2.0, 61)
+    assert crawling(2, 100) is None
+    assert crawling(7, 100).severity == "notice"
+    assert crawling(20, 30).severity == "notice"
+    finding = crawling(20, 61)
     assert (finding.severity, finding.ranks, finding.stalled_s) == ("page", (0,), None)
     assert "Batch counts are equal" in finding.summary
-    assert "equal" not in crawling(2.0, 61, lengths=(8, 9)).summary
+    assert "equal" not in crawling(20, 61, lengths=(8, 9)).summary
 
 
 def growing(room=1000 * GB, **seen):

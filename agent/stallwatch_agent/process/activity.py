@@ -43,5 +43,8 @@ def was_idle(before: Activity, after: Activity, seconds: float) -> bool:
     )
 
 
-def made_output(before: Activity, after: Activity) -> bool:
-    return after.output > before.output
+def made_output(before: Activity, after: Activity, shared: bool = False) -> bool:
+    """``shared`` says that another process may have written to the same files meanwhile."""
+    output, written = after.output - before.output, after.written - before.written
+    # Where stdout and stderr are one file, its growth is counted twice.
+    return output > 0 and (output in (written, 2 * written) if shared else written > 0)

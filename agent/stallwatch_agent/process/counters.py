@@ -51,15 +51,15 @@ class Effort(NamedTuple):
         return self.cpu < self.wakes * _POLL_CPU_S
 
 
-def read_counters(pid: int) -> Counters | None:
+def read_counters(pid: int, main_only: bool = False) -> Counters | None:
     stat = procfs.stat(pid)
     if stat is None:
         return None
     at = time.monotonic()
     read, written = procfs.transferred(f"/proc/{pid}")
-    tids = procfs.numbered(f"/proc/{pid}/task")[:_MAX_THREADS]
+    tids = [] if main_only else procfs.numbered(f"/proc/{pid}/task")[:_MAX_THREADS]
     threads = {tid: counters for tid in {pid, *tids} if (counters := _read_thread(pid, tid))}
-    return Counters(at, stat, threads, read, written, descriptors.targets(pid))
+    return Counters(at, stat, threads, read, written, {} if main_only else descriptors.targets(pid))
 
 
 def _read_thread(pid: int, tid: int) -> ThreadCounters | None:

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterable
 
+from stallwatch._layout import RECORD_SUFFIX
 from stallwatch_agent.process import procfs
 
 _MAX_LISTED = 4096
@@ -20,7 +21,7 @@ def targets(pid: int) -> dict[int, str]:
 
 def is_file(target: str) -> bool:
     if target.startswith("/dev/shm/"):
-        return not target.endswith(" (deleted)")
+        return not target.endswith((" (deleted)", RECORD_SUFFIX))
     return target.startswith("/") and not target.startswith(("/dev/", "/proc/", "/sys/", "/memfd:"))
 
 

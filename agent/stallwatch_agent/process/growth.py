@@ -6,7 +6,9 @@ from itertools import pairwise
 from stallwatch_agent.process import procfs
 from stallwatch_agent.wire.process import Growth, Resource
 
-_LEAST: dict[Resource, int] = {"threads": 8, "memory": 16 * 2**20, "descriptors": 16}
+_LEAST: dict[Resource, int] = {"threads": 8, "memory": 4 * 2**20, "descriptors": 16}
+_SURELY_BYTES = 32 * 2**20
+_CREEP_PER_S = 100_000
 _LEAST_S = 1.5
 _WINDOW_S = 300.0
 _PARTS = 3
@@ -35,6 +37,8 @@ class History:
         for resource, least in _LEAST.items():
             levels = [mark[resource] for mark in marks]
             rise = levels[-1] - levels[0]
+            if resource == "memory":  # Caches and buffers creep up in any large process.
+                least = max(least, min(levels[0] // 20, _SURELY_BYTES), int(span * _CREEP_PER_S))
             if rise >= least and all(b - a >= rise / (4 * _PARTS) for a, b in pairwise(levels)):
                 found.append(
                     Growth(

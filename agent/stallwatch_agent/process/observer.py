@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 
+from stallwatch_agent.process.python_stacks import py_spy
 from stallwatch_agent.process.study import Study
 from stallwatch_agent.wire.base import MAX_TEXT, clip
 from stallwatch_agent.wire.process import Process
@@ -46,6 +47,7 @@ class Observer:
     def __init__(self, hurried: bool = False) -> None:
         """A ``hurried`` one spends more CPU, to see all it can in a few seconds."""
         self._thrift = 1.0 if hurried else 20.0
+        py_spy()  # Finding it is not safe from several threads at once.
         self._watches: dict[int, _Watch] = {}
 
     def watch(self, pid: int, quiet_s: float) -> None:

@@ -1,5 +1,6 @@
 """How long a main thread has been kept from the GIL."""
 
+from stallwatch_agent.process.counters import Counters, Effort, efforts, read_counters
 from stallwatch_agent.process.subject import Subject
 from stallwatch_agent.process.syscalls import sleeping_in
 
@@ -8,6 +9,36 @@ _SWITCH_INTERVAL_S = 0.005
 _STARVED_SHARE = 0.6
 _FORGIVEN_S = 3.0
 """A starved thread still gets through to a collective or a sleep now and then."""
+_HINT_EVERY_S = 1.0
+_HINT_HOLDS_S = 5.0
+_HINT_RESTS_S = 30.0
+
+
+class Hint:
+    """Whether a rank that has slowed down is worth observing for starvation. It takes no stacks."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._before: Counters | None = None
+        self._due_at = self._holds_until = 0.0
+
+    def holds(self, now: float) -> bool:
+        if now >= self._due_at:
+            before, self._before = self._before, read_counters(self._pid, main_only=True)
+            self._due_at = now + _HINT_EVERY_S
+            if before and self._before and self._seems_starved(before, self._before):
+                self._holds_until, self._due_at = now + _HINT_HOLDS_S, now + _HINT_RESTS_S
+                self._before = None
+        return now < self._holds_until
+
+    def _seems_starved(self, before: Counters, after: Counters) -> bool:
+        main = efforts(before, after).get(self._pid)
+        cpu = (after.stat.cpu_s - before.stat.cpu_s) / (after.at - before.at)
+        return main is not None and main.cpu < cpu / 4 and _asks_for_the_gil(main)
+
+
+def _asks_for_the_gil(main: Effort) -> bool:
+    return main.wakes * _SWITCH_INTERVAL_S + main.ready >= _STARVED_SHARE
 
 
 class Starvation:
@@ -45,6 +76,6 @@ class Starvation:
         return (
             bool(busy)
             and self._on_futex >= _STARVED_SHARE * self._asleep
-            and main.wakes * _SWITCH_INTERVAL_S + main.ready >= _STARVED_SHARE
+            and _asks_for_the_gil(main)
             and (main.polls or main.cpu < rivals_cpu / 9)
         )

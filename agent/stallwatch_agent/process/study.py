@@ -207,6 +207,8 @@ class Study:
             **msgspec.structs.asdict(root.describe(None)),
             relatives=_merge(relatives),
             seen_s=self._quiet_s,
+            observed_s=round(self._sampled_at - self._began, 1),
+            may_be_writing=self.may_be_writing(),
             worked_s=self._worked_s,
             main_worked_s=self._main_worked_s,
             wrote_s=self._wrote_s,

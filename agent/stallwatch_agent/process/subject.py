@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Sequence
 
 import msgspec
@@ -18,6 +19,7 @@ from stallwatch_agent.process.counters import (
     read_counters,
 )
 from stallwatch_agent.process.growth import History
+from stallwatch_agent.process.naps import Naps
 from stallwatch_agent.process.program import (
     calling_library,
     has_terminal,
@@ -35,6 +37,9 @@ _READ_PER_S = 16 * 1024
 _WRITTEN_PER_S = 2 * 1024
 _TRANSFERRED_PER_S = 8 * 1024
 _MAX_RESOLVED = 64
+_RESTLESS_WAKES = 10
+_CONDITION_BYTES = 8
+"""A condition variable has two futexes, side by side."""
 _FRAMEWORK_THREAD = re.compile(r"gloo|nccl|tcpstore|^cuda|^ucx|^async$|^ZMQ|^jemalloc", re.I)
 _MONITOR_FILE = re.compile(r"(wandb|mlflow|comet_ml|neptune|clearml|sentry_sdk|codecarbon)/")
 
@@ -58,7 +63,9 @@ class Subject:
         self._before = counters
         self._main_call: Syscall | None = None
         self._awaited_sockets: set[int] = set()
+        self._futexes: dict[int, int] = {}
         self._horovod = False
+        self._naps = Naps(pid)
         self._history = History(pid)
         self._history.add(counters.at, counters.stat)
 
@@ -88,9 +95,12 @@ class Subject:
         )
         self.blockers = {}
         self._awaited_sockets = set()
+        self._futexes = {}
         for tid in threads[:_MAX_RESOLVED]:
             call = sleeping_in(self.pid, tid)
             self.blockers[tid] = call and resolver.resolve(call, counters.threads[tid].state == "D")
+            if call and call.family == "futex" and call.arguments:
+                self._futexes[tid] = call.arguments[0] // _CONDITION_BYTES
             if tid == self.pid:
                 self._main_call = call
             if tid == self.pid or (tid in self.stacks and not self._is_monitor(tid)):
@@ -147,6 +157,8 @@ class Subject:
             most = max(effort.cpu for effort in helpers.values())
             working |= {tid for tid, effort in helpers.items() if effort.cpu > most / 100}
 
+        working |= self._taking_turns(helpers)
+
         inodes = {sockets.inode_of(target) or 0 for target in self.counters.opened.values()}
         # Horovod's ranks talk to each other every millisecond, whatever the job does.
         rates = {inode: traffic.get(inode, 0.0) for inode in inodes}
@@ -168,6 +180,21 @@ class Subject:
             working or departed.cpu >= _HELPER_CORES or _moves_data(self.total)
         )
         self._has_worked = self._has_worked or self.working
+
+    def _taking_turns(self, helpers: dict[int, Effort]) -> set[int]:
+        """Threads that queue for the GIL wake as often as pollers, but all on one futex."""
+        restless = {
+            tid for tid, effort in helpers.items() if tid in self.stacks and _is_restless(effort)
+        }
+        queues = Counter(self._futexes[tid] for tid in restless & self._futexes.keys())
+        queued = max(queues.values(), default=0)
+        holders = {tid for tid, thread in self.stacks.items() if thread.holds_gil}
+        if holders - restless or not (holders or queued > 1):
+            return set()
+        # On a crowded node, most of the queue waits for a core instead.
+        looked_at = restless & self.blockers.keys()
+        runnable = sum(self.blockers[tid] is None for tid in looked_at)
+        return restless if queued + runnable >= max(2, 2 / 3 * len(looked_at)) else set()
 
     def _own_threads(self) -> list[int]:
         """The threads whose effort is the job's, not a framework's or a monitor's."""
@@ -231,19 +258,21 @@ class Subject:
             threads=self._merged_threads(),
             thread_count=stat.threads,
             growth=self._history.growth(),
+            nap_s=self._naps.length_of(self._main_call),
         )
 
     def _merged_threads(self) -> tuple[ThreadState, ...]:
+        threads = [self._describe_thread(tid) for tid in sorted(self.efforts)]
+        crowds = Counter(map(_own_line, threads))
         merged: dict[object, ThreadState] = {}
-        for tid in sorted(self.efforts):
-            thread = self._describe_thread(tid)
-            place = (thread.main, thread.working, thread.stack or thread.name)
-            key = place if thread.working else (place, thread.blocker)
+        for thread in sorted(threads, key=lambda thread: -crowds[_own_line(thread)]):
+            key = _place(thread)
             if (first := merged.get(key)) is not None:
                 thread = msgspec.structs.replace(
                     first,
                     count=first.count + 1,
                     cpu=first.cpu + thread.cpu,
+                    working=first.working or thread.working,
                     holds_gil=first.holds_gil or thread.holds_gil,
                 )
             merged[key] = thread
@@ -269,8 +298,26 @@ class Subject:
         )
 
 
+def _is_restless(effort: Effort) -> bool:
+    return effort.wakes >= _RESTLESS_WAKES or effort.ready >= 0.5
+
+
 def _moves_data(effort: Effort) -> bool:
     return effort.read >= _READ_PER_S or effort.written >= _WRITTEN_PER_S
+
+
+def _own_line(thread: ThreadState) -> str | None:
+    return next((frame.where for frame in thread.stack or () if frame.user), None)
+
+
+def _place(thread: ThreadState) -> object:
+    """Threads at work are caught all over their loop, so they go by the function that they run."""
+    own = [frame for frame in thread.stack or () if frame.user]
+    if not thread.working and (thread.main or thread.wakes < _RESTLESS_WAKES):
+        return thread.main, thread.stack or thread.name, thread.blocker
+    if own:
+        return thread.main, own[-1].where.rpartition(":")[0], own[-1].function
+    return thread.main, thread.stack or thread.name
 
 
 def _interest(thread: ThreadState) -> tuple[bool, ...]:

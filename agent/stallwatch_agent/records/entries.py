@@ -42,6 +42,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     failure: FailureFact | None = None
     asked_status: Status | None = None
     exit_site: int | None = None
+    outliving: tuple[str, ...] = ()
     blind: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     command: CommandFact | None = None

@@ -1,11 +1,14 @@
 """Which processes of the job are on this node, and which of them are its ranks."""
 
 import contextlib
+import functools
 import os
 import shutil
 
 from stallwatch import _layout as layout
 from stallwatch_agent import mount
+from stallwatch_agent.process.foreground import foreground
+from stallwatch_agent.process.program import identify_program
 from stallwatch_agent.records.entries import CommandFact
 from stallwatch_agent.records.reader import DamagedRecord, RecordReader
 from stallwatch_agent.sidecar.handles import Handle, find_writer
@@ -14,6 +17,7 @@ from stallwatch_agent.sidecar.watched import Watched
 _MOST_RANKS = 1024
 _MOST_NOTES = 8
 _LINGERING_S = 1.0
+_SETTLED_S = 1.5
 
 
 class Command(Watched):
@@ -26,6 +30,10 @@ class Command(Watched):
     @property
     def told(self) -> CommandFact:
         return self.facts.command or CommandFact()
+
+    @functools.cached_property
+    def is_console(self) -> bool:
+        return identify_program(self.handle.pid, "").console
 
     def is_over(self) -> bool:
         is_orphan = self.exited_at is not None and self.runner.state() == "X"
@@ -47,12 +55,15 @@ class Census:
 
     def update(self, now: float) -> None:
         self._discover(now)
+        self._count_output()
         for watched in [*self.processes, *self.commands]:
             try:
                 watched.update(now)
             except DamagedRecord as error:
                 self.note(f"a record cannot be read: {error}")
                 self.drop(watched)
+
+    def _count_output(self) -> None:
         counted = [c for c in self.commands if c.told.counts_output]
         for command in counted:
             command.output_steps = command.record.count(layout.OUTPUT_STEPS)
@@ -150,18 +161,10 @@ class Census:
         command = self.commands[0]
         alive = [w for w in candidates if w.exited_at is None or command.exited_at is not None]
         stepping = [watched for watched in alive if watched.steps]
-        lingering = [
-            watched
-            for watched in alive
-            if watched.has_ended()
-            and watched.exited_at is None
-            and watched.quiet_s(now) > _LINGERING_S
-        ]
         itself = [watched for watched in candidates if watched.handle.pid == command.handle.pid]
         latest_to_step = sorted(stepping, key=lambda watched: watched.quiet_s(now) > _LINGERING_S)
-        return (latest_to_step or [w for w in itself if w is not command] or lingering or itself)[
-            :1
-        ]
+        in_python = [watched for watched in itself if watched is not command]
+        return (latest_to_step or in_python or _wrapped(command, alive, now) or itself)[:1]
 
     def _forget_the_rest(self, ranks: list[Watched]) -> None:
         command_pids = {command.handle.pid for command in self.commands}
@@ -169,6 +172,20 @@ class Census:
         for watched in [w for w in self.processes if w.exited_at is not None]:
             if watched not in kept and watched.handle.pid not in command_pids:
                 self.drop(watched)
+
+
+def _wrapped(command: Command, candidates: list[Watched], now: float) -> list[Watched]:
+    """The Python script that the command only waits for, whose own record says more."""
+    settled = {
+        watched.handle.pid: watched
+        for watched in candidates
+        if watched is not command and watched.exited_at is None and watched.age_s(now) > _SETTLED_S
+    }
+    for pid, is_wrapped in foreground(command.handle.pid) if settled else ():
+        if watched := settled.get(pid):
+            stands_in = is_wrapped and not command.told.counts_output and not command.is_console
+            return [watched] if stands_in or watched.has_ended() else []
+    return []
 
 
 def _are_related(one: Watched, other: Watched) -> bool:

@@ -1,9 +1,11 @@
 """Ends this node's part of a job that asked for it."""
 
+import os
 import signal
 from collections.abc import Callable
 
 from stallwatch import _layout as layout
+from stallwatch_agent.process import procfs
 from stallwatch_agent.process.tree import descendants
 from stallwatch_agent.sidecar.census import Census
 from stallwatch_agent.sidecar.handles import Handle
@@ -11,13 +13,16 @@ from stallwatch_agent.sidecar.settings import Settings
 from stallwatch_agent.wire.report import EndOrder
 
 UNKNOWN_STATUS = 124
+_SAVING_TAKES_S = 15.0
 
 
 def is_allowed(order: EndOrder, settings: Settings) -> bool:
     """The server may be wrong, so only what the job's own options ask for is obeyed."""
     options = settings.job.options
-    is_asked_for = order.action in (options.on_stall, options.on_exit_hang)
-    return is_asked_for and order.restarts == settings.job.restarts
+    asked_for = {options.on_stall, options.on_exit_hang}
+    if options.on_stall != "notify":
+        asked_for.add("kill")
+    return order.action in asked_for and order.restarts == settings.job.restarts
 
 
 def tell_runners(order: EndOrder, census: Census) -> None:
@@ -35,37 +40,73 @@ def may_begin(order: EndOrder, census: Census, is_writing: Callable[[int], bool]
 
 
 class Termination:
-    """SIGTERM, then SIGKILL for whatever outlives the grace period."""
+    """Once the evidence is saved, SIGTERM; then SIGKILL for whatever outlives the grace period."""
 
-    def __init__(self, order: EndOrder, census: Census, grace_s: float, now: float) -> None:
+    def __init__(self, order: EndOrder, census: Census, settings: Settings, now: float) -> None:
         self._census = census
+        self._settings = settings
         self._targets: dict[int, Handle] = {}
+        self._ordered_at = now
         # The scheduler ends a job that it requeues; ended sooner, it would be over for good.
-        self._terminate_at: float | None = now + (grace_s if order.action == "requeue" else 0)
-        self._kill_at = self._terminate_at + grace_s
+        self._delay_s = settings.grace_s if order.action == "requeue" else 0.0
+        self._agreed_at: float | None = None
+        self._terminated_at: float | None = None
         tell_runners(order, census)
 
     def proceed(self, now: float) -> None:
         self._gather()
-        if self._terminate_at is not None and now >= self._terminate_at:
-            self._terminate_at = None
+        if self._agreed_at is None and (self._is_agreed() or self._has_waited(now)):
+            self._agreed_at = now
+        if self._agreed_at is None or now < self._agreed_at + self._delay_s:
+            return
+        if self._terminated_at is None:
+            self._terminated_at = now
+            self._gather_orphans()
             self._signal(signal.SIGTERM)
             self._signal(signal.SIGCONT)
-        elif now >= self._kill_at:
+        elif now >= self._terminated_at + self._settings.grace_s:
+            self._gather_orphans()
             self._signal(signal.SIGKILL)
 
     def is_done(self) -> bool:
         return all(handle.state() == "X" for handle in self._targets.values())
 
+    def _is_agreed(self) -> bool:
+        return all(
+            command.record.word(layout.END_AGREED) or command.runner.state() == "X"
+            for command in self._census.commands
+        )
+
+    def _has_waited(self, now: float) -> bool:
+        return now > self._ordered_at + _SAVING_TAKES_S
+
     def _gather(self) -> None:
         watched = [*self._census.processes, *self._census.commands]
-        runners = {command.runner.pid for command in self._census.commands}
         roots = [each.handle for each in watched] + list(self._targets.values())
         for root in [handle for handle in roots if handle.state() != "X"]:
             for pid in [root.pid, *descendants(root.pid)]:
-                if pid not in self._targets and pid not in runners:
-                    self._targets[pid] = Handle(pid)
+                self._add(pid)
+
+    def _gather_orphans(self) -> None:
+        """Those whose parent has gone still have the variables that ``run`` gave the command."""
+        settings = self._settings
+        marks = (f"JOB_ID={settings.job_id}\0", f"SERVER={settings.server}\0", "RUNNER=")
+        for pid in set(procfs.numbered("/proc")) - self._targets.keys():
+            variables = "\0" + procfs.read_mapped(pid, "environ")
+            if all(f"\0STALLWATCH_{mark}" in variables for mark in marks):
+                self._add(pid)
+
+    def _add(self, pid: int) -> None:
+        is_runner = any(pid == command.runner.pid for command in self._census.commands)
+        if pid not in self._targets and not is_runner and not _belongs_to_a_sidecar(pid):
+            self._targets[pid] = Handle(pid)
 
     def _signal(self, number: int) -> None:
         for handle in self._targets.values():
             handle.send(number)
+
+
+def _belongs_to_a_sidecar(pid: int) -> bool:
+    stat = procfs.stat(pid)
+    is_own_child = stat is not None and stat.parent == os.getpid()
+    return is_own_child or "stallwatch_agent.sidecar" in procfs.read_mapped(pid, "cmdline")

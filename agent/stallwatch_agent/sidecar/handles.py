@@ -5,6 +5,7 @@ import fcntl
 import os
 import signal
 import struct
+import time
 
 from stallwatch_agent.process import procfs
 
@@ -93,6 +94,12 @@ def _namespace_of(pid: int | str) -> int | None:
         return None
 
 
+def _is_younger(handle: Handle, record_name: str) -> bool:
+    made_ns = record_name.partition("-")[2].partition(".")[0]
+    age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - (handle.started or 0) / procfs.TICKS
+    return not made_ns.isdigit() or age_s + 0.02 < time.monotonic() - int(made_ns) / 1e9
+
+
 def find_writer(pid: int, namespace: int | None, record_name: str) -> Handle:
     """The process that knows itself as ``pid``, as this side of its container numbers it."""
     if namespace is not None and namespace != _namespace_of("self"):
@@ -100,7 +107,8 @@ def find_writer(pid: int, namespace: int | None, record_name: str) -> Handle:
         pid = next((each for each in inside if _own_number(f"/proc/{each}") == pid), 0)
     handle = Handle(pid)
     mappings = procfs.read_mapped(pid, "maps")
-    if mappings and record_name not in mappings:
+    # An interpreter that has shut down has let go of its record, and may hang on for ever.
+    if mappings and record_name not in mappings and _is_younger(handle, record_name):
         handle.close()
         handle.started = None  # The pid is another's by now.
     return handle

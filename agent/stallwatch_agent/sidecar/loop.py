@@ -63,6 +63,7 @@ class Sidecar:
             now = self._clock.now()
             self._tick(now)
             if self._is_over(now) and self._finish():
+                self._observer.close()
                 return
             self._sleep()
 
@@ -76,7 +77,7 @@ class Sidecar:
             if rank.exited_at is None:
                 if is_resumed:
                     rank.resume(now)
-                rank.follow_output(now)
+                rank.follow_output(now, [command.runner.pid for command in self.census.commands])
                 self._observe(rank, now)
         self._obey(now)
         has_failed = self.courier.problem is not None
@@ -85,7 +86,7 @@ class Sidecar:
 
     def _observe(self, rank: Watched, now: float) -> None:
         pid = rank.handle.pid
-        if rank.is_unusually_quiet(now) or rank.pace.is_crawling():
+        if rank.is_worth_observing(now):
             self._observer.watch(pid, rank.quiet_s(now))
             rank.process = self._observer.latest(pid)
         else:
@@ -96,7 +97,7 @@ class Sidecar:
         order = self.courier.reply.end
         is_ordered = order and not self._termination and ending.is_allowed(order, self._settings)
         if order and is_ordered and ending.may_begin(order, self.census, self._observer.writing):
-            self._termination = ending.Termination(order, self.census, self._settings.grace_s, now)
+            self._termination = ending.Termination(order, self.census, self._settings, now)
             self._reporter.was_ended = True
         if self._termination:
             self._termination.proceed(now)

@@ -55,7 +55,7 @@ class Reporter:
     def make(self, ranks: list[Watched], now: float, asked_s: float, last: bool = False) -> Report:
         situation = self._situation_of(ranks, now)
         is_silent = any(rank.is_silent(now) or rank.has_ended() for rank in ranks)
-        is_quiet = is_silent or any(rank.is_unusually_quiet(now) for rank in ranks)
+        is_quiet = is_silent or any(r.is_unusually_quiet(now) or _is_starved(r) for r in ranks)
         shortest, longest = _INTERVAL_BOUNDS_S
         interval_s = min(max(asked_s / 5 if is_quiet else asked_s, shortest), longest)
         # A wait counts once it is the same in two reports, so the second follows soon.
@@ -108,3 +108,7 @@ class Reporter:
             by_stallwatch=self.was_ended,
             whole_job=any(command.told.whole_job for command in commands),
         )
+
+
+def _is_starved(rank: Watched) -> bool:
+    return rank.process is not None and rank.process.starved_s > 0

@@ -4,13 +4,15 @@ import os
 import time
 
 from stallwatch import _layout as layout
+from stallwatch_agent.process import procfs
 from stallwatch_agent.process.activity import Activity, activity, made_output, was_idle
+from stallwatch_agent.process.starvation import Hint
 from stallwatch_agent.records.data import DataWatch
 from stallwatch_agent.records.entries import Facts
 from stallwatch_agent.records.ledger import read_ledger
 from stallwatch_agent.records.reader import RecordReader
 from stallwatch_agent.sidecar.handles import Handle
-from stallwatch_agent.sidecar.pace import Pace
+from stallwatch_agent.sidecar.pace import CRAWL_FACTOR, Pace
 from stallwatch_agent.wire.base import MAX_TEXT, clip
 from stallwatch_agent.wire.ledger import Ledger
 from stallwatch_agent.wire.process import Process
@@ -43,7 +45,7 @@ class Watched:
         self.pace = Pace()
         self.steps = 0
         self._step_source: StepSource | None = None
-        self._born_at = now - self._age_at_discovery()
+        self._born_at = self._read_at = now - self._age_at_discovery()
         self._snapshot = b""
         self._operations = self._outputs = 0
         self._activity_mark: object = None
@@ -51,6 +53,9 @@ class Watched:
         self._changed_at = self._communicated_at = self._output_checked_at = now
         self._pause: tuple[float, Activity] | None = None
         self._output = Activity()
+        self._output_pace = Pace()
+        self._runner_wrote = 0
+        self._hint = Hint(handle.pid)
         self._longest_idle_s = 0.0
         self._ledger: Ledger | None = None
 
@@ -76,6 +81,9 @@ class Watched:
     def is_waiting(self) -> bool:
         return any(map(self.record.word, self.record.slots()))
 
+    def age_s(self, now: float) -> float:
+        return now - self._born_at
+
     def quiet_s(self, now: float) -> float:
         return now - self._changed_at
 
@@ -86,12 +94,22 @@ class Watched:
         shortest, longest = _UNUSUAL_BOUNDS_S
         return self.quiet_s(now) >= min(max(2 * (self.pace.usual_s or 0), shortest), longest)
 
+    def is_worth_observing(self, now: float) -> bool:
+        if self.is_unusually_quiet(now) or self.pace.is_crawling():
+            return True
+        is_starved = self.process is not None and self.process.starved_s > 0
+        return self._slowdown() > CRAWL_FACTOR and (is_starved or self._hint.holds(now))
+
+    def _slowdown(self) -> float:
+        return (self.pace if self.steps else self._output_pace).slowdown()
+
     def update(self, now: float) -> None:
         """Raises ``DamagedRecord``."""
         self.record.refresh()
         if self.record.snapshot is not self._snapshot or self.output_steps is not None:
             self._snapshot = self.record.snapshot
             self._take_in(now)
+        self._read_at = now
         if self.exited_at is None and (self.quiet_s(now) > 0 or self.handle.descriptor is None):
             self._look_from_outside(now)
 
@@ -101,7 +119,7 @@ class Watched:
         counts = list(map(record.count, record.calls))
         self._operations = sum(counts)
         self.steps, self._step_source = self._count_steps()
-        self.pace.update(self.steps, now)
+        self.pace.update(self.steps, now, now - self._read_at)
 
         slots = self._snapshot[layout.SLOTS * layout.WORD : layout.CELLS * layout.WORD]
         communication = (self._operations, slots, self.facts.stage, self.facts.generation)
@@ -154,16 +172,19 @@ class Watched:
         self._changed_at = self._communicated_at = now
         self.pace.interrupt()
 
-    def follow_output(self, now: float) -> None:
-        """For a program that shows no other progress."""
+    def follow_output(self, now: float, runners: list[int]) -> None:
+        """For a program that shows no other progress. What ``run`` says of it is none."""
         shows_progress = self.steps or self.facts.framework or self.output_steps is not None
         if shows_progress or self.has_ended():
             return
         if now - self._output_checked_at >= _OUTPUT_CHECKED_EVERY_S / 2:
             before, self._output = self._output, activity(self.handle.pid)
             self._output_checked_at = now
-            if made_output(before, self._output):
+            wrote = sum(procfs.transferred(f"/proc/{pid}")[1] for pid in runners)
+            is_shared, self._runner_wrote = wrote != self._runner_wrote, wrote
+            if made_output(before, self._output, is_shared and self._outputs > 0):
                 self._outputs += 1
+                self._output_pace.update(self._output.output, now)
                 self._advance(now)
 
     def ledger(self) -> Ledger:
@@ -207,14 +228,14 @@ class Watched:
             generation=facts.generation,
             elastic=facts.elastic,
             stage=self.stage,
-            age_s=round(now - self._born_at, 2),
+            age_s=round(self.age_s(now), 2),
             progress=self._operations + self.steps + self.data.batches() + self._outputs,
             quiet_s=round(self.quiet_s(now), 2),
             silent_s=round(now - self._communicated_at, 2),
             steps=self.steps,
             step_source=self._step_source,
             step_s=_rounded(self.pace.usual_s),
-            recent_step_s=_rounded(self.pace.recent_s),
+            slowdown=round(self._slowdown(), 1),
             longest_idle_s=round(self._longest_idle_s, 2),
             operations=self._operations,
             waited_s=round(waited_ns / 1e9 + max(still_waiting_s, 0), 3),
@@ -225,6 +246,7 @@ class Watched:
             stopped_s=0.0 if self.stopped_at is None else round(now - self.stopped_at, 2),
             failure=self._failure(),
             asked_status=facts.asked_status,
+            outliving=tuple(map(clip, facts.outliving[:8])),
             exit_site=None if facts.exit_site is None else record.sites.get(facts.exit_site),
             status=status,
             exited_s=0.0 if self.exited_at is None else max(now - self.exited_at, 0),

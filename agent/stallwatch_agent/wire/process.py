@@ -108,6 +108,8 @@ class Member(Struct, frozen=True, kw_only=True):
     threads: Annotated[tuple[ThreadState, ...], Meta(max_length=MAX_THREADS)] = ()
     thread_count: Count = 0
     growth: Annotated[tuple[Growth, ...], Meta(max_length=3)] = ()
+    nap_s: Seconds | None = None
+    """The length of the sleep that its main thread is in."""
 
 
 class Process(Member, frozen=True, kw_only=True):
@@ -116,12 +118,16 @@ class Process(Member, frozen=True, kw_only=True):
     relatives: Annotated[tuple[Member, ...], Meta(max_length=MAX_RELATIVES)] = ()
     seen_s: Seconds = 0.0
     """When this was observed."""
+    observed_s: Seconds | None = None
+    """For how long it had been observed by then."""
     worked_s: Seconds | None = None
     """When it or a relative last worked; ``None`` if never since it fell quiet."""
     main_worked_s: Seconds | None = None
     """The same for its main thread alone."""
     wrote_s: Seconds | None = None
     """When it or a relative last wrote to a file, however little."""
+    may_be_writing: bool = False
+    """It is too soon to be sure that it and its relatives have stopped writing."""
     starved_s: Seconds = 0.0
     """For how long its main thread has spent most of its time waiting for the GIL."""
     cpu: Rate = 0.0

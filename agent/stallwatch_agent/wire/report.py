@@ -90,8 +90,8 @@ class RankReport(Struct, frozen=True, kw_only=True):
     step_source: StepSource | None = None
     step_s: Seconds | None = None
     """The usual length of a step."""
-    recent_step_s: Seconds | None = None
-    """The length of the latest steps."""
+    slowdown: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
+    """How many times longer its latest steps take than its quickest early ones did."""
     longest_idle_s: Seconds = 0.0
     """The longest pause between steps that it spent idle, outside any wait, and came back from."""
     operations: Count = 0
@@ -106,6 +106,8 @@ class RankReport(Struct, frozen=True, kw_only=True):
     failure: Failure | None = None
     asked_status: Status | None = None
     """What the script asked to exit with."""
+    outliving: Annotated[tuple[Name, ...], Meta(max_length=8)] = ()
+    """The threads that were alive, and no daemons, when the script ended."""
     exit_site: Site | None = None
     """Where it called ``exit``; ``None`` if it ran to its end."""
     status: Status | None = None

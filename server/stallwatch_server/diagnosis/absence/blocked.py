@@ -71,4 +71,5 @@ def find_block(suspect: Suspect) -> Cause:
         lasted_s=suspect.idle_s,
         self_inflicted=end.awaits == "stdin" and all(on.awaits != "file_lock" for on in trail),
         may_pass=may_end_unaided(end),
+        nap_s=end.member.nap_s if end.thread.main else None,
     )

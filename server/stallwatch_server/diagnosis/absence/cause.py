@@ -42,6 +42,8 @@ class Cause:
     """No other rank's work could be what it waits for."""
     may_pass: bool = False
     """It idles on a clock, a disk or a peer, as a healthy step or long phase might."""
+    nap_s: float | None = None
+    """The length of the sleep that it is in."""
     overdue_kind: Kind | None = None
     """What it is to be called once patience has run out."""
     overdue_advice: str | None = None

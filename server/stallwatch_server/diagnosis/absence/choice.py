@@ -16,6 +16,8 @@ from stallwatch_server.diagnosis.absence.resource_leak import find_leak
 from stallwatch_server.diagnosis.absence.slow_phase import describe_work
 from stallwatch_server.diagnosis.absence.trail import follow, start_of
 
+_SEEN_AFTER_S = 5.0
+
 
 def make_suspect(report: RankReport, process: Process, lag_s: float, rest_s: float) -> Suspect:
     """``lag_s`` is the age of the report; work that rests for under ``rest_s`` is still work."""
@@ -26,11 +28,15 @@ def make_suspect(report: RankReport, process: Process, lag_s: float, rest_s: flo
     if report.stage in ("script_ended", "finalizing") and process.wrote_s is not None:
         worked_s = max(worked_s or 0.0, process.wrote_s)
     quiet_s = report.quiet_s + lag_s
+    idle_s = max(0.0, quiet_s - (worked_s or 0.0))
+    if process.observed_s is not None:
+        # As after a sidecar's restart, what came before was not seen and may have been work.
+        idle_s = min(idle_s, process.observed_s + _SEEN_AFTER_S + quiet_s - process.seen_s)
     return Suspect(
         report,
         process,
         quiet_s,
-        idle_s=max(0.0, quiet_s - (worked_s or 0.0)),
+        idle_s=idle_s,
         working=worked_s is not None and process.seen_s - worked_s < rest_s,
     )
 

@@ -14,6 +14,8 @@ from stallwatch_server.diagnosis.absence.wording import (
 from stallwatch_server.diagnosis.model import Evidence, Finding, Job, Options
 
 TOPIC = "crawl"
+_GOING = ("starting", "running")
+"""A program with no framework and no steps never leaves the first."""
 _NOTICE_S = 10.0
 _NOTICED_AT = 5
 _PAGES_AT = 10
@@ -24,9 +26,9 @@ def find_crawl(job: Job, options: Options) -> Finding | None:
     starved = []
     for rank in job.ranks.values():
         report, process = rank.report, rank.report.process
-        if process is None or report.stage != "running" or _slowdown(report) < _NOTICED_AT:
+        if process is None or report.stage not in _GOING or report.slowdown < _NOTICED_AT:
             continue
-        if process.starved_s < max(soon_s, report.quiet_s + 1):
+        if process.starved_s < soon_s or not is_starved_across_steps(report):
             continue
         suspect = make_suspect(report, process, 0.0, soon_s)
         phase = recognise_phase(suspect)
@@ -37,7 +39,7 @@ def find_crawl(job: Job, options: Options) -> Finding | None:
     groups = group_alike(starved)
     ranks = numbers(starved)
     lasted_s = max(cause.lasted_s for _, cause in starved)
-    slowdown = max(_slowdown(rank.report) for rank, _ in starved)
+    slowdown = max(rank.report.slowdown for rank, _ in starved)
     pace = Evidence(ranks, f"a step takes {slowdown:,.0f} times as long as it used to")
     return Finding(
         kind="gil_contention",
@@ -52,5 +54,5 @@ def find_crawl(job: Job, options: Options) -> Finding | None:
     )
 
 
-def _slowdown(report: RankReport) -> float:
-    return (report.recent_step_s or 0.0) / report.step_s if report.step_s else 0.0
+def is_starved_across_steps(report: RankReport) -> bool:
+    return report.process is not None and report.process.starved_s >= report.process.seen_s + 1

@@ -83,4 +83,6 @@ def find_exit_hang(suspect: Suspect) -> Cause:
 def _outliving_threads(suspect: Suspect) -> list[Link]:
     process = suspect.process
     threads = sorted(helpers(process), key=lambda thread: unlikeliness(thread)[::-1])
+    named = [thread for thread in threads if thread.name[:40] in suspect.report.outliving]
+    threads = named or threads
     return [into_thread(process, thread) for thread in threads]

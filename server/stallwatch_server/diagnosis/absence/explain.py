@@ -1,11 +1,15 @@
 """One finding for the ranks that hold a job up while waiting for no other rank."""
 
 from dataclasses import replace
+from math import inf
 
+from stallwatch_agent.wire.report import RankReport
 from stallwatch_server.diagnosis.absence.cause import Cause
 from stallwatch_server.diagnosis.absence.choice import choose_cause, make_suspect
+from stallwatch_server.diagnosis.absence.crawl import is_starved_across_steps
 from stallwatch_server.diagnosis.absence.exit_hang import awaits_other_ranks
 from stallwatch_server.diagnosis.absence.interactive import at_prompt
+from stallwatch_server.diagnosis.absence.phases import is_importing
 from stallwatch_server.diagnosis.absence.slow_phase import describe_lone_progress
 from stallwatch_server.diagnosis.absence.timing import Timing
 from stallwatch_server.diagnosis.absence.trail import start_of
@@ -27,6 +31,11 @@ _MOST_SPECIFIC_FIRST = (
     "exit_hang",
     "slow_phase",
 )
+_FIRST_LOOK_S = 8.0
+"""A quiet rank's first observation arrives within this."""
+_IMPORTS_TAKE_S = 60.0
+_GOOD_LOOK_S = 2.0
+"""In less, neither growth nor work that comes in bursts can be seen."""
 
 
 def explain_holdup(job: Job, holdup: Holdup, options: Options) -> Finding | None:
@@ -37,7 +46,25 @@ def explain_holdup(job: Job, holdup: Holdup, options: Options) -> Finding | None
     processes = [rank.report.process for rank in holdup.absent]
     if not holdup.waiting and all(each is not None and at_prompt(each) for each in processes):
         return None
-    return describe_holdup(job, holdup, timing)
+    if any(_awaits_first_look(rank.report, timing) for rank in holdup.absent):
+        return None
+    finding = describe_holdup(job, holdup, timing)
+    if finding and finding.kind == "gil_contention" and holdup.stalled_s < timing.stall_s:
+        if any(is_starved_across_steps(job.ranks[number].report) for number in finding.ranks):
+            return None  # That is a crawl.
+    if finding and any(each and (each.observed_s or inf) < _GOOD_LOOK_S for each in processes):
+        finding = replace(finding, severity="notice")
+    is_routine = finding and (finding.kind, finding.severity) == ("slow_phase", "notice")
+    return None if is_routine and any(_has_just_begun(r.report) for r in holdup.absent) else finding
+
+
+def _has_just_begun(report: RankReport) -> bool:
+    is_early = not report.steps and report.age_s < _IMPORTS_TAKE_S
+    return is_early and report.process is not None and is_importing(report.process)
+
+
+def _awaits_first_look(report: RankReport, timing: Timing) -> bool:
+    return report.process is None and timing.notice_s <= report.quiet_s < _FIRST_LOOK_S
 
 
 def describe_holdup(job: Job, holdup: Holdup, timing: Timing) -> Finding | None:
@@ -68,7 +95,7 @@ def describe_holdup(job: Job, holdup: Holdup, timing: Timing) -> Finding | None:
         lasted_s = min(each.lasted_s for _, each in explained)
     if cause.kind != "gil_contention":
         lasted_s = min(lasted_s, holdup.stalled_s)
-    overdue = lasted_s >= timing.limit(cause.patience, first.report, cause.may_pass)
+    overdue = lasted_s >= timing.limit(cause, first.report)
     if not overdue and holdup.stalled_s < timing.notice_s:
         return None
     if overdue:

@@ -1,5 +1,6 @@
 """A rank's own threads starve its training thread."""
 
+from stallwatch_agent.wire.process import ThreadState
 from stallwatch_server.diagnosis.absence.cause import Cause, Line, Suspect
 from stallwatch_server.diagnosis.absence.input_stall import waits_for_data
 from stallwatch_server.diagnosis.absence.phrases import conjugate, name_threads
@@ -27,7 +28,9 @@ def find_contention(suspect: Suspect) -> Cause | None:
     if not rivals or (waits_for_handover(main) and not waits_for_data(suspect)):
         # Waiting for threads that work is how work is shared out.
         return None
-    if process.starved_s >= _LEAST_S:
+    if _on_lock(suspect) and main.wakes and any(map(_sleeps_with_the_gil, rivals)):
+        lasted_s, own = suspect.idle_s, "its training thread waits for the GIL"
+    elif process.starved_s >= _LEAST_S:
         lasted_s, own = process.starved_s, "its training thread waits for the GIL"
     elif _is_crowded_out(suspect):
         lasted_s, own = suspect.quiet_s, "its training thread waits for work that needs the GIL"
@@ -37,12 +40,12 @@ def find_contention(suspect: Suspect) -> Cause | None:
     rivals.sort(key=lambda thread: (-thread.count, -thread.cpu))
     lines: list[Line] = []
     for rival in rivals[:_RIVALS_SHOWN]:
-        doing = "spins and takes" if rival.working else "holds"
+        doing = "spins and takes" if _spins(rival) else "holds"
         if rival.count > 1:
-            doing = "spin and take" if rival.working else conjugate(rival.count, doing)
+            doing = "spin and take" if _spins(rival) else conjugate(rival.count, doing)
         lines.append((f"{name_threads(rival)} {doing} the GIL", line_of(rival)))
     lines.append((f"{own}, among {process.thread_count:,} threads", line_of(main)))
-    if rivals[0].working:
+    if _spins(rivals[0]):
         advice = (
             "make these threads block rather than spin (Queue.get, Event.wait), end them when "
             "their epoch ends, or move their work to processes."
@@ -57,6 +60,14 @@ def find_contention(suspect: Suspect) -> Cause | None:
         lasted_s=lasted_s,
         self_inflicted=True,
     )
+
+
+def _sleeps_with_the_gil(thread: ThreadState) -> bool:
+    return thread.holds_gil and thread.blocker is not None and not _spins(thread)
+
+
+def _spins(thread: ThreadState) -> bool:
+    return thread.working or thread.wakes > 0
 
 
 def _is_crowded_out(suspect: Suspect) -> bool:

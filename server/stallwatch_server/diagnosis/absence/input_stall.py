@@ -67,7 +67,7 @@ def find_input_stall(suspect: Suspect) -> Cause | None:
             "find why the worker died (SIGKILL usually means that memory ran out: see dmesg), "
             "and read the queue with a timeout that checks on the workers."
         )
-    elif waits_for_handover(feeders[0].thread) and feeders[0].awaits != "stopped":
+    elif _has_nothing_to_do(feeders[0]) and feeders[0].awaits != "stopped":
         state = "waiting for data from workers that wait themselves"
         lines = [link.line() for link in feeders[:_WORKERS_SHOWN]]
         advice = (
@@ -93,6 +93,12 @@ def find_input_stall(suspect: Suspect) -> Cause | None:
         self_inflicted=True,
         may_pass=may_pass,
     )
+
+
+def _has_nothing_to_do(link: Link) -> bool:
+    calls = library_calls(link.thread)
+    is_on_a_lock = user_frame(link.thread) and not re.search("queues?\\.py:|connection", calls)
+    return waits_for_handover(link.thread) and not is_on_a_lock
 
 
 def _has_failed(link: Link) -> bool:

@@ -4,7 +4,9 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from stallwatch_agent.wire.process import Process
 from stallwatch_server.diagnosis.absence.cause import Suspect
+from stallwatch_server.diagnosis.absence.input_stall import waits_for_data
 from stallwatch_server.diagnosis.absence.stacks import all_calls, main_thread
 
 
@@ -40,7 +42,7 @@ _SIGNS = [
             _COMPILING,
             r"^torch/(_inductor/(compile_fx|codecache|async_compile)|_dynamo/convert_frame"
             r"|utils/cpp_extension|jit/_trace)|^triton/compiler/|^numba/core/compiler"
-            r"|^jax/_src/compiler|:func_graph_from_py_func$|:_*(re)?compile(_\w+)?$",
+            r"|^jax/_src/compiler|:func_graph_from_py_func$|:_*(re)?compile(?!_bytecode)(_\w+)?$",
         ),
         (
             _DOWNLOADING,
@@ -87,11 +89,17 @@ def recognise_phase(suspect: Suspect) -> Phase | None:
 def is_starting(suspect: Suspect) -> bool:
     """A program that counts no steps at all cannot be said to be before its first."""
     report = suspect.report
-    if report.steps or suspect.script_ended:
+    # A loader counts a step when it begins, and the others when it ends.
+    is_first = report.step_source == "loader" and report.steps == 1 and not waits_for_data(suspect)
+    if (report.steps and not is_first) or suspect.script_ended:
         return False
-    if report.framework is not None or (report.world_size > 1 and report.stage != "running"):
+    if is_first or report.framework or (report.world_size > 1 and report.stage != "running"):
         return True
-    return _IMPORTING in all_calls(main_thread(suspect.process))
+    return is_importing(suspect.process)
+
+
+def is_importing(process: Process) -> bool:
+    return _IMPORTING in all_calls(main_thread(process))
 
 
 @lru_cache(maxsize=1024)

@@ -1,9 +1,14 @@
 """Threads, processes and amounts as people read them."""
 
+import re
 import signal
 
 from stallwatch_agent.wire.process import Growth, Member, ThreadState
 from stallwatch_server.words import counted, format_duration
+
+_OF_THE_RANK = re.compile(
+    r"^(waits|polls|sleeps|sits|uses|makes|is|has)\b|(?<=, )(reads|writes|transfers)\b"
+)
 
 
 def format_bytes(amount: float) -> str:
@@ -32,6 +37,17 @@ def conjugate(count: int, phrase: str) -> str:
     if count > 1:
         verb = {"is": "are", "was": "were", "has": "have"}.get(verb, verb.removesuffix("s"))
     return verb + space + rest
+
+
+def of_several(what: str, ranks: int) -> str:
+    """A line of evidence, worded for one rank, as it reads for that many."""
+    if ranks == 1:
+        return what
+    if what.startswith("its "):
+        return f"on each, {what.replace('its', 'the', 1)}"
+    if not _OF_THE_RANK.match(what):
+        return what
+    return _OF_THE_RANK.sub(lambda verb: conjugate(ranks, verb[0]), what)
 
 
 def describe_ending(member: Member) -> str:

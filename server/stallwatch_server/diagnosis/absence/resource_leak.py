@@ -7,6 +7,7 @@ from stallwatch_server.diagnosis.absence.stacks import helpers, line_of, main_th
 from stallwatch_server.words import format_duration
 
 _COMPUTING_CORES = 0.2
+_READING_PER_S = 16 * 1024
 _RUNS_OUT_WITHIN_S = 120.0
 _ADVICE = {
     "memory": "bound the queue or the buffer that is being filled, and check that the loop which "
@@ -62,7 +63,8 @@ def _time_left(growth: Growth) -> float | None:
 def _could_be_work(suspect: Suspect, growth: Growth, member: Member) -> bool:
     process, report = suspect.process, suspect.report
     main = main_thread(member)
-    if main.working and (main.cpu >= _COMPUTING_CORES or main.blocker is None):
+    reads = process.read + process.transferred >= _READING_PER_S
+    if main.working and (main.cpu >= _COMPUTING_CORES or main.blocker is None or reads):
         return True
     if growth.resource != "memory":
         return growth.now < 2 * growth.start

@@ -6,9 +6,9 @@ from stallwatch_server.diagnosis.absence.phases import Phase
 from stallwatch_server.diagnosis.absence.phrases import conjugate, format_bytes, name_member
 from stallwatch_server.diagnosis.absence.stacks import line_of, main_thread
 from stallwatch_server.diagnosis.absence.trail import follow, lines_of, start_of
-from stallwatch_server.words import counted
 
 _WORTH_A_LINE = 0.15
+_ENOUGH_SAMPLES = 4
 _WORTH_TELLING_PER_S = 1000
 _GENERAL_ADVICE = "If that is too slow, start at the line where the time goes."
 
@@ -38,7 +38,7 @@ def describe_lone_progress(quiet_s: float) -> Cause:
     return Cause(
         kind="slow_phase",
         state="working, not stuck: going on without the other ranks",
-        lines=(("still makes progress, outside any collective", None),),
+        lines=(("makes progress, outside any collective", None),),
         advice="none may be needed; this pages only after --busy-after. If that is too slow, "
         "share the work among the ranks.",
         lasted_s=quiet_s,
@@ -54,7 +54,10 @@ def _where_time_goes(process: Process) -> list[Line]:
         if lines and hotspot.share < _WORTH_A_LINE:
             break
         inside = f" > {hotspot.inside}" if hotspot.inside else ""
-        what = f"{hotspot.share:.0%} of {counted(process.samples, 'sample')} in "
+        is_sampled = process.samples >= _ENOUGH_SAMPLES
+        what = (
+            f"{hotspot.share:.0%} of {process.samples:,} samples in " if is_sampled else "seen in "
+        )
         lines.append((f"{what}{hotspot.frame.function}{inside}", hotspot.frame.where))
     main_line = line_of(main_thread(process))
     busy = next((member for member in process.relatives if member.working), None)

@@ -63,4 +63,6 @@ def _spell(stack: tuple[Frame, ...], stop_at_user: bool) -> str:
 
 def waits_for_handover(thread: ThreadState) -> bool:
     """It waits in a queue, a pool, a join or an event, as a worker with nothing to do does."""
-    return bool(thread.stack and _HANDOVER_FILES.match(thread.stack[0].where))
+    if not thread.stack or "threading.py:start" in library_calls(thread):
+        return False
+    return _HANDOVER_FILES.match(thread.stack[0].where) is not None

@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 
 from stallwatch_agent.wire.report import RankReport
-from stallwatch_server.diagnosis.absence.cause import Patience
+from stallwatch_server.diagnosis.absence.cause import Cause
 from stallwatch_server.diagnosis.model import Job, Options
 
 _NOTICE_S = 10.0
 _REST_S = 5.0
 _MARGIN = 2.0
 """How many times longer than any before a pause may be."""
+_LONGEST_NAP = 10
+"""A first sleep of up to this many times ``stall_after`` is waited out."""
+_NAP_UNSEEN_S = 3.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,16 +36,14 @@ class Timing:
             rest_s=min(_REST_S, options.stall_after),
         )
 
-    def limit(self, patience: Patience, report: RankReport, may_be_a_step: bool) -> float:
-        """``may_be_a_step`` is for an idle wait that the job might make on every step."""
-        if patience != "stall":
-            return self.busy_s if patience == "busy" else float("inf")
-        if not may_be_a_step or report.longest_idle_s:
+    def limit(self, cause: Cause, report: RankReport) -> float:
+        if cause.patience != "stall":
+            return self.busy_s if cause.patience == "busy" else float("inf")
+        has_rhythm = report.steps > 1 if report.steps else report.progress > 2
+        if has_rhythm or not cause.may_pass:
             return self.stall_s
-        # No pause has been learnt yet, so the way to the first step is the only measure.
-        if report.steps == 1:
-            first_s = max(0.0, report.age_s - report.quiet_s)
-            return max(self.stall_s, min(_MARGIN * first_s, self.busy_s))
-        if report.steps == 0 and report.progress == 0 and report.age_s < self.busy_s:
-            return max(self.stall_s, min(3 * self.stall_s, self.busy_s))
-        return self.stall_s
+        # It might idle like this on every step, and has had no chance to show that yet.
+        first_s = _MARGIN * max(0.0, report.age_s - report.quiet_s) if report.steps else 0.0
+        nap_s = cause.nap_s or 0.0
+        nap_s = nap_s + _NAP_UNSEEN_S if 1 < nap_s < _LONGEST_NAP * self.stall_s else 0.0
+        return max(self.stall_s, min(max(first_s, nap_s), self.busy_s))

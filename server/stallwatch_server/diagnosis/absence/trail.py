@@ -147,14 +147,16 @@ def describe_wait(link: Link) -> str:
         case "stdin":
             return "waits for input on stdin"
         case "file_lock":
-            holder = f", which pid {pids} holds" if pids else ""
+            holder = f", held by pid {pids}" if pids else ""
+            if blocker.pids == (link.member.pid,):
+                holder = ", held by the same process through another descriptor"
             return f"waits for the lock on {target or 'a file'}{holder}"
         case "lock_file":
             return "polls for a lock file"
         case "child":
             return f"waits for child process {pids}" if pids else "waits for a child process"
         case "pipe_read":
-            return "waits to read a pipe" + (f" that pid {pids} holds open" if pids else "")
+            return "waits to read a pipe" + (f" held open by pid {pids}" if pids else "")
         case "pipe_write":
             reader = f": pid {pids} does not read it" if pids else ""
             return f"waits to write to {target or 'a pipe'}, which is full{reader}"

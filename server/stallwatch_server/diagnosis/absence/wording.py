@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from stallwatch_server.diagnosis.absence.cause import Cause
+from stallwatch_server.diagnosis.absence.phrases import of_several
 from stallwatch_server.diagnosis.model import Evidence, Job, Rank
 from stallwatch_server.words import agree, counted, name_ranks, sentence
 
@@ -31,10 +32,10 @@ def evidence_of(groups: list[list[Explained]]) -> list[Evidence]:
         ranks = numbers(group)
         first, cause = group[0]
         for at, (what, where) in enumerate(cause.lines):
-            if any(other.lines[at : at + 1] != ((what, where),) for _, other in group):
-                what += f" (seen on rank {first.number})"
-            evidence.append(Evidence(ranks, what, where))
-        if first.report.process is not None:
+            is_common = all(other.lines[at : at + 1] == ((what, where),) for _, other in group)
+            seen_on = "" if is_common else f" (seen on rank {first.number})"
+            evidence.append(Evidence(ranks, of_several(what, len(ranks)) + seen_on, where))
+        if first.report.process is not None and first.report.stage != "finalizing":
             evidence += [Evidence(ranks, unseen) for unseen in first.report.process.unseen]
     if rest := [each for group in groups[_GROUPS_SHOWN:] for each in group]:
         evidence.append(Evidence(numbers(rest), "in other places"))
