@@ -11,6 +11,7 @@ COMMANDS = {
     "demo": "Run a small MPI training job that hangs, and diagnose it.",
     "why": "Show the diagnosis of a job.",
     "status": "List the jobs that a server watches.",
+    "link": "Print the address of a job's web page.",
     "inspect": "Diagnose a job that was started without stallwatch.",
     "explain": "Read the stall warnings in a Horovod or PyTorch log.",
     "doctor": "Say what will and won't be seen on this node.",

@@ -11,8 +11,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from stallwatch_server.diagnosis.model import Certainty, Kind, Severity, State
-from stallwatch_server.histories import History
 from stallwatch_server.figures import PassRow
+from stallwatch_server.histories import History
 from stallwatch_server.stacks import MergedStack
 from stallwatch_server.textfiles import read_text
 

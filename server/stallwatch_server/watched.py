@@ -1,16 +1,15 @@
 """One job in the server's memory: its reports, its last diagnosis and its incidents."""
 
 import asyncio
-import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import datetime
 
 import msgspec
 
 from stallwatch_agent.wire.report import EndOrder, Report
 from stallwatch_server.access import proven_user
-from stallwatch_server.describe import build_document, stalled_stacks, summarize
+from stallwatch_server.describe import rank_table, stalled_stacks, summarize
 from stallwatch_server.diagnosis.model import STALL, Diagnosis, Job
 from stallwatch_server.document import Document, Incident, JobSummary
 from stallwatch_server.errors import Refusal
@@ -19,6 +18,10 @@ from stallwatch_server.incidents import IncidentBook, ender
 from stallwatch_server.jobs import JobState
 from stallwatch_server.settings import Limits
 from stallwatch_server.stacks import MergedStack
+from stallwatch_server.thrift import Thrifty
+
+_RANKS_AT_ONCE = 1024
+_RANKS_STORED = 4096
 
 
 def undelivered(incidents: Iterable[Incident]) -> list[str]:
@@ -61,8 +64,8 @@ class WatchedJob:
         self._is_summary_stale = False
         self._sizes: dict[str, tuple[int, int]] = {}
         self._ranks = self._bytes = 0
-        self._stacks: Callable[[], list[MergedStack]] = list
-        self._histories: Callable[[], list[History]] = list
+        self._stacks: Thrifty[MergedStack] = Thrifty()
+        self._histories: Thrifty[History] = Thrifty()
 
     @classmethod
     def new(cls, job_id: str, owner: str, now: float, at: datetime) -> "WatchedJob":
@@ -94,7 +97,7 @@ class WatchedJob:
 
     def take(self, report: Report, size: int, limits: Limits, now: float) -> bool:
         """False for a report that was overtaken. Raises ``Refusal`` with nothing changed."""
-        is_restart = self._state is not None and report.job.restarts > self._state.info.restarts
+        is_restart = self._state is not None and self._state.begins_anew(report, now)
         sizes = {} if is_restart else self._sizes
         old_ranks, old_bytes = sizes.get(report.node, (0, 0))
         ranks = (self._ranks if sizes else 0) + len(report.ranks) - old_ranks
@@ -144,33 +147,55 @@ class WatchedJob:
         is_stalled = any(f.topic == STALL and f.stalled_s is not None for f in diagnosis.findings)
         if is_stalled and any(rank.report.process for rank in view.ranks.values()):
             # Kept when the job is ended, and merged only if someone asks.
-            self._stacks = functools.cache(lambda: stalled_stacks(view, diagnosis))
+            self._stacks.set(lambda: stalled_stacks(view, diagnosis))
         elif diagnosis.state == "running" and not self.book.stall() and not ender(view):
-            self._stacks = self._histories = list
+            self._stacks.clear()
+            self._histories.clear()
         stall = next((f for f in diagnosis.findings if f.topic == STALL), None)
-        if stall and (is_stalled or self._histories is list):
-            self._histories = functools.cache(lambda: compare_histories(view, stall.ranks))
+        if stall and (is_stalled or not self._histories.is_set):
+            self._histories.set(lambda: compare_histories(view, stall.ranks))
 
-    def document(self, ranks: bool = True) -> Document:
+    def document(self) -> Document:
+        """Without the table of ranks."""
         incidents = [record.incident for record in self.book.records.values()]
-        if ranks and self.view:
-            started_at = self._summary.started_at
-            document = build_document(self.view, self.diagnosis, incidents, started_at=started_at)
-        else:
-            document = Document(job=self.summary.model_copy(), incidents=incidents)
-        document.stacks = self._stacks()
-        document.histories = self._histories() if ranks else []
+        document = Document(job=self.summary.model_copy(), incidents=incidents)
+        document.stacks = self._stacks.get()
         if self.failure:
             note = f"the server failed to diagnose this job ({self.failure})"
             document.job.not_watched = [*document.job.not_watched, note]
         document.undelivered = undelivered(incidents)
         return document
 
-    def encoded(self, ranks: bool) -> bytes:
-        return self.document(ranks).encoded(ranks)
+    async def whole_document(self) -> Document:
+        """Made in pieces, so that reports are heard meanwhile."""
+        document, view = self.document(), self.view
+        document.histories = self._histories.get()
+        if view:
+            numbers = sorted(view.ranks)
+            for start in range(0, len(numbers), _RANKS_AT_ONCE):
+                piece = numbers[start : start + _RANKS_AT_ONCE]
+                document.ranks += rank_table(view, piece, document.job.steps)
+                await asyncio.sleep(0)
+        return document
+
+    def final_document(self) -> Document:
+        """To be stored. Of a very large job it has the blamed ranks and the lowest."""
+        document = self.document()
+        document.histories = self._histories.get()
+        if self.view:
+            blamed = (rank for one in reversed(document.incidents) for rank in one.ranks)
+            numbers = [
+                n
+                for n in dict.fromkeys([*blamed, *sorted(self.view.ranks)])
+                if n in self.view.ranks
+            ]
+            document.ranks = rank_table(self.view, numbers[:_RANKS_STORED], document.job.steps)
+        return document
 
     def decide_order(self) -> EndOrder | None:
         """Only for a job that opted in, and only while it is found to stand still."""
+        if self.order and self.view and ender(self.view) == "stallwatch":
+            return self.order  # One node has obeyed, and the others have yet to hear of it.
         finding = next((f for f in self.diagnosis.findings if f.topic == STALL), None)
         record = self.book.stall()
         if not (self.view and finding and record):

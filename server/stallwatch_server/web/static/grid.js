@@ -1,0 +1,237 @@
+// Every rank by node and state. A state is a shape first, and a colour second.
+
+import { h } from "./dom.js";
+import { layOut, nearest, UNWATCHED } from "./layout.js";
+import { facts, lookHere, table } from "./parts.js";
+import { duration, grouped, nameRanks, number, shortened } from "./words.js";
+
+const CHARACTER_WIDTH = 7.3;
+const RINGS_DRAWN = 256;
+const CALLOUTS_DRAWN = 4;
+const ACTIVITIES_LISTED = 8;
+
+// Outlines around the origin, of radius r.
+const box = (r, tall = r) => `m${-r} ${-tall}h${2 * r}v${2 * tall}h${-2 * r}z`;
+const disc = (r) => `m${-r} 0a${r} ${r} 0 1 0 ${2 * r} 0a${r} ${r} 0 1 0 ${-2 * r} 0z`;
+const SHAPES = {
+  running: disc,
+  waiting: box,
+  starting: (r) => `m${-r} ${-r}l${2 * r} ${r}l${-2 * r} ${r}z`,
+  stopped: (r) => `m${-r / 2} ${-r}v${2 * r}m${r} 0v${-2 * r}`,
+  exiting: (r) => `m${-r} ${-r}h${2 * r}l${-r} ${2 * r}z`,
+  exited: (r) => box(r, r / 4),
+  failed: (r) => `m${-r} ${-r}l${2 * r} ${2 * r}m0 ${-2 * r}l${-2 * r} ${2 * r}`,
+  unwatched: (r) => disc(r / 3),
+};
+
+// One path for all cells of a kind, which keeps the largest job to a few elements.
+const stamp = (style, cells, outline) =>
+  h(`path.${style}`, { d: cells.map(({ x, y }) => `M${x} ${y}${outline}`).join("") });
+
+const icon = (style, outline) =>
+  h(
+    "svg.icon",
+    { viewBox: "-8 -8 16 16", "aria-hidden": "true" },
+    stamp(style, [{ x: 0, y: 0 }], outline),
+  );
+
+const stateName = (state) => (state === "unwatched" ? UNWATCHED : state);
+const stateLabel = (state) => [icon(`mark.${state}`, SHAPES[state](5)), stateName(state)];
+
+function callout({ row, x, y }, width) {
+  const isLeft = x < width / 2;
+  const text = `rank ${row.rank} ${shortened(row.host ?? "", 24)}`;
+  const span = text.length * CHARACTER_WIDTH + 12;
+  const left = isLeft ? x + 13 : x - 13 - span;
+  return h(
+    "g.callout",
+    {},
+    h("rect", { x: left, y: y - 10, width: span, height: 20, rx: 4 }),
+    h("text", { x: left + 6, y: y + 4 }, text),
+  );
+}
+
+function picture(layout, states, suspects) {
+  const { cell, cells, labels, hasNumbers } = layout;
+  const radius = hasNumbers ? cell / 6 : cell * 0.32;
+  const lift = hasNumbers ? cell / 6 : 0;
+  // Rings make a few ranks easy to find among thousands, but would bury a crowd.
+  const hasRings = !hasNumbers && suspects.length <= RINGS_DRAWN;
+  const frame = box(cell / 2 - (hasNumbers ? 2 : 0));
+  return [
+    labels.map(({ host, x, y, room }) =>
+      h("text.host", { x, y }, shortened(host, Math.floor(room / CHARACTER_WIDTH))),
+    ),
+    hasNumbers && stamp("plate", cells, frame),
+    hasRings
+      ? stamp("blamed", suspects, disc(Math.max(9, cell * 0.6)))
+      : stamp("blamed", suspects, frame),
+    h(
+      `g.${cell < 10 ? "fine" : ""}`,
+      { transform: `translate(0 ${-lift})` },
+      [...states].map(([state, some]) => stamp(`mark.${state}`, some, SHAPES[state](radius))),
+    ),
+    hasNumbers &&
+      cells.map(({ row, x, y }) =>
+        h("text.number", { x, y: y + cell * 0.35, "font-size": cell > 30 ? 12 : 9 }, row.rank),
+      ),
+    !layout.heading &&
+      suspects.length <= CALLOUTS_DRAWN &&
+      suspects.map((one) => callout(one, layout.width)),
+  ];
+}
+
+const legend = (states, suspects) =>
+  h(
+    "ul.legend",
+    {},
+    suspects.length > 0 &&
+      h("li", {}, icon("blamed", disc(6)), `to look at: ${number(suspects.length)}`),
+    [...states].map(([state, some]) => h("li", {}, stateLabel(state), `: ${number(some.length)}`)),
+  );
+
+const describe = (row) =>
+  facts([
+    ["Rank", row.rank],
+    ["State", stateName(row.state)],
+    ["Host", row.host],
+    ["Process", row.pid],
+    [
+      "Steps",
+      row.steps !== undefined &&
+        number(row.steps) + (row.lag ? ` (${number(row.lag)} behind)` : ""),
+    ],
+    [
+      "Batches",
+      Number.isFinite(row.batches) &&
+        number(row.batches) + (row.length ? ` of ${number(row.length)}` : ""),
+    ],
+    ["Epoch", row.epoch],
+    ["Samples", Number.isFinite(row.samples) && number(row.samples)],
+    ["Has waited", row.waited_seconds > 0 && duration(row.waited_seconds)],
+    ["Quiet for", row.quiet_seconds >= 1 && duration(row.quiet_seconds)],
+    ["Phase", row.phase],
+    ["Waits in", row.waits_in && `${row.waits_in} at ${row.where}`],
+  ]);
+
+/** The grid in words: ranks that do the same, the blamed and the rare first. */
+function activities(cells, blamed) {
+  const alike = grouped(
+    cells.map((cell) => cell.row).sort((a, b) => a.rank - b.rank),
+    (row) => [blamed.has(row.rank), row.state, row.waits_in, row.where, row.phase].join("\n"),
+  );
+  const isBlamed = ([row]) => blamed.has(row.rank);
+  const groups = [...alike.values()].sort(
+    (a, b) => isBlamed(b) - isBlamed(a) || a.length - b.length,
+  );
+  // The largest is what the others are to be compared with.
+  const listed = new Set([...groups.slice(0, ACTIVITIES_LISTED - 1), groups.at(-1)]);
+  const columns = [
+    ["Ranks", (rows) => [nameRanks(rows.map((row) => row.rank)), isBlamed(rows) && lookHere()]],
+    ["State", ([row]) => stateLabel(row.state), "unbroken"],
+    ["In", ([row]) => row.waits_in ?? row.phase],
+    ["At", ([row]) => row.where, "code"],
+  ];
+  return [
+    groups.length > 1 && table("Ranks by what they do", columns, [...listed]),
+    groups.length > listed.size &&
+      h("p.muted", {}, `${number(groups.length - listed.size)} more are not listed.`),
+  ];
+}
+
+export class RankGrid {
+  #redraw;
+  #chosen = null;
+  #made = {};
+
+  constructor(redraw) {
+    this.#redraw = redraw;
+  }
+
+  #choose(cell) {
+    if (!cell) return;
+    this.#chosen = cell.row.rank;
+    this.#redraw();
+  }
+
+  #onKey(event, current, unusual) {
+    const { cells } = this.#made.layout;
+    const index = cells.indexOf(current);
+    const across = (direction) => {
+      const beyond = cells.filter((cell) => Math.sign(cell.y - current.y) === direction);
+      return nearest(beyond, current.x, current.y, 1e4);
+    };
+    const moves = {
+      ArrowLeft: () => cells[index - 1],
+      ArrowRight: () => cells[index + 1],
+      ArrowUp: () => across(-1),
+      ArrowDown: () => across(1),
+      Home: () => cells[0],
+      End: () => cells.at(-1),
+      n: () => unusual[(unusual.indexOf(current) + 1) % unusual.length],
+    };
+    if (!Object.hasOwn(moves, event.key) || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    this.#choose(moves[event.key]());
+  }
+
+  #finder(cells) {
+    const oninput = ({ target }) => {
+      const text = target.value.trim();
+      const isMatch = /^\d+$/.test(text)
+        ? ({ row }) => row.rank === Number(text)
+        : ({ row }) => row.host?.includes(text);
+      if (text) this.#choose(cells.find(isMatch));
+    };
+    const label = "Find a rank or host";
+    return h("input", { type: "search", "aria-label": label, placeholder: label, oninput });
+  }
+
+  draw(ranks, worldSize, blamed, width) {
+    if (ranks !== this.#made.ranks || width !== this.#made.layout.width) {
+      this.#made = { ranks, layout: layOut(ranks, worldSize, width) };
+    }
+    const { layout } = this.#made;
+    const { cells, height } = layout;
+    const states = grouped(cells, (cell) => cell.row.state);
+    const suspects = cells.filter((cell) => blamed.has(cell.row.rank));
+    const rare = [...states.values()].sort((a, b) => a.length - b.length).slice(0, -1);
+    const unusual = [...new Set([suspects, rare].flat(2))];
+    const current = cells.find((cell) => cell.row.rank === this.#chosen) ?? suspects[0] ?? cells[0];
+    const onclick = (event) => {
+      const { left, top } = event.currentTarget.getBoundingClientRect();
+      this.#choose(nearest(cells, event.clientX - left, event.clientY - top));
+    };
+    const grid = h(
+      "svg.grid",
+      {
+        width,
+        height,
+        tabindex: 0,
+        role: "application",
+        "aria-label": "Ranks by node. Arrow keys choose a rank, and n the next unusual one.",
+        "aria-describedby": "chosen",
+        onclick,
+        onkeydown: (event) => this.#onKey(event, current, unusual),
+      },
+      picture(layout, states, suspects),
+      stamp("cursor", [current], box(layout.cell / 2 + 1)),
+    );
+    return [
+      h("div.toolbar", {}, legend(states, suspects), !layout.hasNumbers && this.#finder(cells)),
+      grid,
+      h(
+        "div.chosen",
+        { id: "chosen" },
+        // Only the choice is announced, since the figures change all the time.
+        h(
+          "span.unseen",
+          { role: "status" },
+          `rank ${current.row.rank}, ${stateName(current.row.state)}`,
+        ),
+        describe(current.row),
+      ),
+      activities(cells, blamed),
+    ];
+  }
+}

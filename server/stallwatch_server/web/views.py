@@ -1,0 +1,93 @@
+"""What the page polls: the API's data, in the words that the terminal and pages use.
+
+These routes change with the page, and are no part of the public API.
+"""
+
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Query, Response
+
+from stallwatch_server import headlines, overview
+from stallwatch_server.access import Caller
+from stallwatch_server.api.common import JobId, Reader, TheMonitor
+from stallwatch_server.api.incidents import list_incidents
+from stallwatch_server.api.jobs import find_document, list_jobs
+from stallwatch_server.errors import Refusal
+from stallwatch_server.headlines import Json
+
+router = APIRouter(include_in_schema=False)
+
+_ALL = 100_000
+_JOBS_LISTED = 200
+_PAGES_LISTED = 15
+_SEARCHED = ("id", "name", "user", "scheduler_id", "partition", "account", "state")
+_BULKY = {"waiting", "evidence", "deliveries"}
+
+
+def _answer(view: Json) -> Response:
+    headers = {"Cache-Control": "no-store"}
+    return Response(msgspec.json.encode(view), headers=headers, media_type="application/json")
+
+
+def _brief(incident: Json) -> Json:
+    kept = ("id", "job_id", "severity", "opened_at", "resolved_at", "resolution", "stalled_seconds")
+    return {key: incident[key] for key in kept} | {"cause": overview.cause(incident)}
+
+
+def _row(job: Json) -> Json:
+    incidents = [_brief(incident) for incident in job["incidents"]]
+    return job | {"incidents": incidents, "wasted_rank_hours": overview.wasted_rank_hours(job)}
+
+
+def _matches(job: Json, search: str) -> bool:
+    causes = map(overview.cause, job["incidents"])
+    text = " ".join([*(job[key] or "" for key in _SEARCHED), *job["hosts"], *causes]).casefold()
+    return all(word in text for word in search.casefold().split())
+
+
+@router.get("/api/v1/overview")
+async def cluster_view(
+    monitor: TheMonitor, caller: Reader, search: Annotated[str, Query(max_length=256)] = ""
+) -> Response:
+    active = await list_jobs(monitor, caller, active=True, limit=_ALL)
+    unresolved = await list_incidents(monitor, caller, only_open=True, limit=_ALL)
+    pages = await list_incidents(monitor, caller, severity="page", limit=_PAGES_LISTED)
+    jobs = overview.worst_first(
+        (job.model_dump(mode="json") for job in active.jobs),
+        (one.model_dump(mode="json", exclude=_BULKY) for one in unresolved.incidents),
+    )
+    found = [job for job in jobs if _matches(job, search)] if search else jobs
+    return _answer(
+        {
+            "only_job": caller.job,
+            "states": overview.count_states(jobs),
+            "idle_ranks": sum(job["world_size"] for job in jobs if job["state"] == "stalled"),
+            "wasted_rank_hours": sum(map(overview.wasted_rank_hours, jobs)),
+            "found": len(found),
+            "jobs": [_row(job) for job in found[:_JOBS_LISTED]],
+            "pages": [_brief(p.model_dump(mode="json", exclude=_BULKY)) for p in pages.incidents],
+            "complete": active.complete and pages.complete,
+        }
+    )
+
+
+def _may_acknowledge(caller: Caller) -> bool:
+    try:
+        caller.need_to_manage()
+    except Refusal:
+        return False
+    return True
+
+
+@router.get("/api/v1/jobs/{job_id}/view")
+async def job_view(monitor: TheMonitor, caller: Reader, job_id: JobId) -> Response:
+    """Under the job's own path, by which a proxy finds the replica that has it."""
+    document = await find_document(monitor, caller, job_id, ranks=False)
+    view = document.model_dump(mode="json", include={"job", "incidents", "undelivered", "stacks"})
+    for incident in view["incidents"]:
+        incident["cause"] = overview.cause(incident)
+        incident["headline"] = headlines.headline(view["job"], incident)
+        incident["rows"] = headlines.evidence_rows(incident)
+        incident["facts"] = headlines.facts(view["job"], incident)
+    return _answer(view | {"may_acknowledge": _may_acknowledge(caller)})
