@@ -65,7 +65,7 @@ def build_document(
     document = Document(job=summarize(job, diagnosis.state, started_at), incidents=list(incidents))
     document.stacks = stalled_stacks(job, diagnosis)
     if ranks:
-        document.ranks = rank_table(job, job.ranks)
+        document.ranks = rank_table(job, job.ranks, document.job.steps)
     return document
 
 
@@ -104,8 +104,7 @@ def furthest_step(job: Job) -> int:
     return max((rank.report.steps for rank in job.ranks.values()), default=0)
 
 
-def rank_table(job: Job, numbers: Iterable[int]) -> list[RankRow]:
-    furthest = furthest_step(job)
+def rank_table(job: Job, numbers: Iterable[int], furthest: int) -> list[RankRow]:
     return [_rank_row(job.ranks[number], furthest) for number in sorted(numbers)]
 
 

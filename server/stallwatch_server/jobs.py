@@ -1,12 +1,15 @@
 """The live state of one job, rebuilt from its nodes' reports."""
 
+import math
 from collections import OrderedDict
+from collections.abc import Collection
 
 import msgspec
 
 from stallwatch_agent.wire.ledger import Ledger
 from stallwatch_agent.wire.report import JobInfo, Report
 from stallwatch_server.diagnosis.model import Job, Node, Rank
+from stallwatch_server.words import name_ranks
 
 _LEDGERS_KEPT = 64
 _decode_ledger = msgspec.json.Decoder(Ledger).decode
@@ -16,6 +19,44 @@ Identity = tuple[str, int, int]
 
 def _identity(rank: Rank) -> Identity:
     return rank.node.id, rank.report.pid, rank.report.started
+
+
+def _is_lone_world(rank: Rank) -> bool:
+    report = rank.report
+    return (
+        report.world_size == 1
+        and report.launched_as is not None
+        and report.operations > 0
+        and not report.generation
+    )
+
+
+def _without_the_left_behind(processes: list[Rank], silent: set[Node]) -> list[Rank]:
+    """An elastic job goes on without a lost node, whose last report says that all is well."""
+    heard = [rank.report for rank in processes if rank.node not in silent]
+    joined = [report for report in heard if report.framework and report.stage != "exited"]
+    numbers = {report.rank for report in joined}
+    sizes = {report.world_size for report in joined}
+    return [
+        rank
+        for rank in processes
+        if rank.node not in silent
+        or not joined
+        or (rank.number not in numbers and rank.report.world_size in sizes)
+    ]
+
+
+def _without_the_probe(ranks: Collection[Rank]) -> set[int]:
+    """Those that were never seen to join a world which has got going all the same."""
+    unjoined = [rank for rank in ranks if not rank.report.framework]
+    if not unjoined:
+        return set()
+    # Where connecting is left to the first operation, that one may still be waiting for them.
+    going = [rank.report for rank in ranks if rank.report.operations > 1]
+    size = max((report.world_size for report in going), default=0)
+    if all(report.stage == "exited" for report in going):
+        unjoined = [rank for rank in unjoined if rank.report.stage == "exited"]
+    return {rank.number for rank in unjoined if rank.report.world_size == size}
 
 
 class JobState:
@@ -34,6 +75,17 @@ class JobState:
         self._relaunches = 0
         self._view: Job | None = None
 
+    def begins_anew(self, report: Report, now: float) -> bool:
+        """It was restarted, or a later job has arrived at the same id."""
+        if report.job.restarts != self.info.restarts:
+            return report.job.restarts > self.info.restarts
+        if report.sidecar <= self._positions.get(report.node, (-1, -1))[0] or not self._nodes:
+            return False
+        began_at = now - max((rank.age_s for rank in report.ranks), default=math.inf)
+        return began_at > self._heard_at and all(
+            node.closed or node.is_overdue(now) for node in self._nodes.values()
+        )
+
     def apply(self, report: Report, now: float) -> bool:
         """Take in a report, or return False for one that a newer has overtaken.
 
@@ -42,12 +94,13 @@ class JobState:
         position = (report.sidecar, report.number)
         if report.job.restarts < self.info.restarts:
             return False
-        is_restart = report.job.restarts > self.info.restarts
+        is_restart = self.begins_anew(report, now)
         if not is_restart and position <= self._positions.get(report.node, (-1, -1)):
             return False
         ledgers = [self._intern(bytes(raw)) for raw in report.ledgers]
 
         if is_restart:
+            self._relaunches += report.job.restarts == self.info.restarts
             self._forget_attempt()
         self.info = report.job
         self._positions[report.node] = position
@@ -110,12 +163,20 @@ class JobState:
         if self._superseded:
             processes = [rank for rank in processes if _identity(rank) not in self._superseded]
         notes: list[str] = []
+        if silent := {node for node in self._nodes.values() if node.is_overdue(self._heard_at)}:
+            processes = _without_the_left_behind(processes, silent)
         if len({rank.report.launch for rank in processes}) > 1:
             processes, notes = self._latest_launch(processes)
         ranks = {rank.report.rank: rank for rank in processes}
         doubles: list[Rank] = []
         if len(ranks) < len(processes) or any(rank.report.generation for rank in processes):
             ranks, doubles = self._settle_claims(processes)
+        if shed := _without_the_probe(ranks.values()):
+            ranks = {number: rank for number, rank in ranks.items() if number not in shed}
+            notes.append(
+                f"{name_ranks(shed)}: joined without the probe, as after `python -I`, "
+                "with its own PYTHONPATH, or from a program that is not Python"
+            )
         return Job(
             id=self.id,
             info=self.info,
@@ -156,6 +217,10 @@ class JobState:
 
     def _settle_claims(self, processes: list[Rank]) -> tuple[dict[int, Rank], list[Rank]]:
         """Tell a restart or an elastic reset from two processes that claim one rank."""
+        if sum(map(_is_lone_world, processes)) > 1:
+            # Each is rank 0 of its own world, and none takes the place of another.
+            first, *rest = sorted(filter(_is_lone_world, processes), key=self._born)
+            return {0: first}, rest
         alive = [rank for rank in processes if rank.report.stage != "exited"]
         gone = [rank for rank in processes if rank.report.stage == "exited"]
         held = {rank.number for rank in alive}

@@ -158,7 +158,7 @@ def _add_ranks(families: _Families, job: WatchedJob, allowed: int) -> int:
         return 0
     pages_first = sorted(job.book.open_records(), key=lambda record: not record.is_page)
     blamed = [rank for record in pages_first for rank in record.incident.ranks]
-    rows = rank_table(job.view, ranks_that_matter(job.view, blamed, allowed))
+    rows = rank_table(job.view, ranks_that_matter(job.view, blamed, allowed), job.summary.steps)
     families.add("job_ranks_omitted", len(job.view.ranks) - len(rows), training_job=job.id)
     suspects = set(blamed)
     for row in rows:

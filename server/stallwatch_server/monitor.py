@@ -270,7 +270,7 @@ class Monitor:
         job.is_leaving = True
         if self.outbox.holds(job.book.records):
             return False
-        final = job.document()
+        final = job.final_document()
         if not job.is_over:
             final.job.state = "unknown"
         self.journal.put("jobs", job.id, rows.job_row(job.owner, final.job, at, final))

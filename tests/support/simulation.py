@@ -102,7 +102,7 @@ class SimulatedJob:
                 "silent_s": _IDLE_S,
                 "ledger": int(number == culprit),
                 "waiting": not is_asleep,
-                "process": self._sleeper(number) if is_asleep else None,
+                "process": self._process(number, is_asleep),
             }
         return RankReport(
             rank=number,
@@ -143,10 +143,11 @@ class SimulatedJob:
         waits = (Wait(call=last, number=submitted),) if waits_in else ()
         return Ledger(groups=(world,), calls=tuple(calls), threads=(Thread(waits=waits),))
 
-    def _sleeper(self, number):
-        main = ThreadState(
-            main=True,
-            stack=(Frame(where=self.where, function="load", user=True),),
-            blocker=Blocker(kind="file", target="/data/shard", mount="/data (nfs4)"),
-        )
+    def _process(self, number, is_asleep):
+        where, blocker = "train.py:44", None
+        if is_asleep:
+            where = self.where
+            blocker = Blocker(kind="file", target="/data/shard", mount="/data (nfs4)")
+        frame = Frame(where=where, function="main", user=True)
+        main = ThreadState(main=True, stack=(frame,), blocker=blocker)
         return Process(pid=4000 + number, python=True, threads=(main,), seen_s=_IDLE_S)

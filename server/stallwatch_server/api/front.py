@@ -56,7 +56,9 @@ class Front:
                 caller = await self._gate.admit(method, headers)
                 caller.need("read")
                 caller.need_to_see(job.id, job.owner, job.user)
-                await _answer(send, 200, job.encoded(_POLLS[scope["query_string"]]))
+                ranks = _POLLS[scope["query_string"]]
+                document = await job.whole_document() if ranks else job.document()
+                await _answer(send, 200, document.encoded(ranks))
             else:
                 body = await _read_body(headers, receive, SMALL_BODY, "")
                 await (await self._loaded_api())(scope, _replaying(body, receive), send)

@@ -44,7 +44,7 @@ class JobTokens(Model):
 async def find_document(monitor: Monitor, caller: Caller, job_id: str, ranks: bool) -> Document:
     if job := monitor.jobs.get(job_id):
         caller.need_to_see(job_id, job.owner, job.user)
-        return job.document(ranks)
+        return await job.whole_document() if ranks else job.document()
     stored = await monitor.journal.query(partial(queries.load_job, job_id=job_id))
     if stored is None:
         raise unseen(job_id)

@@ -9,6 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 import sqlalchemy as sql
+from pydantic import ValidationError
 from sqlalchemy.exc import SQLAlchemyError
 
 from stallwatch_server.errors import SetupError
@@ -89,6 +90,8 @@ class DurableJournal(Journal):
                 return await asyncio.wrap_future(self._readers.submit(self._transact, statement))
         except (SQLAlchemyError, TimeoutError):
             raise Unavailable from None
+        except SetupError as error:
+            raise Unavailable(str(error)) from None
 
     async def run(self) -> None:
         while True:
@@ -128,4 +131,10 @@ class DurableJournal(Journal):
 
     def _transact(self, statement: Callable[[sql.Connection], T]) -> T:
         with self._database.engine.begin() as connection:
-            return statement(connection)
+            try:
+                return statement(connection)
+            except ValidationError as error:
+                raise SetupError(
+                    f"the database holds a {error.title} that this release cannot read. "
+                    "A newer stallwatch has probably written it: upgrade this one."
+                ) from None
