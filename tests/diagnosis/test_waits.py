@@ -121,3 +121,10 @@ def test_a_long_ring_of_waits_is_one_finding():
     finding = stall_of(ring)
     assert len(finding.ranks) == size
     assert len(finding.evidence) < 12
+
+
+def test_a_listener_blames_no_idle_rank_while_others_communicate():
+    world, long = range(3), {"silent_s": 4000.0, "quiet_s": 4000.0}
+    busy = {"waits": False, "silent_s": 0.1, "quiet_s": 0.1}
+    ranks = [([Op("recv", world, "recv")], long), ([], {"waits": False, **long}), ([], busy)]
+    assert stall_of(ranks) is None

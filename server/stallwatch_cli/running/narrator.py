@@ -141,7 +141,8 @@ class Narrator:
         if coverage != self._coverage:
             self._coverage, self._coverage_at = coverage, now
         is_whole = job["watched"] == job["world_size"] and bool(job["frameworks"] or job["steps"])
-        is_settled = final or now - self._coverage_at > _ALL_RANKS_AWAITED_S
+        is_settled = now - self._coverage_at > _ALL_RANKS_AWAITED_S and job["state"] != "starting"
+        is_settled |= final
         has_news = any(not incident.get("resolved_at") for incident in document["incidents"])
         if not (is_whole or is_settled or has_news):
             return
@@ -152,13 +153,14 @@ class Narrator:
             what, how = "1 process", "no framework seen"
         if job["watched"]:
             verb, place = ("watched", "") if final else ("watching", f" at {self._page(job)}")
-            self.say_once(what, f"{verb} {what} ({how}){place}")
+            self.say_once(what + how, f"{verb} {what} ({how}){place}")
         for note in job["not_watched"]:
             self.say_once(note, f"not watched: {note}")
-        if job["watched"] < job["world_size"] and self._is_loopback() and is_settled:
+        is_unheard = any("no report has arrived" in note for note in job["not_watched"])
+        if is_unheard and self._is_loopback() and is_settled:
             self.say_once(
                 "loopback",
-                "ranks on other nodes cannot reach a server on loopback: "
+                "if those ranks are on other nodes, they cannot reach a server on loopback: "
                 "pass --listen 0.0.0.0, or --server",
             )
 

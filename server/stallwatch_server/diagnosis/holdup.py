@@ -21,7 +21,8 @@ def find_holdup(
     waited_s = max(rank.report.silent_s for cohort in graph.waiters for rank in cohort.ranks)
     if waited_s < min(timing.notice_s, timing.stall_s):
         return None
-    awaited = graph.awaited(graph.waiters)
+    held = [cohort for cohort in graph.waiters if not _only_listens(graph, cohort)]
+    awaited = graph.awaited(held)
     absent = [
         rank
         for cohort, ranks in awaited.items()
@@ -34,7 +35,29 @@ def find_holdup(
         return _explain_absence(job, graph, absent, waited_s, options)
     if lost := [cohort for cohort in graph.cohorts.all if cohort.condition == "lost"]:
         return _explain_lost_nodes(job, course, graph, lost, timing)
-    return find_transport_stall(job, graph, timing)
+    if distracted := _distracted_peers(graph, served):
+        return _explain_absence(job, graph, distracted, waited_s, options)
+    return find_transport_stall(job, graph, timing) if len(held) == len(graph.waiters) else None
+
+
+def _only_listens(graph: WaitGraph, cohort: Cohort) -> bool:
+    """It would take a message from anyone, and some of those ranks are going about their work."""
+    gates = [gate for gate in graph.closed_gates(cohort) if gate.any_of]
+    return any(sender.condition == "moving" for gate in gates for sender in gate.absent)
+
+
+def _distracted_peers(graph: WaitGraph, served: list[Cohort]) -> list[Rank]:
+    """MPI moves a rank's share of an operation only while that rank is inside some MPI call."""
+    books = (cohort.book for cohort in served)
+    groups = (book.group_of(book.call_of(book.main.waits[0])) for book in books)
+    peers = {
+        rank: None
+        for group in {group.key: group for group in groups}.values()
+        for cohort, ranks in graph.cohorts.members(group)[0].items()
+        if cohort.condition == "settled" and not cohort.waits
+        for rank in ranks
+    }
+    return list(peers)
 
 
 def _explain_absence(
