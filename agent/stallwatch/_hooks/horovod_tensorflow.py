@@ -10,6 +10,7 @@ from stallwatch import _ending, _names, _waits
 from stallwatch._groups import describe
 from stallwatch._guard import Hook, blind, hide_wrapper
 from stallwatch._hooks import horovod
+from stallwatch._record import record
 from stallwatch._sites import site_of
 
 TYPE_CHECKING = False
@@ -83,17 +84,21 @@ class GraphCollectives:
         if not self._names or not HOOK.on:
             return entered
         site = site_of(frame)
-        # Only the first few are shown as waits, so those that are sure to run come first.
-        for kind in sorted(self._names, key=lambda kind: kind[0]):
-            (soft, op, process_set, root), names = kind, self._names[kind]
+        order: list[tuple[bool, int, int]] = []
+        for (soft, op, process_set, root), names in self._names.items():
             group = horovod.group_of(process_set)
             if group is not None:
                 call = group.call(site, op, _needs(op), root, soft=soft, computes=True)
-                entered += [(call, _names.submit(call, op, name)) for name in names]
+                cells = [_names.submit(call, op, name) for name in names]
+                entered += [(call, cell) for cell in cells]
+                order += [(soft, record.words[cell], cell) for cell in cells]
                 if op == "join":
                     _joins.add(call)
-        if entered:
-            _waits.begin(entered[0][1], [cell for _, cell in entered[1:]])
+        if order:
+            # Only a few can be shown: those that are sure to run, and of them the rarest, which
+            # are the likeliest to be missing from another rank's graph.
+            first, *more = [cell for _, _, cell in sorted(order)]
+            _waits.begin(first, more)
         return entered
 
 

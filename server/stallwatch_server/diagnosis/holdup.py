@@ -71,7 +71,22 @@ def _explain_absence(
     waiters = [cohort for cohort in graph.waiters if blamed.isdisjoint(cohort.numbers)]
     waiting = tuple(number for number in numbers_of(graph.waiters) if number not in blamed)
     evidence = tuple(positions(map(waiting_side, waiters)))
-    return explain_holdup(job, Holdup(absent, waiting, evidence, stalled_s), options)
+    finding = explain_holdup(job, Holdup(absent, waiting, evidence, stalled_s), options)
+    if finding and finding.kind == "blocked" and _are_in_graphs(graph, finding.ranks):
+        return replace(
+            finding,
+            summary="The ranks are idle inside graphs that hold the same collectives.",
+            advice="look at the input pipeline that the graph reads, and at the network. Make "
+            "every rank trace the same graph: names inside one depend on all else that it holds.",
+        )
+    return finding
+
+
+def _are_in_graphs(graph: WaitGraph, numbers: tuple[int, ...]) -> bool:
+    inside = [
+        c for c in graph.waiters if all(c.book.call_of(w).computes for w in c.book.main.waits)
+    ]
+    return set(numbers) <= set(numbers_of(inside))
 
 
 def _explain_general_silence(job: Job, graph: WaitGraph, options: Options) -> Finding | None:

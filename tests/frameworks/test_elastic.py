@@ -1,0 +1,34 @@
+"""Horovod's Gloo controller, with a host that goes away."""
+
+import os
+
+from tests.support import jobs
+from tests.support.tools import tool_environment
+
+
+def start(folder, ending):
+    programs = tool_environment("horovod-gloo") / "bin"
+    # Horovod drops the whole host of a failed worker, so each has a loopback name of its own.
+    discovery = folder / "hosts.sh"
+    discovery.write_text("#!/bin/sh\nprintf 'localhost:1\\n127.0.0.1:2\\n'\n")
+    discovery.chmod(0o755)
+    command = [programs / "horovodrun", "-np", "3", "--min-np", "2", "--network-interface", "lo"]
+    command += ["--host-discovery-script", discovery, programs / "python"]
+    variables = {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+    command += ["horovod_elastic.py", ending]
+    return jobs.Job(folder, command, ("--stall-after", "60"), variables, cwd=jobs.JOBS)
+
+
+def test_a_reset_is_no_fault(tmp_path):
+    with start(tmp_path, "level") as job:
+        assert job.finish() == 0, job.story()
+        assert job.stdout.count("size=2") == 2, job.story()
+        assert not job.pages(), job.story()
+        assert job.document()["job"]["world_size"] == 2
+
+
+def test_a_fault_after_a_reset_names_the_new_rank(tmp_path):
+    with start(tmp_path, "then_uneven") as job:
+        page = job.page()
+        assert (page["kind"], page["ranks"]) == ("uneven_batches", [1]), job.story()
+        assert page["waiting"] == [0]

@@ -1,0 +1,34 @@
+"""An elastic job that loses its first rank, so that the others are renumbered."""
+
+import os
+import signal
+import sys
+import time
+
+import horovod.torch as hvd
+import torch
+
+hvd.init()
+first_size = hvd.size()
+model = torch.nn.Linear(4, 1)
+optimizer = hvd.DistributedOptimizer(
+    torch.optim.SGD(model.parameters(), lr=0.01), model.named_parameters()
+)
+
+
+@hvd.elastic.run
+def train(state):
+    print(f"size={hvd.size()}", flush=True)
+    short = sys.argv[1] == "then_uneven" and hvd.size() < first_size and hvd.rank() == 1
+    for state.batch in range(state.batch, 59 if short else 60):
+        if state.batch == 30 and hvd.size() == first_size and hvd.rank() == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        optimizer.zero_grad()
+        model(torch.randn(4)).sum().backward()
+        optimizer.step()
+        state.commit()
+        time.sleep(0.1)
+    hvd.allreduce(torch.ones(1), name="accuracy")
+
+
+train(hvd.elastic.TorchState(model, optimizer, batch=0))

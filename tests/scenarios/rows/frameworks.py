@@ -1,0 +1,54 @@
+"""What can happen only under Horovod's optimizers, TensorFlow's graphs, DDP or FSDP."""
+
+from functools import partial
+
+from tests.scenarios.scenario import Scenario
+
+THREE_OR_MORE = (3, 4, 5, 6, 8)
+MISMATCH = {"kind": "collective_mismatch", "sizes": THREE_OR_MORE}
+
+
+def until_proven(job, draw):
+    """A prediction may page first, from the loader alone."""
+
+    def proven():
+        return [each for each in job.incidents() if each["certainty"] == "proven"]
+
+    (incident,) = job.wait_for(proven, "a proof")
+    assert (incident["kind"], incident["ranks"]) == ("uneven_batches", [draw.culprit]), job.story()
+
+
+UNEVEN = {"kind": "uneven_batches", "act": until_proven}
+
+
+def in_script(script, frameworks, name, *functions, **answer):
+    return Scenario(
+        name, script, functions, frameworks=frameworks, **{"sizes": (2, 3, 4), **answer}
+    )
+
+
+tensorflow = partial(in_script, "horovod_tensorflow.py", ("horovod",))
+ddp = partial(in_script, "torch_ddp.py", ("torch",))
+on_device = partial(ddp, variables={"AS_ON_A_DEVICE": "1"})
+horovod = partial(in_script, "horovod_optimizer.py", ("horovod", "horovod-gloo"))
+gloo_first = partial(in_script, "horovod_optimizer.py", ("horovod-gloo", "horovod"))
+
+SCENARIOS = [
+    tensorflow("athena_with_uneven_batches", "tape_with_fewer_batches", **UNEVEN),
+    tensorflow("keras_with_uneven_batches", "keras_with_fewer_batches", **UNEVEN),
+    tensorflow("graph_with_another_gradient", "branch", mentions=("mul",), **MISMATCH),
+    tensorflow("graph_outlasts_stall_after", "long_steps"),
+    ddp("ddp_with_uneven_batches", "fewer_batches", **UNEVEN),
+    ddp("ddp_evaluates_on_one_rank", "evaluates_through_the_wrapper", line="evaluate", **MISMATCH),
+    ddp("group_is_made_by_one_rank", "makes_a_group_alone", line="group", **MISMATCH),
+    ddp("fsdp_layer_is_skipped", "skips_a_sharded_layer", **MISMATCH),
+    ddp("ddp_join_no_sync_and_handles", "uneven_but_joined", "handles_in_opposite_orders"),
+    on_device(
+        "device_with_uneven_batches", "fewer_batches", kind="uneven_batches", certainty="likely"
+    ),
+    on_device("device_waits_for_a_working_rank", "uneven_but_joined"),
+    gloo_first("grouped_gradients_with_uneven_batches", "fewer_batches", **UNEVEN),
+    horovod("some_gradients_are_never_submitted", "branch", mentions=("expert",), **MISMATCH),
+    horovod("unnamed_after_a_process_set", "unnamed_after_a_process_set", **MISMATCH),
+    horovod("horovod_join_and_accumulation", "uneven_but_joined"),
+]
