@@ -84,8 +84,12 @@ def job_id_for(key: str, environment: Environment) -> str:
 
 def shared_job_id(environment: Environment) -> str | None:
     """An id at which ranks that were started separately all arrive."""
+    return job_id_of_launch(environment) if identify(environment) else None
+
+
+def job_id_of_launch(environment: Environment) -> str | None:
     get = environment.get
-    key = launch_key(environment) if identify(environment) else ""
+    key = launch_key(environment)
     if key.startswith("slurm-"):
         job, step = number(environment, "SLURM_JOB_ID"), number(environment, "SLURM_STEP_ID")
         if job is not None and step is not None:

@@ -148,6 +148,11 @@ def remember(environment: Mapping[str, str]) -> None:
 
 
 def publish() -> None:
+    if not _environment["STALLWATCH_JOB_ID"]:
+        # Under a prolog, ranks that a script has spawned are known only by where they meet.
+        _environment["STALLWATCH_JOB_ID"] = _launch.job_id_of_launch(os.environ) or ""
+        if not _environment["STALLWATCH_JOB_ID"]:
+            return
     folder = folder_for(_environment)
     os.close(open_folder(folder))
     record.facts.update(

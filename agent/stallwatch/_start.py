@@ -20,9 +20,10 @@ def start() -> bool:
     """Say whether this process is now watched."""
     environment = dict(os.environ)
     job_id = environment.get("STALLWATCH_JOB_ID") or _launch.shared_job_id(environment)
-    if job_id is None:
+    is_under_prolog = "SLURM_JOB_ID" in environment and "STALLWATCH_PYTHON" in environment
+    if job_id is None and not is_under_prolog:
         return False
-    _node.remember({**environment, "STALLWATCH_JOB_ID": job_id})
+    _node.remember({**environment, "STALLWATCH_JOB_ID": job_id or ""})
     os.register_at_fork(after_in_child=_in_forked_child)
     # Where nobody named the job, as under a prolog, only a process that joins a group is watched.
     if "STALLWATCH_JOB_ID" in environment:

@@ -11,6 +11,8 @@ from pathlib import Path
 from tests.support.tools import ROOT, TOOLS, missing, need_root, program
 
 USER = pwd.getpwnam("nobody")
+MPI_OVER_TCP = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+"""MPICH's default, UCX, takes no loopback between two machines."""
 _SETTINGS = ("alternatives", "group", "hosts", "ld.so.cache", "nsswitch.conf", "passwd", "ssl")
 _CLONE_NEWNET = 0x40000000
 
