@@ -177,8 +177,12 @@ def _not_watched(job: Job, state: State) -> list[str]:
         for note in rank.report.blind + rank.report.notes:
             ranks[note].add(number)
     notes = list(job.notes)
-    if len(job.ranks) < job.world_size and state != "starting":
-        notes.append(f"{_name_unseen(job)}: no report has arrived")
+    if job.unprobed:
+        causes = "`python -I`, a PYTHONPATH of its own, or no Python"
+        notes.append(f"{name_ranks(job.unprobed)}: joined without the probe ({causes})")
+    if len(job.ranks) + len(job.unprobed) < job.world_size and state != "starting":
+        causes = "not started, no probe, or no way to the server: see `stallwatch doctor`"
+        notes.append(f"{_name_unseen(job)}: no report has arrived ({causes})")
     notes += [f"{name_hosts(sorted(where))}: {note}" for note, where in hosts.items()]
     notes += [f"{name_ranks(who)}: {note}" for note, who in ranks.items()]
     return notes[:_NOTES_LISTED]
@@ -188,4 +192,4 @@ def _name_unseen(job: Job) -> str:
     # A world size is only a claim, and must not decide how much is allocated.
     if job.world_size > _UNSEEN_NAMED:
         return counted(job.world_size - len(job.ranks), "rank")
-    return name_ranks([rank for rank in range(job.world_size) if rank not in job.ranks])
+    return name_ranks(set(range(job.world_size)).difference(job.ranks, job.unprobed))

@@ -9,7 +9,6 @@ import msgspec
 from stallwatch_agent.wire.ledger import Ledger
 from stallwatch_agent.wire.report import JobInfo, Report
 from stallwatch_server.diagnosis.model import Job, Node, Rank
-from stallwatch_server.words import name_ranks
 
 _LEDGERS_KEPT = 64
 _decode_ledger = msgspec.json.Decoder(Ledger).decode
@@ -173,10 +172,6 @@ class JobState:
             ranks, doubles = self._settle_claims(processes)
         if shed := _without_the_probe(ranks.values()):
             ranks = {number: rank for number, rank in ranks.items() if number not in shed}
-            notes.append(
-                f"{name_ranks(shed)}: joined without the probe, as after `python -I`, "
-                "with its own PYTHONPATH, or from a program that is not Python"
-            )
         return Job(
             id=self.id,
             info=self.info,
@@ -187,6 +182,7 @@ class JobState:
             heard_since=self._heard_since,
             doubles=doubles,
             notes=notes,
+            unprobed=shed,
         )
 
     def _born(self, rank: Rank) -> float:

@@ -127,9 +127,9 @@ def test_as_root_it_serves_a_user_as_that_user_and_under_an_id_of_theirs(server,
     assert not summary(server, "theirs")
 
 
-def test_bad_options_are_named(tmp_path):
+def test_bad_options_are_named(server, tmp_path):
     (tmp_path / "stallwatch").mkdir()
-    address = ("--server", "127.0.0.1:9")
+    address = ("--server", server.url)
     for options, variables, complaint in [
         ((), {}, "say where reports go"),
         ((*address, "--job-id", "a b"), {}, "STALLWATCH_JOB_ID must be"),

@@ -42,9 +42,12 @@ def command(folder, *arguments, **variables):
 
 
 class Server:
-    def __init__(self, folder, config="", *, port=0, token=None, verify=True, **variables):
+    def __init__(
+        self, folder, config="", *, host="127.0.0.1", port=0, token=None, verify=True, **variables
+    ):
         folder.mkdir(exist_ok=True)
         self.folder = folder
+        self.host = host
         self.port = port
         self.token = token
         self.url = None
@@ -68,7 +71,7 @@ class Server:
         arguments = ["--config", self.config, "--data-dir", self.folder / "data"]
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
-                [STALLWATCH, "serve", "--listen", f"127.0.0.1:{self.port}", *arguments],
+                [STALLWATCH, "serve", "--listen", f"{self.host}:{self.port}", *arguments],
                 env=clean_environment(self.folder, **self._variables),
                 stdin=subprocess.DEVNULL,
                 stdout=log,

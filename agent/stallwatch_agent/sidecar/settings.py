@@ -92,7 +92,7 @@ def _token(environment: Mapping[str, str]) -> str:
     return environment.get("STALLWATCH_REPORT_TOKEN", "")
 
 
-def _host(environment: Mapping[str, str]) -> str:
+def host_name(environment: Mapping[str, str]) -> str:
     own = os.uname().nodename
     # Through ssh, launchers bring the batch node's name along to every other node.
     is_forwarded = environment.get("STALLWATCH_RUNNER", own) != own
@@ -124,7 +124,7 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
             options=_options(environment, restarts),
         ),
         server=environment.get("STALLWATCH_SERVER", ""),
-        host=_host(environment),
+        host=host_name(environment),
         token=_token(environment),
         ca_file=environment.get("STALLWATCH_CA_FILE") or None,
         grace_s=_value(environment, "STALLWATCH_GRACE", parse_duration) or DEFAULT_GRACE_S,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 from stallwatch import _launch
@@ -93,7 +94,7 @@ def _module_of(command: Sequence[str]) -> str | None:
 def _options(words: Sequence[str]) -> dict[str, str]:
     """The launcher's, which end at the script."""
     found = {}
-    for word, following in zip(words, [*words[1:], ""], strict=False):
+    for word, following in zip_longest(words, words[1:], fillvalue=""):
         if word.startswith("-"):
             name, equals, value = word.lstrip("-").partition("=")
             found[name.replace("_", "-")] = value if equals else following

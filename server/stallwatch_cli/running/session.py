@@ -1,5 +1,6 @@
 """``run`` from start to end."""
 
+import math
 import os
 import re
 import secrets
@@ -26,6 +27,7 @@ BOOT_FOLDER = str(Path(stallwatch.__file__).resolve().parent / "_boot")
 # Launchers put the environment on ssh's command line, where all users can read it.
 _KEPT_FROM_RANKS = re.compile(r"STALLWATCH_.*(WEBHOOK|TOKEN|SECRET|KEY|PASSWORD|DATABASE|URL).*")
 _OTHER_RANKS_AWAITED_S = 3.0
+_OTHER_NODES_AWAITED_S = 6.0
 
 
 @dataclass(frozen=True)
@@ -202,7 +204,9 @@ class _Session:
         restarts = 0
         while True:
             try:
-                attempt = Attempt(dict(self._environment), self._tell, self._alone, self._save_evidence)
+                attempt = Attempt(
+                    dict(self._environment), self._tell, self._alone, self._save_evidence
+                )
             except OSError as error:
                 say(f"stallwatch: no shared memory to use ({error}), so the job runs unwatched")
                 if self._narrator:
@@ -215,27 +219,41 @@ class _Session:
             if outcome.ended_to != "restart" or self._supervisor.is_cancelled():
                 return outcome
             restarts += 1
+            self._await_other_ranks(outcome)
             if self._narrator:
                 self._narrator.catch_up()
             say(f"stallwatch: starting the command again (restart {restarts})")
             self._environment["STALLWATCH_RESTARTS"] = str(restarts)
 
     def _await_other_ranks(self, outcome: Outcome) -> None:
-        """The first rank's ``run`` speaks for all, and may hold their server.
+        """This ``run`` speaks for all, and may hold the server that other nodes still need.
 
-        After a success the launcher waits for the others anyway. A failure it must hear of soon.
+        After one rank's success the launcher waits for the rest anyway. A failure it must hear of
+        soon.
         """
         narrator = self._narrator
-        if self._alone or narrator is None:
+        if narrator is None or (
+            self._alone and self._link.is_embedded and self._link.is_loopback()
+        ):
             return
-        deadline = time.monotonic() + _OTHER_RANKS_AWAITED_S
+        began = time.monotonic()
         while narrator.is_reachable:
             narrator.catch_up()
             state = narrator.document["job"]["state"] if narrator.document else "unknown"
-            is_hurried = outcome.status or state == "unknown" or self._supervisor.is_cancelled()
-            if state in ("finished", "failed") or (is_hurried and time.monotonic() > deadline):
+            if state in ("finished", "failed"):
                 return
-            time.sleep(0.25)
+            if time.monotonic() - began > self._others_awaited_s(outcome, state):
+                return
+            time.sleep(0.2)
+
+    def _others_awaited_s(self, outcome: Outcome, state: str) -> float:
+        if self._supervisor.is_cancelled():
+            return _OTHER_RANKS_AWAITED_S
+        if outcome.ended_to:
+            return read_settings(self._environment).grace_s + _OTHER_NODES_AWAITED_S
+        if self._alone:
+            return 0.0 if state == "unknown" else _OTHER_NODES_AWAITED_S
+        return _OTHER_RANKS_AWAITED_S if outcome.status or state == "unknown" else math.inf
 
 
 def _nothing() -> None:

@@ -4,8 +4,18 @@ from dataclasses import dataclass
 
 from stallwatch_server.diagnosis.model import Job, Node, State
 
-_LATE_AFTER_S = 3.0
+_LAST_REPORTS_S = 4.0
 _CANCELLING_TAKES_S = 60.0
+
+
+def _awaits_other_nodes(job: Job, now: float) -> bool:
+    """A launcher returns before the other nodes have said what became of their ranks."""
+    ends = {node: node.ending for node in job.nodes if node.ending}
+    launchers = [node for node, end in ends.items() if end.whole_job and end.status is not None]
+    if all(node.closed or node in launchers or node.is_overdue(now) for node in job.nodes):
+        return False
+    is_being_ended = any(end.by_stallwatch for end in ends.values())
+    return is_being_ended or now - launchers[0].seen_at < _LAST_REPORTS_S
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,9 +36,9 @@ class Course:
         endings = [(node, node.ending) for node in job.nodes if node.ending]
         statuses = [end.status for _, end in endings if end.whole_job and end.status is not None]
         expected = [node for node in job.nodes if not node.closed]
-        overdue = [n for n in expected if now - n.seen_at > n.interval_s + _LATE_AFTER_S]
+        overdue = [node for node in expected if node.is_overdue(now)]
         has_live_ranks = any(rank.report.stage != "exited" for rank in job.ranks.values())
-        is_over = bool(statuses) or not expected
+        is_over = not expected or (bool(statuses) and not _awaits_other_nodes(job, now))
         is_over |= len(overdue) == len(expected) and (
             len(expected) < len(job.nodes) or not has_live_ranks
         )

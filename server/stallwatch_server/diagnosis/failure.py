@@ -59,7 +59,8 @@ def _explain(
             return None  # The others may be about to raise the same.
         return describe_failure(job, first, casualties) if _matters(first, course, graph) else None
 
-    unheard = [node for node in job.nodes if not node.closed and node.seen_at < began_at]
+    busy = {rank.node for rank in job.ranks.values() if rank.report.stage != "exited"}
+    unheard = [node for node in busy if not node.closed and node.seen_at < began_at]
     is_recent = course.now - began_at < _NEWS_TRAVELS_S and not course.is_over
     if is_recent and (unheard or first is None):
         return None

@@ -29,6 +29,8 @@ Kind = Literal[
     "slow_phase",
 ]
 
+_LATE_AFTER_S = 3.0
+
 STALL = "stall"
 """The topic of whatever has stopped the job. There is one such finding at most."""
 
@@ -63,6 +65,9 @@ class Node:
     ending: Ending | None = None
     notes: tuple[str, ...] = ()
 
+    def is_overdue(self, now: float) -> bool:
+        return not self.closed and now - self.seen_at > self.interval_s + _LATE_AFTER_S
+
 
 @dataclass(slots=True, eq=False)
 class Rank:
@@ -94,6 +99,8 @@ class Job:
     doubles: list[Rank] = field(default_factory=list)
     """Processes that claim a rank which another process holds."""
     notes: list[str] = field(default_factory=list)
+    unprobed: set[int] = field(default_factory=set)
+    """Ranks whose node reports, but which joined without the probe."""
 
 
 @dataclass(frozen=True, slots=True)

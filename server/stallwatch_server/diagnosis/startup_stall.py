@@ -11,6 +11,7 @@ from stallwatch_server.diagnosis.rank_failed import name_failure
 from stallwatch_server.words import agree, counted, name_ranks, sentence
 
 _MOST_MISSING_NAMED = 65536
+_MOST_LINES = 4
 
 
 def _numbers(ranks: list[Rank]) -> tuple[int, ...]:
@@ -39,14 +40,15 @@ def find_lone_worlds(job: Job) -> Finding | None:
     ]
     if len(launched) < 2:
         return None
-    ranks = tuple(sorted({number for number, _ in launched}))
+    # The rest may not have got that far yet.
+    ranks = tuple(range(min(launched[0][1], _MOST_MISSING_NAMED)))
     finding = _finding(
         ranks,
         f"the launcher started {counted(launched[0][1], 'rank')}, but each believes that it is "
         "alone, so nothing is shared between them.",
         "start the job with the launcher that its framework was built for, and take the rank and "
         "the world size from that launcher's variables.",
-        Evidence(ranks, "joined as rank 0 of 1"),
+        Evidence(tuple(sorted({number for number, _ in launched})), "joined as rank 0 of 1"),
     )
     return replace(finding, topic="lone worlds", fingerprint="lone worlds")
 
@@ -80,22 +82,30 @@ def find_startup_stall(job: Job, options: Options, timing: Timing) -> Finding | 
 def _as_startup_stall(finding: Finding | None) -> Finding | None:
     if finding is None or finding.kind not in ("blocked", "exit_hang"):
         return finding
-    summary = f"{name_ranks(finding.ranks)} never joined. {finding.summary}"
+    summary = f"{name_ranks(finding.ranks)} never joined the others. {finding.summary}"
     return replace(finding, kind="startup_stall", summary=sentence(summary))
+
+
+def _missing(job: Job) -> tuple[int, ...]:
+    missing = (number for number in range(job.world_size) if number not in job.ranks)
+    return tuple(islice(missing, _MOST_MISSING_NAMED))
+
+
+def _claims_on(number: int, everyone: list[Rank]) -> Evidence:
+    claimants = [rank for rank in everyone if rank.number == number]
+    named = (f"pid {rank.report.pid} on {rank.node.host}" for rank in claimants[:_MOST_LINES])
+    return Evidence((number,), f"claimed {len(claimants)} times: by {', '.join(named)}")
 
 
 def _find_conflict(job: Job, everyone: list[Rank]) -> Finding | None:
     if job.doubles:
         ranks = _numbers(job.doubles)
-        claimants = [rank for rank in everyone if rank.number in ranks][:6]
         return _finding(
             ranks,
             f"more than one process claims to be {name_ranks(ranks)}, so the world never fills.",
             "give each process its own global rank; a local rank repeats on every node.",
-            *(
-                Evidence((rank.number,), f"claimed by pid {rank.report.pid} on {rank.node.host}")
-                for rank in claimants
-            ),
+            *(_claims_on(number, everyone) for number in ranks[:_MOST_LINES]),
+            *([Evidence(unclaimed, "claimed by nobody")] if (unclaimed := _missing(job)) else []),
         )
     sizes = Counter(rank.report.world_size for rank in everyone if rank.report.framework)
     if len(sizes) < 2:
@@ -125,8 +135,7 @@ def _find_absentees(job: Job, everyone: list[Rank]) -> Finding:
             "let every rank that the launcher starts call the framework's init.",
             Evidence(ranks, what),
         )
-    missing = (number for number in range(job.world_size) if number not in job.ranks)
-    if ranks := tuple(islice(missing, _MOST_MISSING_NAMED)):
+    if ranks := _missing(job):
         return _finding(
             ranks,
             f"only {len(job.ranks):,} of {counted(job.world_size, 'rank')} have shown up.",

@@ -21,6 +21,8 @@ from stallwatch_server.diagnosis.waits.graph import WaitGraph
 def diagnose(job: Job, now: float, options: Options) -> Diagnosis:
     course = Course.of(job, now)
     if course.is_ended_by_stallwatch:
+        if len(job.nodes) > 1 and not course.is_over and not course.is_unheard:
+            return Diagnosis("stalled", conclusive=False)  # Until every node has obeyed.
         return Diagnosis("failed" if course.status != 0 else "finished", conclusive=False)
     if course.is_unheard:
         return Diagnosis("unknown", conclusive=False)
@@ -45,7 +47,7 @@ def _find_stall(job: Job, course: Course, options: Options) -> Finding | None:
         # Ranks that are on their way out after that are not stalled.
         if course.now - casualties[-1].at < timing.notice_s:
             return None
-    if course.is_over or course.cancelled_at is not None:
+    if course.is_over or course.status is not None or course.cancelled_at is not None:
         return None
     if deadlock := find_deadlock(job, graph, timing):
         return deadlock

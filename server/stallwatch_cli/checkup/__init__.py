@@ -1,0 +1,1 @@
+"""What ``stallwatch doctor`` looks at, one module for each thing."""

@@ -1,0 +1,128 @@
+"""The job's Python, tried with the real probe and read from outside as a sidecar would."""
+
+import contextlib
+import json
+import os
+import re
+import select
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from stallwatch import _layout as layout
+from stallwatch_agent.process import procfs
+from stallwatch_agent.process.python_stacks import StacksUnavailable, py_spy, take_stacks
+from stallwatch_cli.checkup.result import Result
+from stallwatch_cli.running.session import BOOT_FOLDER
+
+_START_AWAITED_S = 60.0
+_MARK = b"stallwatch-doctor "
+# Any Python must be able to run this. Importing a framework could join the launcher's world.
+_TRIAL = """
+import json, sys
+versions = {"python": "%d.%d.%d" % sys.version_info[:3]}
+for name in sys.argv[1:]:
+    try:
+        from importlib.metadata import version
+        versions[name] = version(name)
+    except Exception:
+        pass
+sys.stdout.write("stallwatch-doctor " + json.dumps(versions) + "\\n")
+sys.stdout.flush()
+sys.stdin.read()
+"""
+_FRAMEWORKS = {
+    "mpi4py": ((4, 0), (5, 0), "4"),
+    "horovod": ((0, 28), (0, 29), "0.28"),
+    "torch": ((2, 5), (99, 0), "2.5 and later"),
+}
+"""The first version that the hooks know, the first that they do not, and both in words."""
+
+
+def check_interpreter(python: str, environment: Mapping[str, str]) -> list[Result]:
+    advice = "pass the interpreter that the job uses with --job-python."
+    try:
+        with tempfile.TemporaryDirectory() as root, _trial(python, environment, root) as process:
+            versions = _answer_of(process)
+            if versions is None:
+                return [Result("python", "failed", f"{python} did not run a short script", advice)]
+            what = f"{python} is Python {versions.pop('python')}"
+            if not any(Path(root).glob(f"*/*{layout.RECORD_SUFFIX}")):
+                advice = "use Python 3.8 or later, without -I, -E, -S or a PYTHONPATH of its own."
+                return [Result("python", "failed", f"{what}, and does not load the probe", advice)]
+            return [
+                Result("python", "ok", f"{what}, and loads the probe"),
+                *judge_frameworks(versions),
+                _check_stacks(process.pid),
+            ]
+    except OSError as error:
+        return [Result("python", "failed", f"{python}: {error.strerror}", advice)]
+
+
+@contextlib.contextmanager
+def _trial(
+    python: str, environment: Mapping[str, str], root: str
+) -> Iterator[subprocess.Popen[bytes]]:
+    trial = {key: value for key, value in environment.items() if not key.startswith("STALLWATCH_")}
+    paths = dict.fromkeys([BOOT_FOLDER, *environment.get("PYTHONPATH", "").split(os.pathsep)])
+    trial["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    with subprocess.Popen(
+        [python, "-c", _TRIAL, *_FRAMEWORKS],
+        env={**trial, "STALLWATCH_JOB_ID": "doctor", "STALLWATCH_SHM_DIR": root},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _answer_of(process: subprocess.Popen[bytes]) -> dict[str, str] | None:
+    """A site's own start-up code may print first."""
+    assert process.stdout is not None
+    for _ in range(100):
+        if not select.select([process.stdout], [], [], _START_AWAITED_S)[0]:
+            break
+        with contextlib.suppress(ValueError):
+            answer: dict[str, str] = json.loads(process.stdout.readline(4096).partition(_MARK)[2])
+            return answer
+    return None
+
+
+def judge_frameworks(versions: Mapping[str, str]) -> list[Result]:
+    results = []
+    for name, version in versions.items():
+        first, beyond, known = _FRAMEWORKS[name]
+        if first <= tuple(map(int, re.findall(r"\d+", version)[:2])) < beyond:
+            results.append(Result(name, "ok", f"{version}: its collectives are seen"))
+        elif name == "torch" and "horovod" in versions:
+            results.append(Result(name, "ok", f"{version}: seen through Horovod only"))
+        else:
+            what = f"{version}: its collectives are not seen, so no deadlock in them is proven"
+            results.append(
+                Result(name, "partly", what, f"if the job uses them, install {name} {known}.")
+            )
+    if not results:
+        what = "none of mpi4py, horovod and torch: only processes and their output are seen"
+        return [
+            Result("framework", "partly", what, "pass the job's interpreter with --job-python.")
+        ]
+    return results
+
+
+def _check_stacks(pid: int) -> Result:
+    try:
+        take_stacks(pid)
+    except StacksUnavailable as error:
+        advice = "install py-spy beside stallwatch."
+        if py_spy():
+            advice = "upgrade py-spy, or allow tracing: ptrace_scope 0 or 1, or CAP_SYS_PTRACE."
+        return Result("stacks", "partly", f"{error}: a blocked rank's line is not named", advice)
+    if not procfs.read(f"{procfs.task(pid, pid)}/syscall"):
+        what = "lines are read, but not which file, lock or socket a thread waits on"
+        return Result("stacks", "partly", what, "allow tracing: /proc/PID/syscall is closed.")
+    return Result("stacks", "ok", "lines, and what a thread waits on, are read from outside")

@@ -1,0 +1,108 @@
+"""``stallwatch doctor``"""
+
+import dataclasses
+import json
+import os
+import re
+import shutil
+import sys
+import time
+from typing import Annotated
+
+from stallwatch import _launch
+from stallwatch_agent.sidecar.settings import host_name, read_settings
+from stallwatch_agent.wire.report import JOB_ID_PATTERN
+from stallwatch_cli.checkup import node
+from stallwatch_cli.checkup.interpreter import check_interpreter
+from stallwatch_cli.checkup.result import Result
+from stallwatch_cli.checkup.server import check_server
+from stallwatch_cli.render import table
+from stallwatch_cli.server_options import (
+    AsJson,
+    CaFile,
+    Server,
+    Token,
+    TokenFile,
+    command,
+    connect,
+    option,
+)
+from stallwatch_server.headlines import printable
+
+app = command()
+
+_OTHER_NODES_AWAITED_S = 3.0
+_CONCLUSIONS = {
+    "failed": "jobs will not be watched",
+    "partly": "jobs will be watched, with gaps",
+    "ok": "jobs will be watched",
+}
+
+
+def _check_settings(job_id: str) -> Result | None:
+    if os.environ.get("STALLWATCH_DISABLE", "").lower() not in ("", "0", "false", "no"):
+        return Result("settings", "failed", "STALLWATCH_DISABLE is set", "unset it.")
+    try:
+        read_settings({**os.environ, "STALLWATCH_JOB_ID": job_id})
+    except ValueError as error:
+        return Result("settings", "failed", str(error), "correct that option's variable.")
+    return None
+
+
+def _as_text(host: str, verdict: str, results: list[Result]) -> str:
+    rows = []
+    for result in results:
+        rows.append((result.verdict, result.topic, result.what))
+        if result.advice:
+            rows.append(("", "", f"Fix: {result.advice}"))
+    lines = [f"{printable(host)}: {_CONCLUSIONS[verdict]}", *(f"  {row}" for row in table(rows))]
+    return "\n".join(lines)
+
+
+@app.command()
+def doctor(
+    python: Annotated[
+        str | None,
+        option("job-python", "The job's interpreter; by default the one on PATH.", "PROGRAM"),
+    ] = None,
+    as_json: AsJson = False,
+    server: Server = None,
+    token: Token = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Say what will and won't be seen on this node, and whether it reaches the server.
+
+    Put it in place of your script to check every node:
+
+    stallwatch run -- mpiexec -hosts a,b stallwatch doctor
+
+    It exits with 1 where jobs would not be watched.
+    """
+    environment = os.environ
+    if not node.speaks_for_node(environment):
+        return
+    if not (token or token_file):
+        token = environment.get("STALLWATCH_REPORT_TOKEN")
+    client = connect(server, token, token_file, ca_file) if server else None
+    python = python or shutil.which("python") or shutil.which("python3") or sys.executable
+    job_id = environment.get("STALLWATCH_JOB_ID") or "doctor"
+    checks = [
+        _check_settings(job_id),
+        node.check_launcher(environment),
+        node.check_sidecar(environment),
+        node.check_shared_memory(environment),
+        *check_interpreter(python, environment),
+        check_server(client, job_id if re.fullmatch(JOB_ID_PATTERN, job_id) else "doctor"),
+    ]
+    results = [result for result in checks if result]
+    verdict = next(word for word in _CONCLUSIONS if any(r.verdict == word for r in results))
+    host = host_name(environment)
+    found = {"host": host, "verdict": verdict, "checks": list(map(dataclasses.asdict, results))}
+    # In one write, so that the lines of several nodes do not mingle.
+    sys.stdout.write(f"{json.dumps(found) if as_json else _as_text(host, verdict, results)}\n")
+    sys.stdout.flush()
+    if verdict == "failed":
+        if _launch.identify(environment):
+            time.sleep(_OTHER_NODES_AWAITED_S)  # A launcher ends the others at the first failure.
+        sys.exit(1)

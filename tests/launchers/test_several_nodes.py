@@ -1,0 +1,147 @@
+"""Jobs that are started through a real sshd, on nodes that share nothing but their files."""
+
+import json
+import re
+
+import pytest
+
+from tests.launchers.checks import RUN, UNEVEN, assert_blames_short_rank, open_mpi, slow
+from tests.launchers.cluster import ADDRESSES, NODES, Cluster, torchrun
+from tests.support.server import Server
+from tests.support.tools import STALLWATCH, program, wait_for
+
+SITE_TOKEN, ADMIN_TOKEN = "site-" + "s" * 24, "admin-" + "a" * 24
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def server(cluster, tmp_path):
+    config = f'report_token = "{SITE_TOKEN}"\nadmin_token = "{ADMIN_TOKEN}"\n'
+    with Server(tmp_path / "server", config, token=ADMIN_TOKEN, host=ADDRESSES["head"]) as server:
+        yield server
+
+
+def start(cluster, framework, *options, script=UNEVEN, ranks=2, **variables):
+    launch = cluster.launcher(framework, ranks, script)
+    variables |= {**launch.variables, "FRAMEWORK": framework, "CULPRIT": ranks - 1}
+    return cluster.start(cluster.folder / "job", [*RUN, *options, "--", *launch.command], variables)
+
+
+def assert_nothing_is_left(cluster, script):
+    for name in NODES:
+        assert not cluster.processes(name, script)
+        wait_for(lambda name=name: not cluster.shared_folders(name), f"{name} to be cleared up")
+
+
+@pytest.mark.parametrize(
+    "framework",
+    [
+        "horovod-gloo",
+        pytest.param("horovodrun", marks=slow),
+        pytest.param("mpi4py", marks=slow),
+    ],
+)
+def test_a_central_server_and_no_secret_on_a_command_line(framework, cluster, server):
+    secrets = {"STALLWATCH_TOKEN": SITE_TOKEN, "STALLWATCH_ADMIN_TOKEN": ADMIN_TOKEN}
+    with start(cluster, framework, "--server", server.url, **secrets) as job:
+        page = assert_blames_short_rank(job, 1, 2)
+        assert page["hosts"] == ["node-b"]
+        assert [each["id"] for each in server.incidents(page["job_id"])] == [page["id"]]
+        (rank,) = [each for each in cluster.processes("node-b", UNEVEN[0]) if not each.children()]
+        exposed = cluster.ssh_command_lines() + str(rank.environ())
+        assert "STALLWATCH_JOB_ID" in exposed
+        for secret in (SITE_TOKEN, ADMIN_TOKEN, job.inbox.url):
+            assert secret not in exposed
+
+
+@pytest.mark.parametrize(
+    "framework",
+    [
+        "mpi4py",
+        pytest.param("horovodrun", marks=slow),
+        pytest.param("horovod-gloo", marks=slow),
+        pytest.param("torch", marks=slow),
+    ],
+)
+def test_on_stall_kill_ends_the_ranks_on_every_node(framework, cluster):
+    options = "--on-stall", "kill", "--grace", "1"
+    script = ("deaf.py", *UNEVEN)
+    with start(cluster, framework, *options, script=script, ranks=4) as job:
+        assert assert_blames_short_rank(job, 3, 4)["hosts"] == ["node-b"]
+        assert job.finish() == 124
+        assert_nothing_is_left(cluster, script[0])
+        assert job.document()["job"]["hosts"] == list(NODES)
+
+
+@slow
+def test_on_stall_restart_starts_afresh_on_every_node(cluster):
+    options = "--on-stall", "restart", "--max-restarts", "1", "--grace", "1"
+    with start(cluster, "mpi4py", *options, script=("deaf.py", *UNEVEN)) as job:
+        assert job.finish() == 124
+        found = [(each["attempt"], each["kind"], each["ranks"]) for each in job.incidents()]
+        assert sorted(found) == [(0, "uneven_batches", [1]), (1, "uneven_batches", [1])]
+        assert_nothing_is_left(cluster, "deaf.py")
+
+
+def test_a_rank_that_is_killed_is_not_taken_for_a_lost_node(cluster):
+    with start(cluster, "mpi4py", script=("failing.py", "SIGKILL")) as job:
+        job.finish()
+        assert [(page["kind"], page["hosts"]) for page in job.pages()] == [
+            ("rank_failed", ["node-b"])
+        ], job.story()
+
+
+def test_open_mpi_passes_the_probe_on_and_the_address_can_be_chosen(cluster):
+    launch = open_mpi("-H", "head,node-b", "-x", "PYTHONUNBUFFERED", "-x", "FRAMEWORK")
+    options = "--listen", "8700", "--advertise", "head"
+    command = [*RUN, *options, "--", *launch.command, "healthy.py", "steady"]
+    variables = {"FRAMEWORK": "mpi4py", "OMPI_MCA_pml": "ob1", "PAUSE": 1}
+    with cluster.start(cluster.folder / "job", command, variables) as job:
+        assert job.finish() == 0, job.story()
+        assert "watching 2 of 2 ranks (mpi4py) at http://head:8700" in job.stderr
+        assert job.document()["job"]["state"] == "finished"
+        assert job.events() == []
+        assert_nothing_is_left(cluster, "healthy.py")
+
+
+def test_run_after_the_launcher_shares_one_server_between_nodes(cluster):
+    command = [program("mpiexec"), "-hosts", ",".join(NODES), *RUN, "--", "python", *UNEVEN]
+    variables = {"FRAMEWORK": "mpi4py", "CULPRIT": 1, "STALLWATCH_WEBHOOK": ""}
+    with cluster.start(cluster.folder / "job", command, variables) as job:
+        incident = job.incident("uneven_batches")
+        assert (incident["certainty"], incident["hosts"]) == ("proven", ["node-b"])
+
+
+@slow
+def test_each_nodes_torchrun_arrives_at_one_job(cluster):
+    variables = {"FRAMEWORK": "torch", "CULPRIT": 1, "STALLWATCH_WEBHOOK": ""}
+
+    def agent(name):
+        command = [*RUN, "--", *torchrun(name, 2), *UNEVEN]
+        return cluster.start(cluster.folder / name, command, variables, name)
+
+    with agent("node-b") as first:
+        first.wait_for(first.document, "a report")
+        with agent("node-a"):
+            incident = first.incident("uneven_batches")
+            assert (incident["certainty"], incident["hosts"]) == ("proven", ["node-b"])
+
+
+def test_doctor_speaks_once_for_each_node_and_names_the_one_that_is_cut_off(cluster):
+    cluster.refuse_connections("node-b", 8700)
+    doctors = [program("mpiexec"), "-hosts", "node-a:2,node-b:1", STALLWATCH, "doctor", "--json"]
+    command = [*RUN, "--listen", "8700", "--", *doctors]
+    with cluster.start(cluster.folder / "job", command, {}) as job:
+        assert job.finish() == 1
+        answers = sorted(map(json.loads, re.findall(r"(?m)^\{.*", job.stdout)), key=str)
+        assert job.events() == []
+    failures = [
+        (answer["host"], [c["topic"] for c in answer["checks"] if c["verdict"] == "failed"])
+        for answer in answers
+    ]
+    assert failures == [("node-a", []), ("node-b", ["server"])]
