@@ -1,0 +1,10 @@
+route:
+  receiver: team
+  group_by: ["..."]
+  group_wait: 0s
+
+receivers:
+  # Alerts show at http://localhost:9093. To be paged, add a way to this receiver:
+  #   webhook_configs:
+  #     - url: https://example.org/hook
+  - name: team
