@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 
 from stallwatch_agent.wire.report import Reply, Report
 from stallwatch_server.access import proven_user
-from stallwatch_server.diagnosis.model import STALL, Diagnosis, Job, Options
+from stallwatch_server.diagnosis.model import STALL, Diagnosis, Finding, Job, Options
 from stallwatch_server.diagnosis.verdict import diagnose
 from stallwatch_server.document import Delivery
 from stallwatch_server.errors import Refusal
@@ -34,10 +34,22 @@ _HEALTHY_REPORTS_PER_S = 200
 _CHEAP_S = 0.02
 _SAVE_EVERY_S = 60.0
 _LONGEST_DOUBT_S = 60.0
+_LATE_S = 3.0
 
 
 def _taken(job_id: str) -> Refusal:
     return Refusal(403, f"the job id {job_id} belongs to someone else: choose another")
+
+
+def _awaits_reports(job: WatchedJob, view: Job, stall: Finding, now: float) -> bool:
+    heard_s, nodes = now - view.heard_since, [node for node in view.nodes if not node.closed]
+    # A stall that began unheard shows its true cause once each node has reported twice.
+    if (stall.stalled_s or 0) > heard_s and any(heard_s < n.interval_s + _LATE_S for n in nodes):
+        is_unconfirmed = any(rank.ledger and not rank.confirmed for rank in view.ranks.values())
+        if is_unconfirmed or len(view.ranks) < view.world_size:
+            return True
+    unheard = (node for node in nodes if node.seen_at < job.deaf_at)
+    return any(now < job.deaf_at + node.interval_s + _LATE_S for node in unheard)
 
 
 class Monitor:
@@ -187,13 +199,8 @@ class Monitor:
 
     def _is_in_doubt(self, job: WatchedJob, view: Job, diagnosis: Diagnosis, now: float) -> bool:
         """After the server was deaf, a stall is believed once every node has had time to speak."""
-        is_unproven = any(f.topic == STALL and f.certainty != "proven" for f in diagnosis.findings)
-        if not is_unproven or not any(
-            not node.closed
-            and node.seen_at < job.deaf_at
-            and now < job.deaf_at + node.interval_s + 3
-            for node in view.nodes
-        ):
+        stall = next((f for f in diagnosis.findings if f.topic == STALL), None)
+        if not stall or stall.certainty == "proven" or not _awaits_reports(job, view, stall, now):
             job.doubted_since = None
             return False
         if job.doubted_since is None:

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import json
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -105,7 +106,7 @@ class Trial:
                     while not self.pages(name) and time.monotonic() < deadline:
                         time.sleep(0.2)
                     is_harmed = job.process.poll() is not None
-                    job.signal_group()
+                    job.signal_group(signal.SIGTERM)
                     job.finish()
                 self._running.remove(job)
                 self.tally["jobs harmed"] += is_harmed

@@ -1,10 +1,11 @@
-"""Records the reports of a real node of 8 ranks, and replays them as any number of nodes."""
+"""Records the reports of a real job of 4 ranks, and replays them as any number of nodes of 8."""
 
 import asyncio
 import bisect
 import gzip
 import json
 import re
+import signal
 import time
 import zlib
 from dataclasses import dataclass
@@ -20,7 +21,8 @@ from tests.support import jobs
 from tests.support.receivers import Inbox
 
 SCRIPT = Path(__file__).parent / "jobs/ends_unevenly.py"
-RANKS, SHORT = 8, 5
+RANKS, SHORT = 8, 2
+_REAL_RANKS = 4
 _RECORDED_S = 8
 _COMPRESS_ABOVE = 16384
 
@@ -36,7 +38,7 @@ class Recording:
 
 def _is_hung(report):
     ranks = report.get("ranks", [])
-    return len(ranks) == RANKS and all(r.get("steps") and "ledger" in r for r in ranks)
+    return len(ranks) == _REAL_RANKS and all(r.get("steps") and "ledger" in r for r in ranks)
 
 
 def record(folder, framework, tensors, steps):
@@ -58,10 +60,10 @@ def record(folder, framework, tensors, steps):
     with Inbox() as recorder:
         recorder.answer = answer
         options = ["--server", recorder.url]
-        with jobs.start(folder, SCRIPT, framework, RANKS, (), options, variables) as job:
+        with jobs.start(folder, SCRIPT, framework, _REAL_RANKS, (), options, variables) as job:
             job.wait_for(lambda: hung_at() and heard[-1][0] > hung_at() + _RECORDED_S, "it", 600)
             hang, timeline = hung_at(), list(heard)
-            job.signal_group()
+            job.signal_group(signal.SIGTERM)
             job.finish()
     state = JobState("real", msgspec.convert(timeline[0][1]["job"], JobInfo))
     for at, report in timeline:
@@ -81,15 +83,19 @@ def _resized(value, size, key=None):
         return {name: _resized(inner, size, name) for name, inner in value.items()}
     if isinstance(value, list):
         return [_resized(inner, size, key) for inner in value]
-    return size if key in ("world_size", "size", "members", "groups") and value == RANKS else value
+    is_size = key in ("world_size", "size", "members", "groups") and value == _REAL_RANKS
+    return size if is_size else value
 
 
 def template(report, size, has_culprit):
-    """A format for ``%``. On the other nodes, a healthy rank takes the culprit's place."""
+    """A format for ``%``. Copies of the healthy ranks fill the node."""
     report = _resized(report, size)
-    ranks = sorted(report["ranks"], key=lambda rank: rank["rank"])
-    if not has_culprit:
-        ranks[SHORT] = ranks[0] | {"pid": ranks[SHORT]["pid"]}
+    real = sorted(report["ranks"], key=lambda rank: rank["rank"])
+    culprit = real.pop(SHORT)
+    ranks = [real[place % len(real)] for place in range(RANKS)]
+    if has_culprit:
+        ranks[SHORT] = culprit
+    ranks = [rank | {"pid": 10_000 + place} for place, rank in enumerate(ranks)]
     used = sorted({rank["ledger"] for rank in ranks if "ledger" in rank})
     report["ledgers"] = [report["ledgers"][index] for index in used]
     report["ranks"] = [

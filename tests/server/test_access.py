@@ -116,7 +116,9 @@ def test_a_job_that_starts_while_the_server_is_away_is_watched_later(tmp_path):
     with Server(tmp_path, CONFIG, port=free_port(), token=ADMIN) as server:
         server.kill()
         options = ["--server", server.url, "--job", "early"]
-        with jobs.Job(tmp_path / "job", ["cat"], options, {"STALLWATCH_TOKEN": ALICE}) as job:
+        with jobs.Job(
+            tmp_path / "job", ["sleep", "600"], options, {"STALLWATCH_TOKEN": ALICE}
+        ) as job:
             job.await_output("unwatched until that changes")
             for _ in range(2):
                 server.restart()
@@ -124,7 +126,7 @@ def test_a_job_that_starts_while_the_server_is_away_is_watched_later(tmp_path):
                 server.await_storage()
             [listed] = server.get("/api/v1/jobs", ALICE)["jobs"]
             assert (listed["name"], listed["user"]) == ("early", "alice")
-            [rank] = [one for one in job.processes() if one.name() == "cat"]
+            [rank] = [one for one in job.processes() if one.name() == "sleep"]
             assert ALICE not in str(rank.environ())
             token = rank.environ()["STALLWATCH_REPORT_TOKEN"]
             assert SimulatedJob().send(server, token).status_code == 403

@@ -54,8 +54,10 @@ class Bench:
     def _diagnose(self, *_):
         return self._diagnosis
 
-    def see(self, *findings, job=None, after=1.0, moves=None, ending=None, state=None, **more):
-        """One round of reports and its diagnosis. A job with no stall moves on."""
+    def see(
+        self, *findings, job=None, after=1.0, moves=None, ending=None, state=None, rounds=2, **more
+    ):
+        """Reports, and then their diagnosis. A job with no stall moves on."""
         job = job or self.job
         self.now += after
         is_stalled = any(one.stalled_s for one in findings)
@@ -66,7 +68,7 @@ class Bench:
         if job.id not in self.monitor.jobs:
             self.monitor.jobs[job.id] = WatchedJob.new(job.id, "shared", 0, datetime.now(UTC))
         watched = self.monitor.jobs[job.id]
-        for report in job.reports():
+        for report in [report for _ in range(rounds) for report in job.reports()]:
             report = msgspec.structs.replace(report, ending=ending)
             watched.take(report, 1, self.monitor.settings.limits, self.now)
         state = state or ("stalled" if is_stalled else "running")
@@ -313,6 +315,13 @@ def test_after_the_server_was_deaf_it_waits_for_the_nodes():
     assert bench.events() == []
     bench.monitor.examine(watched, bench.now + 10)
     assert bench.events() == ["firing"]
+
+
+def test_a_stall_that_began_unheard_is_judged_by_two_reports():
+    bench = Bench()
+    bench.see(BLOCKED, rounds=1)
+    bench.see(DEADLOCK, rounds=1)
+    assert [message.incident["kind"] for message in bench.messages()] == ["uneven_batches"]
 
 
 def test_a_job_that_never_reports_again_is_resolved_as_lost():

@@ -97,12 +97,13 @@ class SimulatedJob:
             fields = {"stage": "exited", "status": 0}
         elif culprit is not None:
             is_asleep = state == "blocked" and number == culprit
+            quiet_s = _IDLE_S if state == "blocked" else 1.5
             fields = {
-                "quiet_s": _IDLE_S,
-                "silent_s": _IDLE_S,
+                "quiet_s": quiet_s,
+                "silent_s": quiet_s,
                 "ledger": int(number == culprit),
                 "waiting": not is_asleep,
-                "process": self._process(number, is_asleep),
+                "process": self._process(number, is_asleep, quiet_s),
             }
         return RankReport(
             rank=number,
@@ -143,11 +144,11 @@ class SimulatedJob:
         waits = (Wait(call=last, number=submitted),) if waits_in else ()
         return Ledger(groups=(world,), calls=tuple(calls), threads=(Thread(waits=waits),))
 
-    def _process(self, number, is_asleep):
+    def _process(self, number, is_asleep, quiet_s):
         where, blocker = "train.py:44", None
         if is_asleep:
             where = self.where
             blocker = Blocker(kind="file", target="/data/shard", mount="/data (nfs4)")
         frame = Frame(where=where, function="main", user=True)
         main = ThreadState(main=True, stack=(frame,), blocker=blocker)
-        return Process(pid=4000 + number, python=True, threads=(main,), seen_s=_IDLE_S)
+        return Process(pid=4000 + number, python=True, threads=(main,), seen_s=quiet_s)
