@@ -1,0 +1,116 @@
+"""One job, and those of its ranks that have series."""
+
+from grafana_foundation_sdk.builders import dashboard
+from grafana_foundation_sdk.models.dashboard import VariableRefresh, VariableSort
+
+from dashboards.generator.panels import (
+    JOB_UID,
+    SOURCE,
+    Column,
+    Panel,
+    board,
+    figure,
+    graph,
+    listing,
+    word,
+)
+
+_RANK = "rank {{rank}}"
+
+
+def _own(name: str) -> str:
+    return f'stallwatch_{name}{{training_job="$job"}}'
+
+
+def _by_rank(name: str) -> str:
+    return f"max by (rank, host) ({_own(f'rank_{name}')})"
+
+
+def _rate_by_rank(name: str) -> str:
+    return f"max by (rank, host) (rate({_own(f'rank_{name}_total')}[$__rate_interval]))"
+
+
+def _verdict() -> list[list[Panel]]:
+    return [
+        [
+            word("State", f"max by (state) ({_own('job_state')}) == 1", "state"),
+            word("Open incidents", f"max by (kind) ({_own('job_incident')})", "kind"),
+            word("Ranks to look at", f"topk(4, {_by_rank('blamed')} == 1)", "rank"),
+            figure("Stalled for", f"max({_own('job_stalled_seconds')})", "s", alarming=True),
+            figure("Rank-hours wasted", f"max({_own('job_wasted_rank_seconds')}) / 3600"),
+            figure("Last checkpoint", f"max({_own('job_checkpoint_age_seconds')})", "s"),
+        ],
+        [
+            graph("Steps", {"furthest rank": f"max({_own('job_steps')})"}),
+            graph("Usual step", {"median rank": f"max({_own('job_step_seconds')})"}, "s"),
+            graph(
+                "Ranks by state",
+                {"{{state}}": f"max by (state) ({_own('job_ranks')})"},
+                stacked=True,
+            ),
+        ],
+    ]
+
+
+def _ranks() -> list[list[Panel]]:
+    return [
+        [
+            listing(
+                "Ranks",
+                {"rank": "Rank", "host": "Host"},
+                [
+                    Column("Blamed", _by_rank("blamed"), "bool_yes_no"),
+                    Column("Waiting", _by_rank("waiting"), "bool_yes_no"),
+                    Column("Steps", _by_rank("steps"), "none"),
+                    Column("Behind", _by_rank("lag_steps"), "none"),
+                    Column("Epoch", _by_rank("epoch"), "none"),
+                    Column("Batches", _by_rank("batches"), "none"),
+                    Column("Loader length", _by_rank("loader_length"), "none"),
+                    Column("Samples", _by_rank("samples_total"), "none"),
+                    Column("Has waited", _by_rank("wait_seconds_total"), "s"),
+                ],
+                about="A large job has series for the blamed ranks, the outliers and the lowest.",
+            )
+        ],
+        [
+            graph(
+                "Time spent waiting for others",
+                {_RANK: _rate_by_rank("wait_seconds")},
+                "percentunit",
+                about="The rank that waits least is the one that the others wait for.",
+            ),
+            graph("Time spent computing", {_RANK: _rate_by_rank("compute_seconds")}, "percentunit"),
+            graph(
+                "Time spent waiting for input",
+                {_RANK: _rate_by_rank("input_seconds")},
+                "percentunit",
+            ),
+        ],
+        [
+            graph("Batches in this pass", {_RANK: _by_rank("batches")}),
+            graph("Samples a second", {_RANK: _rate_by_rank("samples")}),
+            graph(
+                "Tokens a second",
+                {_RANK: _rate_by_rank("tokens")},
+                about="From stallwatch.step(tokens=).",
+            ),
+            graph(
+                "Steps behind the furthest rank",
+                {_RANK: _by_rank("lag_steps")},
+                about="Nodes report at different moments, so a few seconds' worth means nothing.",
+            ),
+        ],
+    ]
+
+
+def job_dashboard() -> dashboard.Dashboard:
+    job = (
+        dashboard.QueryVariable("job")
+        .label("Job")
+        .datasource(SOURCE)
+        .query("label_values(stallwatch_job_info, training_job)")
+        .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .sort(VariableSort.ALPHABETICAL_ASC)
+    )
+    sections = {"The job": _verdict(), "Its ranks": _ranks()}
+    return board(JOB_UID, "stallwatch: job", sections).with_variable(job)
