@@ -24,7 +24,7 @@ class Call:
 
 
 class Rank:
-    """A queue for each of two groups. An operation's target is 100 times its group, plus its number."""
+    """A queue for each of two groups. A target is 100 times the group, plus the number."""
 
     def __init__(self, record):
         self.words = record.words

@@ -46,7 +46,7 @@ def tensorflow_step():
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.square(model(batch)))
         gradients = hvd.DistributedGradientTape(tape).gradient(loss, model.trainable_variables)
-        optimizer.apply_gradients(zip(gradients, model.trainable_variables))
+        optimizer.apply_gradients(zip(gradients, model.trainable_variables))  # noqa: B905
 
     return step
 

@@ -20,12 +20,13 @@ optimizer = hvd.DistributedOptimizer(
 def train(state):
     print(f"size={hvd.size()}", flush=True)
     short = sys.argv[1] == "then_uneven" and hvd.size() < first_size and hvd.rank() == 1
-    for state.batch in range(state.batch, 59 if short else 60):
-        if state.batch == 30 and hvd.size() == first_size and hvd.rank() == 0:
+    for batch in range(state.batch, 59 if short else 60):
+        if batch == 30 and hvd.size() == first_size and hvd.rank() == 0:
             os.kill(os.getpid(), signal.SIGKILL)
         optimizer.zero_grad()
         model(torch.randn(4)).sum().backward()
         optimizer.step()
+        state.batch = batch + 1
         state.commit()
         time.sleep(0.1)
     hvd.allreduce(torch.ones(1), name="accuracy")
