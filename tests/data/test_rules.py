@@ -257,6 +257,18 @@ def test_step_drift_names_the_batch(play, moment, times, gap, size, lag):
     assert second - ((moment[0] - 1) * 100 + moment[1]) * 0.051 <= 2 + 2 * lag
 
 
+def test_step_drift_in_a_loop_whose_ranks_often_skip_together(play):
+    found = play(
+        """
+        for batch in track(range(200)):
+            work(0.05)
+            if batch % 17 and (rank, batch) != (3, 110):
+                allreduce()
+        """
+    )
+    assert verdicts(found) == {("step_drift", "page", (3,))}
+
+
 def test_step_drift_by_the_scripts_own_steps(play):
     found = play(
         """

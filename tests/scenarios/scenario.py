@@ -63,6 +63,8 @@ class Scenario:
     act: Callable[[jobs.Job, Draw], None] | None = None
     """What befalls the job from outside, once it has started."""
     status: int | None = 0
+    in_ci: bool = True
+    """False for a slow one that quicker tests cover. EVERY_FRAMEWORK=1 runs it too."""
 
     def draw(self, framework, ranks=None, culprit=1, moment=5):
         ranks = 1 if framework == "python" else ranks or self.sizes[0]

@@ -12,6 +12,7 @@ def cases():
     return [
         pytest.param(scenario, framework, id=f"{scenario.name}-{framework}")
         for scenario in catalog()
+        if scenario.in_ci or count is None
         for framework in scenario.frameworks[:count]
     ]
 

@@ -71,6 +71,8 @@ def _judge(start: FrameType | None) -> tuple[str, str]:
     chain = _source.enclosing(frame.f_code.co_filename, frame.f_lineno or 0)
     if tree is None or not chain:
         return "open", "other"
+    if len(chain) > 1 and getattr(chain[-2][0], "lineno", 0) == frame.f_lineno:
+        chain.pop()  # The loop and its body are on one line.
     *around, (loop, _) = chain
     if not isinstance(loop, ast.For):
         return "open", "next"

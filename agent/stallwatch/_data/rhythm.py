@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import zip_longest
 from operator import itemgetter
 
 from stallwatch._data import layout
@@ -9,9 +10,15 @@ from stallwatch._data.layout import MARK_BITS, MARK_CHECK, MARKS_KEPT, RHYTHM_MA
 from stallwatch._groups import collectives
 from stallwatch._record import record
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
+    Counts = tuple[int, ...]
+
 _MOST_GROUPS = 32
 _MOST_RHYTHMS = 4
-_MOST_PATTERNS = 64
+_MOST_PATTERNS = 128
 _TIMES_ODD = 2
 _MARK_MASK = (1 << MARK_BITS) - 1
 
@@ -23,29 +30,48 @@ class _Rhythm:
         self._cell = record.allocate(layout.RHYTHM_WORDS)
         record.define("rhythm", cell=self._cell, meter=meter_cell, group=group_cell)
         self._operations = self._syncs = self._last_sync = self._usual_syncs = self._oddities = 0
-        self._patterns: dict[tuple[int, int], int] = {}
+        self._usual = (0, 0)
+        self._patterns: dict[tuple[int, ...], int] = {}
 
-    def beat(self, batch: int, epoch: int, place: int, operations: int) -> None:
+    def _count(self, pattern: tuple[int, ...]) -> int:
+        times = self._patterns.get(pattern, 0) + 1
+        if times > 1 or len(self._patterns) < _MOST_PATTERNS:
+            self._patterns[pattern] = times
+        return times
+
+    def beat(self, batch: int, epoch: int, place: int, before: Counts, after: Counts) -> None:
         words, cell = record.words, self._cell
+        operations = sum(after) - sum(before)
         if operations:
             self._operations += operations
             self._syncs = words[cell + layout.RHYTHM_SYNCS] = self._syncs + 1
             pattern = (batch - self._last_sync, operations)
             self._last_sync = batch
-            times = self._patterns.get(pattern, 0) + 1
-            if times > 1 or len(self._patterns) < _MOST_PATTERNS:
-                self._patterns[pattern] = times
-            if times > self._usual_syncs:
-                self._usual_syncs = words[cell + layout.RHYTHM_USUAL_SYNCS] = times
-                words[cell + layout.RHYTHM_USUAL_GAP] = pattern[0]
-                words[cell + layout.RHYTHM_USUAL_OPERATIONS] = operations
-            if times <= _TIMES_ODD:
-                self._remember((batch, epoch, place, *pattern))
+            if pattern == self._usual:
+                self._usual_syncs += 1
+            else:
+                self._note_unusual(pattern, (batch, epoch, place), before, after)
+            words[cell + layout.RHYTHM_USUAL_SYNCS] = self._usual_syncs
         level = (batch & -batch).bit_length() - 1
         if level < MARKS_KEPT:
             mark = (batch & MARK_CHECK) << MARK_BITS | self._operations & _MARK_MASK
             words[cell + RHYTHM_MARKS + level] = mark
         words[cell] = batch
+
+    def _note_unusual(
+        self, pattern: tuple[int, int], moment: tuple[int, ...], before: Counts, after: Counts
+    ) -> None:
+        times = self._count(pattern)
+        if times > self._usual_syncs:
+            self._patterns[self._usual] = self._usual_syncs
+            self._usual, self._usual_syncs = pattern, times
+            record.words[self._cell + layout.RHYTHM_USUAL_GAP] = pattern[0]
+            record.words[self._cell + layout.RHYTHM_USUAL_OPERATIONS] = pattern[1]
+        # A repeated step must not pass for the metric that is reduced every so often.
+        changes = zip_longest(before, after, fillvalue=0)
+        calls = [index for index, (old, new) in enumerate(changes) if old != new]
+        if self._count((*pattern, *calls)) <= _TIMES_ODD:
+            self._remember((*moment, *pattern))
 
     def _remember(self, oddity: tuple[int, ...]) -> None:
         index = self._oddities % layout.ODDITIES_KEPT
@@ -57,16 +83,21 @@ class _Rhythm:
 
 
 class _Tally:
-    """The collectives that have been submitted to one group."""
+    """How often each collective of one group has been submitted."""
 
-    __slots__ = ("cells", "counts", "rhythm", "total")
+    __slots__ = ("cells", "counts", "read", "rhythm")
 
-    def __init__(self, group_cell: int) -> None:
-        # A getter of one item gives no tuple. The group's own cell is 0 unless it is doubted.
-        self.cells = [group_cell]
-        self.counts = itemgetter(group_cell, group_cell)
-        self.total = 0
+    def __init__(self) -> None:
+        self.cells: list[int] = []
+        self.counts: Counts = ()
         self.rhythm: _Rhythm | None = None
+
+    def add(self, cell: int) -> None:
+        self.cells.append(cell)
+        # A getter of one item would give no tuple.
+        self.read: Callable[[memoryview], Counts] = (
+            itemgetter(*self.cells) if len(self.cells) > 1 else lambda words: (words[cell],)
+        )
 
 
 class Rhythms:
@@ -82,17 +113,15 @@ class Rhythms:
         self._calls_known += len(news)
         for group_cell, call_cell in news:
             if group_cell not in self._tallies and len(self._tallies) < _MOST_GROUPS:
-                self._tallies[group_cell] = _Tally(group_cell)
-            tally = self._tallies.get(group_cell)
-            if tally is not None:
-                tally.cells.append(call_cell)
-                tally.counts = itemgetter(*tally.cells)
+                self._tallies[group_cell] = _Tally()
+            if group_cell in self._tallies:
+                self._tallies[group_cell].add(call_cell)
 
     def start_counting(self) -> None:
         """What was submitted until now belongs to no batch."""
         self._learn_calls()
         for tally in self._tallies.values():
-            tally.total = sum(tally.counts(record.words))
+            tally.counts = tally.read(record.words)
 
     def batch_done(self, epoch: int, place: int) -> bool:
         """Say whether it held a collective."""
@@ -101,13 +130,13 @@ class Rhythms:
         self._batches += 1
         has_synced = False
         for group_cell, tally in self._tallies.items():
-            total = sum(tally.counts(record.words))
-            operations = total - tally.total
-            if operations:
-                tally.total, has_synced = total, True
+            before = tally.counts
+            tally.counts = after = tally.read(record.words)
+            if after != before:
+                has_synced = True
                 if tally.rhythm is None and self._rhythms < _MOST_RHYTHMS:
                     self._rhythms += 1
                     tally.rhythm = _Rhythm(self._meter_cell, group_cell)
             if tally.rhythm is not None:
-                tally.rhythm.beat(self._batches, epoch, place, operations)
+                tally.rhythm.beat(self._batches, epoch, place, before, after)
         return has_synced

@@ -72,7 +72,7 @@ def _block(record: RecordReader, cell: int, words: int) -> tuple[float, ...] | N
         return None
     first, *values, last = struct.unpack_from(f"{words}d", record.snapshot, cell * WORD)
     is_sound = first and first == last and all(0 <= value < _LARGEST for value in values)
-    return tuple(values) if is_sound else None
+    return tuple(value // 1 for value in values) if is_sound else None
 
 
 class Meter:

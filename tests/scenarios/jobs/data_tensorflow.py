@@ -10,7 +10,7 @@ import tensorflow as tf
 hvd.init()
 missing = int(os.environ["MOMENT"]) * (hvd.rank() == int(os.environ["CULPRIT"]))
 dataset = tf.data.Dataset.range(4 * (500_000 - missing)).batch(4)
-dataset = dataset.map(lambda rows: (tf.cast(rows[:, None] % 7, tf.float32),) * 2)
+dataset = dataset.map(lambda rows: (tf.cast(rows[:, None] % 7 + hvd.rank(), tf.float32),) * 2)
 model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
 optimizer = tf.keras.optimizers.legacy.SGD(0.001)
 

@@ -1,5 +1,6 @@
 """A rank that skipped or repeated a batch, so that its collectives pair with another step's."""
 
+import math
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -71,9 +72,11 @@ def _judge(walkers: list[_Walker], where: str) -> Finding | None:
         steps, rest = divmod(count - usual, operations)
         # An extra collective of another kind is a mismatch, and no repeated step.
         is_alike = steps < 0 or walker.rhythm.repertoire == reference.repertoire
-        if steps and not rest and slip and is_alike:
+        # A slip goes unrecorded where the loop has often done the like, on all ranks.
+        is_outvoted = gap == 1 and _is_for_loop(walker) and 2 * tally[usual] > len(walkers)
+        if steps and not rest and is_alike and (slip or is_outvoted):
             drifters.append((walker, steps, slip))
-    return _finding(walkers, drifters, where, gap) if drifters else None
+    return _finding(walkers, drifters, where) if drifters else None
 
 
 def _first_slip(rhythm: Rhythm, seen: Counter[Oddity], everyone: int, until: int) -> Oddity | None:
@@ -86,7 +89,13 @@ def _first_slip(rhythm: Rhythm, seen: Counter[Oddity], everyone: int, until: int
     return None
 
 
-def _name_batch(walker: _Walker, slip: Oddity) -> str:
+def _is_for_loop(walker: _Walker) -> bool:
+    return walker.loader is not None and walker.loader.driver == "for"
+
+
+def _name_batch(walker: _Walker, slip: Oddity | None) -> str:
+    if slip is None:
+        return "a batch"
     place, epoch = slip.place - max(slip.gap - walker.rhythm.gap, 0), slip.epoch
     if walker.loader is None:
         return f"step {place:,}"
@@ -99,23 +108,21 @@ def _name_batch(walker: _Walker, slip: Oddity) -> str:
 
 
 def _finding(
-    walkers: list[_Walker], drifters: list[tuple[_Walker, int, Oddity]], where: str, gap: int
+    walkers: list[_Walker], drifters: list[tuple[_Walker, int, Oddity | None]], where: str
 ) -> Finding:
-    def story(walker: _Walker, steps: int, slip: Oddity) -> str:
-        did = "made no collective in" if slip.gap > gap else "repeated the collectives of"
-        if slip.gap <= gap and steps < 0:
-            did = "left out collectives in"
+    def story(walker: _Walker, steps: int, slip: Oddity | None) -> str:
+        did = "left out the collectives of" if steps < 0 else "repeated the collectives of"
         state = f"{counted(abs(steps), 'step')} {'ahead' if steps < 0 else 'behind'}"
         return f"{did} {_name_batch(walker, slip)}; now {state} in the data"
 
-    drifters.sort(key=lambda drifter: drifter[2].batch)
+    drifters.sort(key=lambda drifter: drifter[2].batch if drifter[2] else math.inf)
     lines = grouped((story(*drifter), drifter[0].rank) for drifter in drifters)
     suspects = tuple(sorted(walker.rank.number for walker, _, _ in drifters))
     rest = others((walker.rank for walker in walkers), suspects)
     walker, steps, slip = drifters[0]
     evidence = [Evidence(ranks, what, where) for what, ranks in lines.items()][:_LINES_LISTED]
     # Code that calls next() by itself may be replacing a batch that it found unfit.
-    is_sure = walker.loader is None or walker.loader.driver == "for"
+    is_sure = walker.loader is None or _is_for_loop(walker)
     return Finding(
         kind="step_drift",
         severity="page" if is_sure else "notice",

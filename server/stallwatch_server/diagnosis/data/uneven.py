@@ -91,11 +91,10 @@ def _ran_out(readers: list[Reader], epoch: int, shortest: int, gap: int) -> Find
         is_known = each.length is not None and each.length >= each.batches
         return each.batches if each.exhausted else each.length if is_known else None
 
-    # Ranks that are still reading a stream will end alike, for all that is known.
-    unknown = max(each.batches for _, each in passes) + 1
-    counts = {
-        r.rank.number: unknown if count_of(p) is None else count_of(p) or 0 for r, p in passes
-    }
+    known = {r.rank.number: count for r, p in passes if (count := count_of(p)) is not None}
+    # Ranks that are still reading a stream will end like the other long ones, for all we know.
+    longer = commonest([count for count in known.values() if count > shortest] or [shortest + 1])
+    counts = {reader.rank.number: longer for reader, _ in passes} | known
     usual = commonest(counts.values())
     suspects = tuple(sorted(number for number, count in counts.items() if count != usual))
     first = tuple(sorted(reader.rank.number for reader, _ in short))
