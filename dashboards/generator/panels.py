@@ -122,8 +122,8 @@ def listing(
     for column in columns:
         panel.override_by_name(column.title, [_setting("unit", column.unit)])
     if "training_job" in labels:
-        url = f"/d/{JOB_UID}?var-job=${{__value.raw}}&${{datasource:queryparam}}&${{__url_time_range}}"
-        link = {"title": "Open the job's dashboard", "url": url}
+        choices = "var-job=${__value.raw}&${datasource:queryparam}&${__url_time_range}"
+        link = {"title": "Open the job's dashboard", "url": f"/d/{JOB_UID}?{choices}"}
         panel.override_by_name(labels["training_job"], [_setting("links", [link])])
     return panel
 

@@ -51,9 +51,9 @@ function intoBars(points, room, blamed) {
 function extremes(points, format) {
   const sorted = [...points].sort((a, b) => a.value - b.value);
   const [least, median, most] = [sorted[0], sorted[sorted.length >> 1], sorted.at(-1)];
-  if (least.value === most.value) return `${format(most.value)} on every rank`;
+  if (format(least.value) === format(most.value)) return `${format(most.value)} on every rank`;
   const named = (word, { value, rank }) =>
-    value !== median.value && `${word} ${format(value)} (rank ${rank})`;
+    format(value) !== format(median.value) && `${word} ${format(value)} (rank ${rank})`;
   const parts = [named("least", least), `median ${format(median.value)}`, named("most", most)];
   return parts.filter(Boolean).join(", ");
 }

@@ -51,19 +51,20 @@ function callout({ row, x, y }, width) {
   );
 }
 
+// Rings make a few ranks easy to find among thousands, but would bury a crowd.
+const hasRings = (layout, suspects) => !layout.hasNumbers && suspects.length <= RINGS_DRAWN;
+
 function picture(layout, states, suspects) {
   const { cell, cells, labels, hasNumbers } = layout;
   const radius = hasNumbers ? cell / 6 : cell * 0.32;
   const lift = hasNumbers ? cell / 6 : 0;
-  // Rings make a few ranks easy to find among thousands, but would bury a crowd.
-  const hasRings = !hasNumbers && suspects.length <= RINGS_DRAWN;
   const frame = box(cell / 2 - (hasNumbers ? 2 : 0));
   return [
     labels.map(({ host, x, y, room }) =>
       h("text.host", { x, y }, shortened(host, Math.floor(room / CHARACTER_WIDTH))),
     ),
     hasNumbers && stamp("plate", cells, frame),
-    hasRings
+    hasRings(layout, suspects)
       ? stamp("blamed", suspects, disc(Math.max(9, cell * 0.6)))
       : stamp("blamed", suspects, frame),
     h(
@@ -81,12 +82,17 @@ function picture(layout, states, suspects) {
   ];
 }
 
-const legend = (states, suspects) =>
+const legend = (states, suspects, isRinged) =>
   h(
     "ul.legend",
     {},
     suspects.length > 0 &&
-      h("li", {}, icon("blamed", disc(6)), `to look at: ${number(suspects.length)}`),
+      h(
+        "li",
+        {},
+        icon("blamed", isRinged ? disc(6) : box(6)),
+        `to look at: ${number(suspects.length)}`,
+      ),
     [...states].map(([state, some]) => h("li", {}, stateLabel(state), `: ${number(some.length)}`)),
   );
 
@@ -218,7 +224,12 @@ export class RankGrid {
       stamp("cursor", [current], box(layout.cell / 2 + 1)),
     );
     return [
-      h("div.toolbar", {}, legend(states, suspects), !layout.hasNumbers && this.#finder(cells)),
+      h(
+        "div.toolbar",
+        {},
+        legend(states, suspects, hasRings(layout, suspects)),
+        !layout.hasNumbers && this.#finder(cells),
+      ),
       grid,
       h(
         "div.chosen",

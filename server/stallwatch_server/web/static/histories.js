@@ -52,6 +52,7 @@ function comparison(history, blamed) {
     );
   const ending = (lane) =>
     h("td", {}, lane.waits_in ? `waits in ${lane.waits_in}` : "waits for no other rank");
+  const isPlain = lanes.every((lane) => lane.operations.some((operation) => operation?.pending));
   const remarks = [
     `${counted(size, "rank")}, paired by ${pairing}`,
     history.parts_at === null && "no difference here",
@@ -70,7 +71,8 @@ function comparison(history, blamed) {
           h("tr", {}, h("td.place", {}, pairing === "order" && "#"), lanes.map(heading)),
         ),
         h("tbody", {}, rows(history)),
-        h("tfoot", {}, h("tr", {}, h("th.place", { scope: "row" }, "then"), lanes.map(ending))),
+        !isPlain &&
+          h("tfoot", {}, h("tr", {}, h("th.place", { scope: "row" }, "then"), lanes.map(ending))),
       ),
     ),
   ];

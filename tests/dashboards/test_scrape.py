@@ -1,0 +1,72 @@
+"""``/metrics`` as an interface. ``UPDATE_GOLDEN=1`` rewrites the golden scrape."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from tests.support.receivers import Inbox
+from tests.support.server import Server
+from tests.support.simulation import SimulatedJob
+from tests.support.tools import program, wait_for
+
+GOLDEN = Path(__file__).with_name("golden.prom")
+_VARYING = re.compile(
+    r"^(stallwatch_(?:process_\w+|lag_seconds|diagnoses_total|diagnosis_seconds_total"
+    r"|job_stalled_seconds|job_wasted_rank_seconds)(?:\{.*\})?) \S+$",
+    re.MULTILINE,
+)
+
+
+def ranks_with_series(samples, job):
+    own = (one for one in samples if one.labels.get("training_job") == job.id)
+    return {int(one.labels["rank"]) for one in own if "rank" in one.labels}
+
+
+def test_the_scrape_of_a_deadlocked_job_is_the_golden_one(tmp_path):
+    job = SimulatedJob(job_id="train-1", name='a "name"\\\nup 1', scheduler_id="7", partition="gpu")
+    job.deadlock()
+    with (
+        Inbox() as inbox,
+        Server(tmp_path, STALLWATCH_WEBHOOK=inbox.url) as server,
+        job.reporting(server),
+    ):
+        inbox.await_event(job.id, "firing")
+        server.await_storage()
+        scrape = server.request("GET", "/metrics").text
+    subprocess.run([program("promtool"), "check", "metrics"], input=scrape, text=True, check=True)
+    steady = _VARYING.sub(r"\1 varies", scrape)
+    steady = re.sub(r'(result="accepted"\}) \S+', r"\1 varies", steady)
+    if os.environ.get("UPDATE_GOLDEN"):
+        GOLDEN.write_text(steady)
+    assert steady == GOLDEN.read_text()
+
+
+def test_a_larger_job_has_no_more_series_and_still_shows_the_blamed_rank(tmp_path):
+    sizes = {}
+    with Server(tmp_path) as server:
+        for nodes in (2, 128):
+            job = SimulatedJob([f"node-{number}" for number in range(nodes)], per_host=128)
+            culprit = nodes * 128 - 3
+            job.deadlock(culprit)
+            wait_for(lambda job=job: job.send(server) and server.incidents(job.id), "an incident")
+            samples = server.metrics()
+            assert ranks_with_series(samples, job) == {culprit, *range(63)}
+            assert server.metric("rank_blamed", training_job=job.id, rank=str(culprit)) == 1
+            assert server.metric("job_ranks_omitted", training_job=job.id) == nodes * 128 - 64
+            sizes[nodes] = sum(one.labels.get("training_job") == job.id for one in samples)
+    assert sizes[2] == sizes[128]
+
+
+def test_a_stalled_job_keeps_its_series_when_others_must_go_without(tmp_path):
+    stalled = SimulatedJob(per_host=4)
+    stalled.deadlock(6)
+    with Server(tmp_path, "[limits]\nmetric_jobs = 3\nmetric_ranks = 12") as server:
+        for _ in range(5):
+            SimulatedJob(per_host=16).send(server)
+        with stalled.reporting(server):
+            wait_for(lambda: server.metric("open_incidents"), "an incident")
+            samples = server.metrics()
+            assert server.metric("jobs_omitted") == 3
+    assert 6 in ranks_with_series(samples, stalled)
+    assert sum(one.name == "stallwatch_rank_steps" for one in samples) <= 12

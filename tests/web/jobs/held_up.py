@@ -1,0 +1,27 @@
+"""Rank 1 waits for a line on the pipe ``release`` in OUT, inside a phase named by the argument."""
+
+import os
+import sys
+import time
+
+from mpi4py import MPI
+
+import stallwatch
+
+world = MPI.COMM_WORLD
+world.Set_name(sys.argv[1])
+
+
+def await_release():
+    with stallwatch.phase(sys.argv[1]), open(os.path.join(os.environ["OUT"], "release")) as pipe:
+        pipe.readline()
+
+
+await_release.__code__ = await_release.__code__.replace(co_name=sys.argv[1])
+
+for step in range(100_000):
+    if step == 20 and world.rank == 1:
+        await_release()
+    time.sleep(0.02)
+    world.Barrier()
+    stallwatch.step()
