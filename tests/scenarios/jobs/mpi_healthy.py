@@ -55,6 +55,11 @@ elif way == "opposite_orders":
     requests = [each.Ibarrier() for each in ((first, second) if rank else (second, first))]
     compute(PAUSE if rank else 0)
     MPI.Request.Waitall(requests)
+elif way == "overlap":
+    values = bytearray(8_000_000)
+    request = comm.Iallreduce(MPI.IN_PLACE, values, MPI.BOR)
+    compute(PAUSE if rank else 0)
+    request.Wait()
 elif way == "task_farm":
     if rank == 0:
         for _ in range(1, size):

@@ -109,6 +109,7 @@ SCENARIOS = [
     mpi_healthy("listener_threads_wait_in_recv", args=("listeners",)),
     mpi_healthy("threads_send_late", args=("late_thread",)),
     mpi_healthy("requests_in_opposite_orders", args=("opposite_orders",)),
+    mpi_healthy("one_rank_computes_before_it_waits", args=("overlap",)),
     mpi_healthy("task_farm", args=("task_farm",)),
     mpi_healthy("others_finalize_first", args=("leaves_first",)),
 ]
