@@ -105,6 +105,8 @@ class Watched:
 
     def update(self, now: float) -> None:
         """Raises ``DamagedRecord``."""
+        if self.stopped_at is not None and self.exited_at is None:
+            self._look_from_outside(now)  # Once resumed, it may never be quiet again.
         self.record.refresh()
         if self.record.snapshot is not self._snapshot or self.output_steps is not None:
             self._snapshot = self.record.snapshot

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import stallwatch
+from stallwatch import _launch
 from stallwatch_agent import mount
 from stallwatch_agent.sidecar.settings import read_settings
 from stallwatch_cli.errors import UserError
@@ -53,9 +54,13 @@ def name_of(command: Sequence[str]) -> str:
     return Path(command[0]).name or "job"
 
 
-def _new_job_id(name: str) -> str:
+def _new_job_id(name: str, given: dict[str, str]) -> str:
     stem = re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-._")[:48] or "job"
-    return f"{stem}-{secrets.token_hex(3)}"
+    # A batch script that has become `run` holds no other, and keeps its id when it is requeued.
+    is_batch_script = given.get("SLURM_TASK_PID") == str(os.getpid())
+    is_batch_script &= "SLURM_STEP_NUM_TASKS" not in given
+    number = _launch.number(given, "SLURM_JOB_ID") if is_batch_script else None
+    return f"{stem}-{number or secrets.token_hex(3)}"
 
 
 def _job_environment(plan: Plan, given: dict[str, str], part: Part | None) -> dict[str, str]:
@@ -67,7 +72,7 @@ def _job_environment(plan: Plan, given: dict[str, str], part: Part | None) -> di
         environment["STALLWATCH_JOB"] = scheduled_as if is_telling else name_of(plan.command)
     if not environment.get("STALLWATCH_JOB_ID"):
         environment["STALLWATCH_JOB_ID"] = (part and part.job_id) or _new_job_id(
-            environment["STALLWATCH_JOB"]
+            environment["STALLWATCH_JOB"], given
         )
     if not mount.is_asked_for(plan.command):  # Ours could replace the image's.
         paths = [BOOT_FOLDER, environment.get("PYTHONPATH")]
