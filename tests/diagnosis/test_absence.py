@@ -246,3 +246,22 @@ def test_stacks_are_merged_with_the_odd_one_first():
     ]
     tied = job_of(rank(ASLEEP), rank(odd, number=1))
     assert merge_stacks(tied, suspects=[1])[0].ranks == [1]
+
+
+def test_a_first_sleep_is_waited_out_if_it_will_end_soon():
+    first = {"framework": None, "steps": 0, "progress": 1}
+    assert verdict(rank(ASLEEP, seen={"nap_s": 120}, **first)) == ("blocked", "notice")
+    assert verdict(rank(ASLEEP, seen={"nap_s": 3600}, **first)) == ("blocked", "page")
+    assert verdict(rank(ASLEEP, seen={"nap_s": 120})) == ("blocked", "page")
+
+
+def test_only_the_idleness_that_was_observed_counts():
+    assert verdict(rank(ASLEEP, seen={"observed_s": 20})) == ("blocked", "notice")
+
+
+def test_a_busy_teardown_is_given_time():
+    busy = thread(None, working=True)
+    hasty = Options(stall_after=4)
+    job = job_of(rank(busy, stage="finalizing", quiet_s=20))
+    assert explain_holdup(job, Holdup([job.ranks[0]], (), (), 20), hasty).severity == "notice"
+    assert verdict(rank(busy, stage="finalizing", quiet_s=200)) == ("exit_hang", "page")

@@ -32,7 +32,7 @@ class Naps:
                 length_s = self._last[1]
         else:
             return None
-        return round(length_s, 1) if 0 < length_s < _LONGEST_S else None
+        return round(min(length_s, _LONGEST_S), 1) if length_s > 0 else None
 
     def _read(self, address: int) -> float:
         raw = procfs.peek(self._pid, address, _TIMESPEC.size)

@@ -24,7 +24,7 @@ _TIMEOUT_S = 5.0
 _ATTEMPTS = 3
 _AT_ONCE = threading.BoundedSemaphore(4)
 _PACKAGE_ROOT = re.compile(r".*/(?:(?:site|dist)-packages|lib(?:64)?/python\d+\.\d+t?)/")
-_PROBE_FILE = re.compile(r"/stallwatch/(_\w+/)*(_\w+|sitecustomize)\.py$")
+_PROBE_FILE = re.compile(r"/stallwatch/_\w+(/\w+)*\.py$")
 
 
 class StacksUnavailable(Exception):
@@ -139,7 +139,14 @@ def _inner_id(pid: int, tid: int) -> int:
 
 @lru_cache(maxsize=256)
 def _stack(frames: tuple[_Frame, ...], folder: str) -> tuple[Frame, ...]:
-    stack = [_frame(frame, folder) for frame in frames if not _PROBE_FILE.search(frame.filename)]
+    files = {frame.filename for frame in frames}
+    # Beside a real script, <string> is code that a library generated.
+    generated = "<string>" if any(map(is_user_file, files - {"<string>"})) else None
+    stack = [
+        _frame(frame, folder)
+        for frame in frames
+        if frame.filename != generated and not _PROBE_FILE.search(frame.filename)
+    ]
     if len(stack) <= MAX_FRAMES:
         return tuple(stack)
     # Both ends and the user's own frames say the most.

@@ -34,6 +34,7 @@ from stallwatch_agent.wire.process import MAX_THREADS, Blocker, Member, ThreadSt
 _MAIN_CORES = 0.05
 _HELPER_CORES = 0.10
 _READ_PER_S = 16 * 1024
+_LOADING_PER_S = 256 * 1024
 _WRITTEN_PER_S = 2 * 1024
 _TRANSFERRED_PER_S = 8 * 1024
 _MAX_RESOLVED = 64
@@ -175,9 +176,11 @@ class Subject:
             waiting = (tid for tid in own if (on := self.blockers.get(tid)) and on.kind == "socket")
             working.add(next(waiting, self.pid))
 
+        # A loop that polls by starting `sleep` or `ls` reads their libraries every time.
+        moved = self.total._replace(read=self.total.read - min(departed.read, _LOADING_PER_S))
         self.working_threads = working
         self.working = not self.program.monitor and bool(
-            working or departed.cpu >= _HELPER_CORES or _moves_data(self.total)
+            working or departed.cpu >= _HELPER_CORES or _moves_data(moved)
         )
         self._has_worked = self._has_worked or self.working
 

@@ -1,7 +1,16 @@
 """A rank is idle on a lock, stdin, a child, a file, a socket or a sleep."""
 
-from stallwatch_server.diagnosis.absence.cause import Cause, Suspect
-from stallwatch_server.diagnosis.absence.trail import Link, follow, lines_of, start_of
+from stallwatch_server.diagnosis.absence.cause import Cause, Line, Suspect
+from stallwatch_server.diagnosis.absence.stacks import library_calls, user_frame
+from stallwatch_server.diagnosis.absence.trail import (
+    Link,
+    follow,
+    into_member,
+    lines_of,
+    start_of,
+    waits_for_unknown_thread,
+    workers,
+)
 
 # For what is at the far end of the wait: its name, and the fix.
 _ENDS = {
@@ -52,6 +61,17 @@ def may_end_unaided(end: Link) -> bool:
     return end.awaits not in ("stdin", "pipe_write", "stopped", "dead")
 
 
+def _idle_workers(suspect: Suspect, trail: list[Link]) -> list[Line]:
+    """A rank that polls or waits for an event may well be waiting for these."""
+    if len(trail) > 1 or trail[0].awaits not in ("sleep", "lock", "poll"):
+        return []
+    links = [into_member(member, "child") for member in workers(suspect.process)]
+    busy = [link for link in links if user_frame(link.thread)]
+    return [link.line() for link in busy if "torch/utils/data/" not in library_calls(link.thread)][
+        :2
+    ]
+
+
 def find_block(suspect: Suspect) -> Cause:
     trail = follow(suspect.process, start_of(suspect.process))
     end = trail[-1]
@@ -59,6 +79,8 @@ def find_block(suspect: Suspect) -> Cause:
     telling = next((link for link in trail if link.awaits == "file_lock"), end)
     if end.awaits == "stdin":
         telling = end
+    elif len(trail) > 1 and waits_for_unknown_thread(trail[0]):
+        telling = trail[0]
     name = _ENDS.get(telling.awaits, _OTHER_END)[0]
     if telling.member is not suspect.process:
         name = f"{telling.member.command}, which is blocked on {name}"
@@ -66,7 +88,7 @@ def find_block(suspect: Suspect) -> Cause:
     return Cause(
         kind="blocked",
         state=f"blocked on {name}",
-        lines=lines if telling is end else lines[::-1],
+        lines=(*(lines if telling is end else lines[::-1]), *_idle_workers(suspect, trail)),
         advice=advice_for(telling),
         lasted_s=suspect.idle_s,
         self_inflicted=end.awaits == "stdin" and all(on.awaits != "file_lock" for on in trail),

@@ -10,21 +10,23 @@ from stallwatch_server.diagnosis.absence.exit_hang import find_exit_hang
 from stallwatch_server.diagnosis.absence.gil_contention import find_contention
 from stallwatch_server.diagnosis.absence.input_stall import find_input_stall
 from stallwatch_server.diagnosis.absence.interactive import find_person
-from stallwatch_server.diagnosis.absence.phases import recognise_phase
+from stallwatch_server.diagnosis.absence.phases import STARTUP, recognise_phase
 from stallwatch_server.diagnosis.absence.phrases import describe_growth
 from stallwatch_server.diagnosis.absence.resource_leak import find_leak
 from stallwatch_server.diagnosis.absence.slow_phase import describe_work
 from stallwatch_server.diagnosis.absence.trail import follow, start_of
 
 _SEEN_AFTER_S = 5.0
+_ENDLESS_NAP_S = 1800.0
+_TEARDOWN_S = 45.0
 
 
 def make_suspect(report: RankReport, process: Process, lag_s: float, rest_s: float) -> Suspect:
     """``lag_s`` is the age of the report; work that rests for under ``rest_s`` is still work."""
     worked_s = process.worked_s
-    if report.stage == "finalizing":
-        # None of the user's code can run any more, so a busy core is only polling.
-        worked_s = None
+    if report.stage == "finalizing" and worked_s is not None:
+        # None of the user's code can run any more, so a core that stays busy is only polling.
+        worked_s = min(worked_s, _TEARDOWN_S)
     if report.stage in ("script_ended", "finalizing") and process.wrote_s is not None:
         worked_s = max(worked_s or 0.0, process.wrote_s)
     quiet_s = report.quiet_s + lag_s
@@ -62,7 +64,8 @@ def choose_cause(suspect: Suspect) -> Cause:
 
     if not suspect.working:
         idle = find_input_stall(suspect) or find_block(suspect)
-        if not (phase and phase.long and idle.may_pass):
+        sleeps_for_good = phase is STARTUP and (idle.nap_s or 0.0) >= _ENDLESS_NAP_S
+        if sleeps_for_good or not (phase and phase.long and idle.may_pass):
             return idle
     work = describe_work(suspect, phase)
     if leak is None:

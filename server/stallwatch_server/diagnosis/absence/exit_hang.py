@@ -29,7 +29,10 @@ def awaits_other_ranks(suspect: Suspect) -> bool:
     main = main_thread(suspect.process)
     if main.stack:
         return False
-    return not main.library or _MPI_LIBRARY.search(main.library) is not None
+    if main.library:
+        return _MPI_LIBRARY.search(main.library) is not None
+    # MPI polls, or reads from its launcher.
+    return bool(main.wakes) or main.blocker is None or main.blocker.kind not in ("sleep", "lock")
 
 
 def find_exit_hang(suspect: Suspect) -> Cause:

@@ -49,13 +49,20 @@ def explain_holdup(job: Job, holdup: Holdup, options: Options) -> Finding | None
     if any(_awaits_first_look(rank.report, timing) for rank in holdup.absent):
         return None
     finding = describe_holdup(job, holdup, timing)
-    if finding and finding.kind == "gil_contention" and holdup.stalled_s < timing.stall_s:
-        if any(is_starved_across_steps(job.ranks[number].report) for number in finding.ranks):
-            return None  # That is a crawl.
-    if finding and any(each and (each.observed_s or inf) < _GOOD_LOOK_S for each in processes):
+    if finding is None or _is_a_crawl(job, finding, timing):
+        return None
+    if any(each and (each.observed_s or inf) < _GOOD_LOOK_S for each in processes):
         finding = replace(finding, severity="notice")
-    is_routine = finding and (finding.kind, finding.severity) == ("slow_phase", "notice")
+    is_routine = (finding.kind, finding.severity) == ("slow_phase", "notice")
     return None if is_routine and any(_has_just_begun(r.report) for r in holdup.absent) else finding
+
+
+def _is_a_crawl(job: Job, finding: Finding, timing: Timing) -> bool:
+    return (
+        finding.kind == "gil_contention"
+        and (finding.stalled_s or 0.0) < timing.stall_s
+        and any(is_starved_across_steps(job.ranks[number].report) for number in finding.ranks)
+    )
 
 
 def _has_just_begun(report: RankReport) -> bool:

@@ -42,7 +42,7 @@ _SIGNS = [
             _COMPILING,
             r"^torch/(_inductor/(compile_fx|codecache|async_compile)|_dynamo/convert_frame"
             r"|utils/cpp_extension|jit/_trace)|^triton/compiler/|^numba/core/compiler"
-            r"|^jax/_src/compiler|:func_graph_from_py_func$|:_*(re)?compile(?!_bytecode)(_\w+)?$",
+            r"|^jax/_src/compiler|:func_graph_from_py_func$|:_*(re)?compile(?!_bytecode|_wrapper)(_\w+)?$",
         ),
         (
             _DOWNLOADING,

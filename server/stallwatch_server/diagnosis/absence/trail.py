@@ -92,6 +92,12 @@ def unlikeliness(thread: ThreadState) -> tuple[bool, bool]:
     return waits_for_handover(thread), user_frame(thread) is None
 
 
+def waits_for_unknown_thread(link: Link) -> bool:
+    """Nothing tells which thread should release a lock or set an event."""
+    calls = library_calls(link.thread)
+    return link.awaits == "lock" and not (_FOR_THREAD.search(calls) or _FOR_CHILD.search(calls))
+
+
 def follow(process: Process, first: Link) -> list[Link]:
     trail = [first]
     while len(trail) < _LONGEST:
