@@ -23,6 +23,7 @@ class Op:
     tag: int | None = None
     name: str | None = None
     """Makes its group one that pairs by name."""
+    shape: str | None = None
     line: int = 1
     path: tuple[str, ...] = ()
 
@@ -64,6 +65,7 @@ def ledger_of(ops, waits):
             pending=int(op == waited),
             peer=op.peer,
             tag=op.tag,
+            shape=op.shape,
             blocking=True,
         )
         for op, count in counts.items()

@@ -128,3 +128,17 @@ def test_a_listener_blames_no_idle_rank_while_others_communicate():
     busy = {"waits": False, "silent_s": 0.1, "quiet_s": 0.1}
     ranks = [([Op("recv", world, "recv")], long), ([], {"waits": False, **long}), ([], busy)]
     assert stall_of(ranks) is None
+
+
+def test_a_metric_that_paired_with_gradients_is_found_after_its_rank_has_moved_on():
+    epochs = ("for train.py:9",)
+    step = Op("allreduce", range(3), shape="400", line=11, path=(*epochs, *LOOP))
+    metric = Op("allreduce", range(3), shape="1", line=20, path=epochs)
+    finding = stall_of([[step] * 7, [step] * 6 + [metric, step], [step] * 7])
+    assert (finding.kind, finding.ranks, finding.certainty) == ("uneven_batches", (1,), "proven")
+    assert "after 6 batches" in finding.summary
+
+
+def test_first_shapes_that_differ_between_lines_prove_nothing():
+    usual, other = (Op("allreduce", range(2), shape=str(n), line=n, path=LOOP) for n in (11, 12))
+    assert stall_of([[usual] * 7, [usual] * 6 + [other]]) is None

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from stallwatch_server.diagnosis.absence.timing import Timing
-from stallwatch_server.diagnosis.divergence.mismatch import cannot_pair, find_mismatch
+from stallwatch_server.diagnosis.divergence.mismatch import find_mismatch
+from stallwatch_server.diagnosis.divergence.parting import cannot_pair
 from stallwatch_server.diagnosis.divergence.sides import positions, waiting_side
 from stallwatch_server.diagnosis.divergence.uneven import find_uneven_batches
 from stallwatch_server.diagnosis.model import Finding, Job, Rank

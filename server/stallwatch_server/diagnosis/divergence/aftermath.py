@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from stallwatch_server.diagnosis.divergence.deadlock import explain_divergence
-from stallwatch_server.diagnosis.divergence.mismatch import cannot_pair
+from stallwatch_server.diagnosis.divergence.parting import cannot_pair
 from stallwatch_server.diagnosis.divergence.sides import Side, ended_sides, waiting_side
 from stallwatch_server.diagnosis.model import Evidence, Finding, Rank
 from stallwatch_server.diagnosis.rank_failed import Casualty, name_failure

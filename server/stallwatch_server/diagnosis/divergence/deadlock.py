@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from stallwatch_server.diagnosis.absence.timing import Timing
 from stallwatch_server.diagnosis.divergence.mismatch import find_mismatch
+from stallwatch_server.diagnosis.divergence.parting import partings
 from stallwatch_server.diagnosis.divergence.sides import (
     Side,
     ended_sides,
@@ -25,7 +26,7 @@ _STACKS_AWAITED_S = 3.0
 def find_deadlock(job: Job, graph: WaitGraph, timing: Timing) -> Finding | None:
     likely = graph.deadlock(proven=False) if graph.waiters else None
     if likely is None:
-        return None
+        return _find_false_pairing(job, graph)
     proven = graph.deadlock(proven=True) if _sees_everything(job, graph) else None
     if proven and not _is_beyond_doubt(proven):
         proven = None
@@ -45,6 +46,30 @@ def find_deadlock(job: Job, graph: WaitGraph, timing: Timing) -> Finding | None:
         waiting=tuple(sorted(set(numbers_of(deadlock.stuck)).difference(finding.ranks))),
         evidence=(*finding.evidence, *positions(behind)),
         stalled_s=stalled_s,
+    )
+
+
+def _find_false_pairing(job: Job, graph: WaitGraph) -> Finding | None:
+    """All ranks wait, after tensors of different sizes were paired.
+
+    A signature is that of a call's first tensor, so for later ones the loops must agree with it.
+    """
+    if len(graph.waiters) < max(len(graph.cohorts.all), 2) or not _sees_everything(job, graph):
+        return None
+    sides = [waiting_side(cohort) for cohort in graph.waiters]
+    if any(side.call and side.call.soft for side in sides):
+        return None
+    parting = next(partings(sides), None)
+    if parting is None:
+        return None
+    finding = find_uneven_batches(sides)
+    is_first = all(side.call and side.call.submitted == 1 for side in parting)
+    if finding is None and is_first and not any(side.later for side in parting):
+        finding = find_mismatch(sides)
+    return finding and replace(
+        finding,
+        waiting=tuple(sorted(job.ranks.keys() - finding.ranks)),
+        stalled_s=min(rank.report.silent_s for rank in job.ranks.values()),
     )
 
 

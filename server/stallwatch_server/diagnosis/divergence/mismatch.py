@@ -1,9 +1,9 @@
 """Ranks wait in operations that cannot pair."""
 
-from dataclasses import replace
-from itertools import pairwise, product
+from itertools import pairwise
 
 from stallwatch_agent.wire.ledger import Call
+from stallwatch_server.diagnosis.divergence.parting import differ_in_operation, partings
 from stallwatch_server.diagnosis.divergence.sides import (
     Side,
     is_branch,
@@ -37,7 +37,8 @@ Camp = list[Side]
 def find_mismatch(sides: list[Side]) -> Finding:
     if all(side.call is None or side.call.needs in MESSAGES for side in sides):
         return _describe_messages(sides)
-    earlier = _first_parting(sides)
+    places = list(partings(sides))
+    earlier = next(filter(differ_in_operation, places), places[0] if places else None)
     parted = earlier or sides
     camps = _camps(parted)
     blamed = _blame(camps)
@@ -62,30 +63,6 @@ def find_mismatch(sides: list[Side]) -> Finding:
         advice=_advice(odd, usual, what),
         evidence=tuple(evidence),
     )
-
-
-def _first_parting(sides: list[Side]) -> list[Side] | None:
-    """Each side at the earliest remembered place where one submitted another operation."""
-    first = next(side for side in sides if side.call)
-    group = first.book.group_of(first.call) if first.call else None
-    copies = [side.book.groups.get(group.key) for side in sides] if group else []
-    if group is None or group.pairing != "order" or None in copies:
-        return None
-    latest = min(copy.submitted for copy in copies if copy)
-    numbers = range(max(latest - len(group.recent), 0) + 1, latest + 1)
-    for differs, number in product((difference, signature_difference), numbers):
-        calls = [call for side in sides if (call := side.book.call_at(group.key, number))]
-        if len(calls) == len(sides) and any(differs(calls[0], call) for call in calls):
-            return [replace(side, call=call) for side, call in zip(sides, calls, strict=True)]
-    return None
-
-
-def cannot_pair(sides: list[Side]) -> bool:
-    """They have submitted different things in one place, or under one name."""
-    calls = [side.call for side in sides if side.call]
-    if sides[0].name is not None and len({side.name for side in sides}) == 1:
-        return any(difference(calls[0], c) or signature_difference(calls[0], c) for c in calls)
-    return _first_parting(sides) is not None
 
 
 def _camps(sides: list[Side]) -> list[Camp]:
@@ -180,6 +157,11 @@ def _advice(odd: Side, usual: Side, what: str) -> str:
         return (
             f"the ranks went different ways at {branch}. Move the collective out of that branch, "
             "or decide on one rank and broadcast the decision."
+        )
+    if what == "name" and all((side.name or "").startswith("noname.") for side in (odd, usual)):
+        return (
+            "pass name= to it. Each rank numbers its unnamed operations itself, across all "
+            "process sets, and these ranks have made different numbers of them."
         )
     return _ADVICE[what]
 

@@ -22,6 +22,8 @@ class Side:
     name: str | None = None
     is_past: bool = False
     """It waits no longer."""
+    later: tuple[Call, ...] = ()
+    """What it has submitted since, where this is a look back."""
 
     @cached_property
     def numbers(self) -> tuple[int, ...]:

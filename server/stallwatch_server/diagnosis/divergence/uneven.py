@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from stallwatch_agent.wire.data import Loader
 from stallwatch_agent.wire.ledger import Call, Site
+from stallwatch_server.diagnosis.divergence.parting import partings
 from stallwatch_server.diagnosis.divergence.sides import (
     Side,
     doing,
@@ -36,7 +37,7 @@ class _Tally:
 
 
 def find_uneven_batches(sides: list[Side]) -> Finding | None:
-    tally = _by_loaders(sides) or _by_calls(sides)
+    tally = _by_loaders(sides) or _by_calls(next(partings(sides), sides)) or _by_calls(sides)
     return tally and _describe(tally)
 
 
@@ -105,6 +106,7 @@ def _counts(side: Side) -> Counter[tuple[str, Site]]:
     for index, call in enumerate(ledger.calls):
         is_by_name = recurring[index] == call.submitted and most.get(index, 0) > 1
         counts[call.op, call.site] += most[index] if is_by_name else call.submitted
+    counts.subtract((call.op, call.site) for call in side.later)
     return counts
 
 
@@ -156,7 +158,12 @@ def _count_in_batches(tally: _Tally, call: Call) -> _Tally:
     """The script's own steps are a better count than calls, where they tell the same story."""
     loops = [line_of(step) for step in call.site.path if is_loop(step)]
     reports = {side: side.ranks[0].report for side in tally.passes}
-    if len(loops) > 1 and all(r.step_source in ("step", "optimizer") for r in reports.values()):
+    is_now = not any(side.later for side in reports)
+    if (
+        is_now
+        and len(loops) > 1
+        and all(r.step_source in ("step", "optimizer") for r in reports.values())
+    ):
         finished = {
             side: report.steps + (side not in tally.short) for side, report in reports.items()
         }
