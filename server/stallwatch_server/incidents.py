@@ -94,6 +94,10 @@ class IncidentBook:
         records = {record.incident.id: record for record in stored} | self.records
         self.records = dict(sorted(records.items(), key=lambda item: item[1].incident.opened_at))
 
+    @property
+    def has_open(self) -> bool:
+        return any(record.is_open for record in self.records.values())
+
     def open_records(self) -> list[Record]:
         return [record for record in self.records.values() if record.is_open]
 

@@ -135,6 +135,10 @@ class JobState:
         self._view = None
         return True
 
+    def is_confirmed(self, node: str) -> bool:
+        """Whether its last report had the same ledgers as the one before."""
+        return all(rank.confirmed or not rank.ledger for rank in self._processes[node].values())
+
     def view(self) -> Job:
         if self._view is None:
             self._view = self._build_view()
@@ -221,8 +225,13 @@ class JobState:
         gone = [rank for rank in processes if rank.report.stage == "exited"]
         held = {rank.number for rank in alive}
         was_reset = any(rank.report.generation for rank in alive)
+        sizes = {rank.report.world_size for rank in alive}
+        # One that finished its script in the present world was not dropped by a reset.
+        finished = [r for r in gone if r.report.asked_status == 0 and r.report.world_size in sizes]
         replaced = [
-            rank for rank in gone if rank.number in held or (was_reset and rank.report.elastic)
+            rank
+            for rank in gone
+            if rank.number in held or (was_reset and rank.report.elastic and rank not in finished)
         ]
         if replaced:
             # Whatever had exited before the newcomers began belongs to the earlier attempt too.

@@ -8,11 +8,12 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 
 from stallwatch_agent.wire.report import Reply, Report
 from stallwatch_server.access import proven_user
 from stallwatch_server.diagnosis.model import STALL, Diagnosis, Finding, Job, Options
-from stallwatch_server.diagnosis.verdict import diagnose
+from stallwatch_server.diagnosis.verdict import Auditor, diagnose
 from stallwatch_server.document import Delivery
 from stallwatch_server.errors import Refusal
 from stallwatch_server.headlines import headline
@@ -59,7 +60,7 @@ class Monitor:
         journal: Journal,
         *,
         is_central: bool = True,
-        diagnose: Callable[[Job, float, Options], Diagnosis] = diagnose,
+        diagnose: Callable[[Job, float, Options, Auditor], Diagnosis] = diagnose,
     ) -> None:
         self.settings = settings
         self.jobs: dict[str, WatchedJob] = {}
@@ -72,6 +73,7 @@ class Monitor:
         self.interval_s = _SHORTEST_INTERVAL_S
         self.is_central = is_central
         self._diagnose = diagnose
+        self._all_audits_s = 0.0
         self._pager = Pager(settings, self.outbox, self.silences)
         self._report_rate = RateLimit("reports")
         self._lookups: dict[tuple[str, str], asyncio.Task[bool]] = {}
@@ -125,7 +127,7 @@ class Monitor:
             self._admit(job)
         self.counts["accepted" if is_new else "overtaken"] += 1
         is_final = report.last or report.ending is not None
-        if is_final and job.has_news:
+        if is_final and job.pacing.has_news:
             await self._await_diagnosis(job)
         order = job.order
         if is_final or order:
@@ -134,8 +136,8 @@ class Monitor:
 
     def examine(self, job: WatchedJob, now: float) -> None:
         """Diagnose one job and act on it. A fault here touches no other job."""
-        began = time.perf_counter()
-        job.has_news, job.diagnosed_at = False, now
+        began, audited_s = time.thread_time(), job.audit.total_s
+        job.pacing.begin(now)
         try:
             self._examine(job, now, datetime.now(UTC))
             job.failure = None
@@ -144,8 +146,10 @@ class Monitor:
             if job.failure != type(error).__name__:
                 _log.exception("diagnosing %s failed", job.id)
             job.failure, job.order = type(error).__name__, None
-        job.cost_s = time.perf_counter() - began
-        self.diagnosis_s += job.cost_s
+        spent_s = time.thread_time() - began
+        # An audit has a pace of its own, and must not put off the next look for a stall.
+        job.pacing.cost_s = max(spent_s - (job.audit.total_s - audited_s), 0.0)
+        self.diagnosis_s += spent_s
         self.counts["diagnoses"] += 1
         job.diagnosed.set()
         job.diagnosed.clear()
@@ -171,7 +175,9 @@ class Monitor:
             patience = self.settings.forget_after if needs_a_look else self.settings.linger
             if self.is_central and now - job.heard_at > patience:
                 self._release(job, now)
-        nodes = sum(job.nodes for job in self.jobs.values() if not job.is_over)
+        live = [job for job in self.jobs.values() if not job.is_over]
+        self._all_audits_s = sum(job.audit.cost_s for job in live)
+        nodes = sum(job.nodes for job in live)
         wanted = nodes / _HEALTHY_REPORTS_PER_S + 2 * self.lag_s
         self.interval_s = float(round(min(max(wanted, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S)))
 
@@ -180,7 +186,11 @@ class Monitor:
         if view is None:
             self.review(job, [], now)
             return
-        diagnosis = self._diagnose(view, now, self.settings.options.chosen_by(view.info.options))
+        options = self.settings.options.chosen_by(view.info.options)
+        audit = partial(
+            job.audit.findings, all_audits_s=self._all_audits_s, is_waiting=job.pacing.is_waiting
+        )
+        diagnosis = self._diagnose(view, now, options, audit)
         if self._is_in_doubt(job, view, diagnosis, now):
             diagnosis = dataclasses.replace(job.diagnosis, findings=(), conclusive=False)
         has_turned = job.view is None or diagnosis.state != job.diagnosis.state
@@ -208,7 +218,7 @@ class Monitor:
         return now - job.doubted_since < _LONGEST_DOUBT_S
 
     async def _await_diagnosis(self, job: WatchedJob) -> None:
-        if job.cost_s < _CHEAP_S and job.nodes <= 32:
+        if job.pacing.cost_s < _CHEAP_S and job.nodes <= 32:
             self.examine(job, time.monotonic())
             return
         # The many nodes of a large job end together, and share the next pass.

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Coroutine
 
@@ -12,11 +13,13 @@ from stallwatch_server.watched import WatchedJob
 _log = logging.getLogger(__name__)
 
 _TICK_S = 0.1
-_CHANGED_S, _UNCHANGED_S, _OVER_S = 0.2, 1.0, 5.0
-_REST = 2.0
-"""Seconds of rest for each second of diagnosis, which leaves two thirds of the time to reports."""
+_OVER_S = 5.0
+_REST = 3.0
+"""Seconds of rest for each second of routine diagnosis. Reports need most of the time."""
+_PLAN_HOLDS_S = 0.3
 _SLICE_S = 0.01
 _DEAF_S = 2.0
+_WARN_EVERY_S = 600.0
 _DRAIN_S = 5.0
 
 
@@ -30,7 +33,7 @@ async def running(monitor: Monitor, *more: Coroutine[None, None, None]) -> Async
         yield
         tasks[0].cancel()
         for job in monitor.jobs.values():
-            if not job.is_leaving and (job.has_news or not monitor.is_central):
+            if not job.is_leaving and (job.pacing.has_news or not monitor.is_central):
                 monitor.examine(job, time.monotonic())
         await monitor.outbox.drain(_DRAIN_S)
         await monitor.journal.flushed(2.0)
@@ -39,35 +42,42 @@ async def running(monitor: Monitor, *more: Coroutine[None, None, None]) -> Async
 
 
 def _due_at(job: WatchedJob) -> float:
-    pause = _CHANGED_S if job.has_news else _OVER_S if job.is_over else _UNCHANGED_S
-    return job.diagnosed_at + max(pause, (1 + _REST) * job.cost_s)
+    if job.is_over and not job.pacing.has_news:
+        return job.pacing.diagnosed_at + max(_OVER_S, 50 * job.pacing.cost_s)
+    return job.pacing.due_at(job.book.has_open)
 
 
 class _Diagnoser:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._awake_at = time.monotonic()
+        self._warned_at = -math.inf
 
     async def run(self) -> None:
         monitor, tidied_at = self._monitor, 0.0
         while True:
-            await self._pause(_TICK_S)
             now = time.monotonic()
-            due = [j for j in monitor.jobs.values() if not j.is_leaving and _due_at(j) <= now]
-            # Where there is more than can be done, jobs with news go first.
-            due.sort(key=lambda job: (not job.has_news, job.diagnosed_at))
-            spent = 0.0
-            for job in due:
-                if monitor.jobs.get(job.id) is not job or job.is_leaving:
-                    continue
-                monitor.examine(job, time.monotonic())
-                spent += job.cost_s
-                if spent > _SLICE_S:
-                    await self._pause(_REST * min(spent, 1.0))
-                    spent = 0.0
             if now - tidied_at >= 1.0:
                 tidied_at = now
                 monitor.tidy(now)
+            due = [j for j in monitor.jobs.values() if not j.is_leaving and _due_at(j) <= now]
+            due.sort(key=lambda job: (not job.pacing.is_ripe, _due_at(job)))
+            if await self._work_through(due, now + _PLAN_HOLDS_S):
+                await self._pause(_TICK_S)
+
+    async def _work_through(self, due: list[WatchedJob], until: float) -> bool:
+        """False if time ran out: another job may have become more urgent than the rest."""
+        monitor, rested_at = self._monitor, time.monotonic()
+        for job in due:
+            if monitor.jobs.get(job.id) is not job or job.is_leaving:
+                continue
+            rest = 0.0 if job.pacing.is_ripe else _REST
+            monitor.examine(job, time.monotonic())
+            if (spent := time.monotonic() - rested_at) > _SLICE_S:
+                await self._pause(min(rest * spent, _TICK_S))
+                if (rested_at := time.monotonic()) > until:
+                    return False
+        return True
 
     async def _pause(self, seconds: float) -> None:
         """Sleep, and notice if the process was stopped or too busy to hear reports meanwhile."""
@@ -77,7 +87,9 @@ class _Diagnoser:
         monitor.lag_s = max(late, monitor.lag_s * 0.95)
         self._awake_at = now
         if late > _DEAF_S:
-            _log.warning("the server stood still for %.1f s, and waits for fresh reports", late)
+            if now - self._warned_at > _WARN_EVERY_S:
+                self._warned_at = now
+                _log.warning("the server stood still for %.1f s, and awaits fresh reports", late)
             for job in monitor.jobs.values():
                 job.deaf_at = now
                 job.heard_at = min(now, job.heard_at + late)

@@ -16,6 +16,7 @@ from stallwatch_server.errors import Refusal
 from stallwatch_server.histories import History, compare_histories
 from stallwatch_server.incidents import IncidentBook, ender
 from stallwatch_server.jobs import JobState
+from stallwatch_server.pacing import Audit, Pacing
 from stallwatch_server.settings import Limits
 from stallwatch_server.stacks import MergedStack
 from stallwatch_server.thrift import Thrifty
@@ -43,16 +44,15 @@ class WatchedJob:
         """The job as it was last diagnosed; ``None`` until it reports to this process."""
         self.diagnosis = Diagnosis(remembered.state)
         self.order: EndOrder | None = None
-        self.has_news = False
+        self.pacing = Pacing()
+        self.audit = Audit()
         self.is_leaving = False
         """It stays only until its last messages are delivered."""
         self.is_confirmed = True
         """The database has been asked whether the job has a past, or another owner."""
         self.promises = 0
         self.heard_at = now
-        self.diagnosed_at = -math.inf
         self.saved_at = now
-        self.cost_s = 0.0
         self.failure: str | None = None
         """What the last diagnosis raised."""
         self.deaf_at = -math.inf
@@ -129,9 +129,12 @@ class WatchedJob:
             raise Refusal(422, f"a ledger is malformed: {error}") from None
         sizes[report.node] = len(report.ranks), size
         self._state, self._sizes, self._ranks, self._bytes = state, sizes, ranks, held
-        self.heard_at, self.has_news, self.is_leaving = now, True, False
+        self.heard_at, self.is_leaving = now, False
         if is_restart:
             self.order = None
+            self.pacing.forget_nodes()
+        is_confirmed = report.last or state.is_confirmed(report.node)
+        self.pacing.hear(report.node, bool(report.ledgers), is_confirmed)
         return True
 
     def remember(self, summary: JobSummary) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import bisect
+import copy
 import gzip
 import json
 import re
@@ -71,7 +72,7 @@ def record(folder, framework, tensors, steps):
     verdict = diagnose(state.view(), timeline[-1][0], Options()).findings[0]
     assert (verdict.certainty, verdict.ranks) == ("proven", (SHORT,)), verdict
     return Recording(
-        [report for at, report in timeline if at < hang and "ledgers" not in report][-1],
+        [report for at, report in timeline if at < hang - 1 and "ledgers" not in report][-1],
         [(at - hang, report) for at, report in timeline if at > hang],
         verdict.kind,
     )
@@ -88,7 +89,7 @@ def _resized(value, size, key=None):
 
 
 def template(report, size, has_culprit):
-    """A format for ``%``. Copies of the healthy ranks fill the node."""
+    """A format for ``%``. Copies of the healthy ranks, reading other data, fill the node."""
     report = _resized(report, size)
     real = sorted(report["ranks"], key=lambda rank: rank["rank"])
     culprit = real.pop(SHORT)
@@ -98,15 +99,32 @@ def template(report, size, has_culprit):
     ranks = [rank | {"pid": 10_000 + place} for place, rank in enumerate(ranks)]
     used = sorted({rank["ledger"] for rank in ranks if "ledger" in rank})
     report["ledgers"] = [report["ledgers"][index] for index in used]
-    report["ranks"] = [
-        rank | {"rank": "<d>"} | ({"ledger": used.index(rank["ledger"])} if used else {})
-        for rank in ranks
-    ]
-    for key in ("node", "host", "number", "interval_s"):
+    for key in ("ranks", "node", "host", "number", "interval_s"):
         report.pop(key, None)
-    report |= {"node": "node-<n>", "host": "host-<n>", "number": "<d>", "interval_s": "<f>"}
-    text = json.dumps(report, separators=(",", ":")).replace("%", "%%").replace("<n>", "%d")
-    return re.sub(r'"<([df])>"', r"%\1", text).encode()
+    report |= {"node": "n<node>", "host": "h<host>", "number": "<number>", "interval_s": "<gap>"}
+    report["ranks"] = [_placed(rank, place, used) for place, rank in enumerate(ranks)]
+    text = json.dumps(report, separators=(",", ":")).replace("%", "%%")
+    text = re.sub(r'"(\d*)<(number|gap|rank\d|salt\d)>"', r"\1%(\2)a", text)
+    return re.sub(r"<(node|host)>", r"%(\1)d", text).encode()
+
+
+def _placed(rank, place, ledgers):
+    rank = copy.deepcopy(rank) | {"rank": f"<rank{place}>"}
+    if ledgers:
+        rank["ledger"] = ledgers.index(rank["ledger"])
+    for loader in rank.get("data", {}).get("loaders", []):
+        sums = loader.get("fingerprints", [])
+        loader["fingerprints"] = [f"{one // 10**7 or 1}<salt{place}>" for one in sums]
+    return rank
+
+
+def blanks(node, host):
+    """What fills a template, but for ``number`` and ``gap``."""
+    values = {b"node": node, b"host": host}
+    for place in range(RANKS):
+        rank = node * RANKS + place
+        values |= {b"rank%d" % place: rank, b"salt%d" % place: 10**6 + rank}
+    return values
 
 
 class Connection:
@@ -140,13 +158,13 @@ async def play_node(port, job_id, node, host, formats, moments, begin_at):
     await asyncio.sleep(begin_at - time.monotonic())
     connection = await Connection.open(port)
     line = f"POST /api/v1/jobs/{job_id}/reports".encode()
-    ranks, number, asked_s = range(node * RANKS, (node + 1) * RANKS), 0, 5.0
+    values, number, asked_s = blanks(node, host), 0, 5.0
     try:
         while True:
             now = time.monotonic()
             stage, number = bisect.bisect(moments, now + 0.002), number + 1
             interval_s = max(asked_s / 5, 1) if stage else asked_s
-            body = formats[stage] % (*ranks, node, host, number, interval_s)
+            body = formats[stage] % (values | {b"number": number, b"gap": interval_s})
             asked_s = json.loads(await connection.request(line, body)).get("interval_s", 5.0)
             await asyncio.sleep(min(now + interval_s, *moments[stage:], 1e18) - time.monotonic())
     finally:

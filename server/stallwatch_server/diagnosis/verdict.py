@@ -1,5 +1,6 @@
 """The entry point of diagnosis."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from stallwatch_server.diagnosis.absence.crawl import find_crawl
@@ -13,12 +14,21 @@ from stallwatch_server.diagnosis.model import Diagnosis, Finding, Job, Options, 
 from stallwatch_server.diagnosis.node_lost import sort_silent_nodes
 from stallwatch_server.diagnosis.rank_failed import casualties_of
 from stallwatch_server.diagnosis.rank_stopped import find_stopped_ranks
-from stallwatch_server.diagnosis.startup_stall import find_lone_worlds, find_startup_stall
+from stallwatch_server.diagnosis.startup_stall import (
+    find_lone_worlds,
+    find_startup_stall,
+    is_starting_up,
+)
 from stallwatch_server.diagnosis.waits.cohorts import Cohorts
 from stallwatch_server.diagnosis.waits.graph import WaitGraph
 
+Auditor = Callable[[Job, float, Options], list[Finding]]
 
-def diagnose(job: Job, now: float, options: Options) -> Diagnosis:
+
+def diagnose(
+    job: Job, now: float, options: Options, audit: Auditor = find_data_faults
+) -> Diagnosis:
+    """A busy server passes an ``audit`` that may answer with its earlier findings."""
     course = Course.of(job, now)
     if course.is_ended_by_stallwatch:
         if len(job.nodes) > 1 and not course.is_over and not course.is_unheard:
@@ -33,7 +43,7 @@ def diagnose(job: Job, now: float, options: Options) -> Diagnosis:
     stall = _find_stall(job, course, options) if job.ranks else None
     findings = [replace(stall, fingerprint=_fingerprint(job))] if stall else []
     if course.cancelled_at is None:
-        findings += _find_other_faults(job, course, options, stall)
+        findings += _find_other_faults(job, course, options, stall, audit)
     return Diagnosis(_state(job, course, stall), tuple(findings))
 
 
@@ -53,17 +63,17 @@ def _find_stall(job: Job, course: Course, options: Options) -> Finding | None:
         return deadlock
     if stopped := [rank for rank in job.ranks.values() if rank.report.stopped]:
         return find_stopped_ranks(stopped, graph, timing)
-    if any(rank.report.stage == "joining" for rank in job.ranks.values()):
-        return find_startup_stall(job, options, timing)
+    if is_starting_up(job):
+        return find_startup_stall(job, course, options, timing)
     return find_holdup(job, course, graph, options, timing)
 
 
 def _find_other_faults(
-    job: Job, course: Course, options: Options, stall: Finding | None
+    job: Job, course: Course, options: Options, stall: Finding | None, audit: Auditor
 ) -> list[Finding]:
     if lone_worlds := find_lone_worlds(job):
         return [lone_worlds]
-    findings = find_data_faults(job, course.now, options)
+    findings = audit(job, course.now, options)
     if not course.is_over and not (stall and stall.kind == "gil_contention"):
         findings += filter(None, [find_crawl(job, options)])
     return findings

@@ -1,0 +1,88 @@
+"""When a job is worth diagnosing again. None of this delays a small job on a quiet server."""
+
+import math
+import time
+
+from stallwatch_server.diagnosis.data import find_data_faults
+from stallwatch_server.diagnosis.model import Finding, Job, Options
+
+_CHANGED_S, _UNCHANGED_S, _CALM_S = 0.2, 1.0, 3.0
+_RIPE_REST, _WAITING_REST, _USUAL_REST = 0.5, 3.0, 9.0
+"""Seconds of rest for each second that the last diagnosis took."""
+
+_AUDITS_SHARE = 0.1
+_SHORTEST_AUDIT_GAP_S = 0.5
+_AUDIT_GAPS_WHILE_WAITING = 6
+
+
+class Pacing:
+    """When a job hangs, all its nodes report at once, and nothing is proven until each has twice.
+
+    So a costly diagnosis holds back while those reports come in, and runs as soon as they have.
+    """
+
+    def __init__(self) -> None:
+        self.diagnosed_at = -math.inf
+        self.cost_s = 0.0
+        self.has_news = False
+        self.is_ripe = False
+        """The last of the nodes whose ranks wait has just confirmed that."""
+        self._waiting: set[str] = set()
+        self._unconfirmed: set[str] = set()
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def hear(self, node: str, waits: bool, is_confirmed: bool) -> None:
+        self.has_news = True
+        was_unconfirmed = node in self._unconfirmed
+        (self._waiting.add if waits else self._waiting.discard)(node)
+        (self._unconfirmed.add if waits and not is_confirmed else self._unconfirmed.discard)(node)
+        if self._unconfirmed:
+            self.is_ripe = False
+        elif waits and was_unconfirmed:
+            self.is_ripe = True
+
+    def forget_nodes(self) -> None:
+        self._waiting.clear()
+        self._unconfirmed.clear()
+
+    def begin(self, now: float) -> None:
+        self.diagnosed_at, self.has_news, self.is_ripe = now, False, False
+
+    def due_at(self, has_incident: bool) -> float:
+        if self.is_ripe:
+            return self.diagnosed_at + (1 + _RIPE_REST) * self.cost_s
+        rest = _WAITING_REST if self._waiting and not self._unconfirmed else _USUAL_REST
+        idle_s = _UNCHANGED_S if self._waiting or has_incident else _CALM_S
+        pause = _CHANGED_S if self.has_news else idle_s
+        return self.diagnosed_at + max(pause, (1 + rest) * self.cost_s)
+
+
+class Audit:
+    """The faults of a job's data. They cost most of a diagnosis, and change slowly."""
+
+    def __init__(self) -> None:
+        self.cost_s = self.total_s = 0.0
+        self._findings: list[Finding] = []
+        self._made_at = -math.inf
+        self._made_for: tuple[int, bool] | None = None
+
+    def findings(
+        self, job: Job, now: float, options: Options, *, all_audits_s: float, is_waiting: bool
+    ) -> list[Finding]:
+        """The earlier ones, while all jobs' audits would take more than their share of the time."""
+        gap_s = max(all_audits_s, self.cost_s) / _AUDITS_SHARE
+        if gap_s < _SHORTEST_AUDIT_GAP_S:
+            gap_s = 0.0
+        elif is_waiting:
+            gap_s *= _AUDIT_GAPS_WHILE_WAITING
+        stage = job.attempt, all(node.closed for node in job.nodes)
+        if stage != self._made_for or now >= self._made_at + gap_s:
+            began = time.thread_time()
+            self._findings = find_data_faults(job, now, options)
+            self.cost_s = time.thread_time() - began
+            self.total_s += self.cost_s
+            self._made_at, self._made_for = now, stage
+        return list(self._findings)
