@@ -5,17 +5,36 @@ import re
 import subprocess
 from pathlib import Path
 
+import msgspec
+
+from stallwatch_agent.wire.data import Data, Loader
+from stallwatch_agent.wire.ledger import Site
 from tests.support.receivers import Inbox
 from tests.support.server import Server
 from tests.support.simulation import SimulatedJob
-from tests.support.tools import program, wait_for
+from tests.support.tools import ROOT, program, wait_for
 
 GOLDEN = Path(__file__).with_name("golden.prom")
 _VARYING = re.compile(
     r"^(stallwatch_(?:process_\w+|lag_seconds|diagnoses_total|diagnosis_seconds_total"
-    r"|job_stalled_seconds|job_wasted_rank_seconds)(?:\{.*\})?) \S+$",
+    r"|report_interval_seconds|job_stalled_seconds|job_wasted_rank_seconds)(?:\{.*\})?) \S+$",
     re.MULTILINE,
 )
+
+
+class JobWithData(SimulatedJob):
+    """Rank 0 counts tokens and the others elements, so that every metric appears."""
+
+    def _rank(self, number, *state):
+        data = Data(
+            samples=320,
+            elements=2560,
+            are_tokens=number == 0,
+            input_s=0.5,
+            compute_s=1.5,
+            loaders=(Loader(site=Site(where="train.py:40"), length=50, epoch=1, batches=10),),
+        )
+        return msgspec.structs.replace(super()._rank(number, *state), data=data)
 
 
 def ranks_with_series(samples, job):
@@ -24,7 +43,7 @@ def ranks_with_series(samples, job):
 
 
 def test_the_scrape_of_a_deadlocked_job_is_the_golden_one(tmp_path):
-    job = SimulatedJob(job_id="train-1", name='a "name"\\\nup 1', scheduler_id="7", partition="gpu")
+    job = JobWithData(job_id="train-1", name='a "name"\\\nup 1', scheduler_id="7", partition="gpu")
     job.deadlock()
     with (
         Inbox() as inbox,
@@ -40,6 +59,8 @@ def test_the_scrape_of_a_deadlocked_job_is_the_golden_one(tmp_path):
     if os.environ.get("UPDATE_GOLDEN"):
         GOLDEN.write_text(steady)
     assert steady == GOLDEN.read_text()
+    documented = re.findall(r"^\| `(stallwatch_\w+)`", (ROOT / "docs/metrics.md").read_text(), re.M)
+    assert set(re.findall(r"# TYPE (stallwatch_(?!process_)\w+)", scrape)) == set(documented)
 
 
 def test_a_larger_job_has_no_more_series_and_still_shows_the_blamed_rank(tmp_path):

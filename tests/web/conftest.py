@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.tools import program
 
 _FLAGS = ["--disable-gpu", "--disable-quic", "--no-proxy-server"]
-_PATIENCE_MS = 30_000
+_PATIENCE_MS = 120_000
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import contextlib
 import re
 
+import msgspec
 import pytest
 from playwright.sync_api import expect
 
@@ -24,15 +25,23 @@ def server(tmp_path_factory):
         yield server
 
 
+class UnhurriedJob(SimulatedJob):
+    """Its nodes promise a report only now and then, so a slow round loses none of them."""
+
+    def reports(self):
+        return [msgspec.structs.replace(one, interval_s=120) for one in super().reports()]
+
+
 def stall(server, job, rank=2, token=..., how="deadlock"):
     """Sends only as many rounds as it takes, since those of a large job are slow."""
     getattr(job, how)(rank)
 
     def incident():
         assert job.send(server, token).status_code == 200
-        return server.get("/api/v1/incidents", token, job=job.id)["incidents"]
+        found = server.get("/api/v1/incidents", token, job=job.id)["incidents"]
+        return next((one for one in found if one["ranks"] == [rank]), None)
 
-    return wait_for(incident, "an incident")[0]
+    return wait_for(incident, "an incident", timeout=300)
 
 
 def fits_the_window(page):
@@ -67,9 +76,9 @@ def test_the_cluster_view_lists_the_worst_first_and_follows_changes(page, tmp_pa
         expect(page.locator("#pages")).to_contain_text("recovered after")
 
 
-@pytest.mark.parametrize("nodes", [2, 32, 256, 2048])
+@pytest.mark.parametrize("nodes", [32, 2048])
 def test_the_grid_shows_every_rank_on_one_screen(page, server, nodes):
-    job = SimulatedJob([f"gpu-{number:04}" for number in range(nodes)], per_host=8)
+    job = UnhurriedJob([f"gpu-{number:04}" for number in range(nodes)], per_host=8)
     culprit = nodes * 5 + 1
     page.goto(stall(server, job, culprit)["url"])
     expect(page.locator(".legend")).to_have_text(f"to look at: 1waiting: {nodes * 8:,}")

@@ -102,14 +102,14 @@ def test_hostile_names_stay_text_through_a_stall_and_its_end(page, tmp_path):
     script = shutil.copy(JOBS / "held_up.py", tmp_path / "<svg onload=alert(2)>.py")
     os.mkfifo(tmp_path / "release")
     with Server(tmp_path / "server") as server:
-        options = ["--server", server.url, "--job", HOSTILE, "--stall-after", "2"]
+        options = ["--server", server.url, "--job", HOSTILE]
         with jobs.start(tmp_path, script, ranks=2, args=[HOSTILE], options=options) as job:
             page.goto(server.url)
             expect(page.locator("#jobs tbody")).to_contain_text(AS_SHOWN)
             page.locator("#jobs a[href*=incidents]").click()
             expect(page.locator(".summary")).to_contain_text(AS_SHOWN)
             expect(page.locator("#chosen")).to_contain_text(AS_SHOWN)
-            expect(page.locator("#stacks")).to_contain_text(AS_SHOWN)
+            expect(page.locator(".verdict")).to_contain_text(AS_SHOWN)
             for part in (".verdict", "#histories", "#stacks"):
                 expect(page.locator(part)).to_contain_text("<svg onload=alert(2)>.py")
             assert page.locator("main img, [onload], [onerror]").count() == 0

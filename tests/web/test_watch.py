@@ -22,6 +22,8 @@ def watching(server, *options, stdout):
         [STALLWATCH, "status", "--watch", "--server", server.url, *options],
         env=clean_environment(server.folder, TERM="xterm", LINES="", COLUMNS=""),
         stdout=stdout,
+        # A shell ignores SIGINT for what it starts in the background, as it may have the tests.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     try:
         yield process
@@ -52,10 +54,10 @@ def test_a_terminal_shows_the_worst_jobs_that_fit_and_outlasts_the_server(tmp_pa
         with worst.reporting(server):
             for _ in range(9):
                 SimulatedJob().send(server)
-            worst.deadlock()
+            worst.block()
             await_line(0, "10 jobs: 1 stalled")
             await_line(0, "0.3 rank-hours wasted")
-            await_line(2, "mismatched collectives, rank 2")
+            await_line(2, "a rank is blocked, rank 2")
             await_line(5, "and 7 more")
             assert screen.title == ""
 

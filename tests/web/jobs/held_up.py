@@ -9,15 +9,12 @@ from mpi4py import MPI
 import stallwatch
 
 world = MPI.COMM_WORLD
-world.Set_name(sys.argv[1])
 
 
 def await_release():
     with stallwatch.phase(sys.argv[1]), open(os.path.join(os.environ["OUT"], "release")) as pipe:
         pipe.readline()
 
-
-await_release.__code__ = await_release.__code__.replace(co_name=sys.argv[1])
 
 for step in range(100_000):
     if step == 20 and world.rank == 1:

@@ -58,14 +58,19 @@ function picture(layout, states, suspects) {
   const { cell, cells, labels, hasNumbers } = layout;
   const radius = hasNumbers ? cell / 6 : cell * 0.32;
   const lift = hasNumbers ? cell / 6 : 0;
+  const hosts = new Set(suspects.map((one) => one.row.host));
   const frame = box(cell / 2 - (hasNumbers ? 2 : 0));
   return [
     labels.map(({ host, x, y, room }) =>
-      h("text.host", { x, y }, shortened(host, Math.floor(room / CHARACTER_WIDTH))),
+      h(
+        `text.host.${hosts.has(host) ? "suspect" : ""}`,
+        { x, y },
+        shortened(host, Math.floor(room / CHARACTER_WIDTH)),
+      ),
     ),
     hasNumbers && stamp("plate", cells, frame),
     hasRings(layout, suspects)
-      ? stamp("blamed", suspects, disc(Math.max(9, cell * 0.6)))
+      ? stamp("blamed", suspects, disc(Math.max(9, cell * 0.8)))
       : stamp("blamed", suspects, frame),
     h(
       `g.${cell < 10 ? "fine" : ""}`,

@@ -7,7 +7,7 @@ const HEIGHT_WANTED = 560;
 const SCALES = [
   { cell: 44, gap: 20, heading: 20, narrowest: 130, hasNumbers: true },
   { cell: 28, gap: 14, heading: 18, narrowest: 100, hasNumbers: true },
-  { cell: 15, gap: 12, heading: 16, narrowest: 90 },
+  { cell: 15, gap: 14, heading: 20, narrowest: 90 },
   { cell: 10, gap: 7, heading: 0, narrowest: 0 },
   { cell: 7, gap: 5, heading: 0, narrowest: 0 },
   { cell: 5, gap: 3, heading: 0, narrowest: 0 },
