@@ -15,8 +15,11 @@ def start(folder, ending):
     command = [programs / "horovodrun", "-np", "3", "--min-np", "2", "--network-interface", "lo"]
     command += ["--host-discovery-script", discovery, programs / "python"]
     variables = {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+    variables["PYTHONHASHSEED"] = "0"  # Horovod ranks the hosts in the order of a set.
     command += ["horovod_elastic.py", ending]
-    return jobs.Job(folder, command, ("--stall-after", "60"), variables, cwd=jobs.JOBS)
+    return jobs.Job(
+        folder, command, ("--stall-after", "120", "--listen", "127.0.0.1"), variables, cwd=jobs.JOBS
+    )
 
 
 def test_a_reset_is_no_fault(tmp_path):
@@ -24,7 +27,7 @@ def test_a_reset_is_no_fault(tmp_path):
         assert job.finish() == 0, job.story()
         assert job.stdout.count("size=2") == 2, job.story()
         assert not job.pages(), job.story()
-        assert job.document()["job"]["world_size"] == 2
+        assert job.document()["job"]["world_size"] == job.document()["job"]["watched"] == 2
 
 
 def test_a_fault_after_a_reset_names_the_new_rank(tmp_path):

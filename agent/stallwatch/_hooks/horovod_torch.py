@@ -56,7 +56,31 @@ def _submitted(op: str, arguments: tuple[Any, ...], handle: int, frame: FrameTyp
         _pending[handle] = call, _names.submit(call, op, name), op, tensor
 
 
+class _Gradients:
+    """The optimizer submits all of one backward pass from one site, so that is found once."""
+
+    def __init__(self) -> None:
+        self._backward_pass = getattr(sys.modules["torch"]._C, "_current_graph_task_id", lambda: -1)
+        self._latest: tuple[int, int] | None = None
+        self._call: Any = None
+
+    def submitted(self, op: str, arguments: tuple[Any, ...], handle: int, frame: FrameType) -> None:
+        name, backward_pass = arguments[3], self._backward_pass()
+        caller = frame.f_back and frame.f_back.f_back
+        if backward_pass < 0 or not caller or caller.f_code.co_name != "_allreduce_grad_async":
+            _submitted(op, arguments, handle, frame)
+        elif (backward_pass, arguments[7]) == self._latest and name:
+            cell = _names.submit(self._call, op, name.decode("utf-8", "replace"))
+            _pending[handle] = self._call, cell, op, arguments[0]
+        else:
+            _submitted(op, arguments, handle, frame)
+            if handle in _pending:
+                self._latest, self._call = (backward_pass, arguments[7]), _pending[handle][0]
+
+
 def _watch_submission(real: Callable[..., int], op: str) -> Callable[..., int]:
+    submitted = _Gradients().submitted if op == "allreduce" else _submitted
+
     def submit(*arguments: Any) -> int:
         try:
             handle = real(*arguments)
@@ -64,15 +88,16 @@ def _watch_submission(real: Callable[..., int], op: str) -> Callable[..., int]:
             _ending.raised_by_framework(error)
             hide_wrapper(error)
             raise
-        HOOK.attempt(_submitted, op, arguments, handle, sys._getframe(1))
+        HOOK.attempt(submitted, op, arguments, handle, sys._getframe(1))
         return handle
 
     return uncompiled(submit)
 
 
-def _completed(pending: Pending, began: int) -> None:
+def _completed(pending: Pending, began: int | None) -> None:
     call, cell, op, _ = pending
-    _waits.end(began)
+    if began:
+        _waits.end(began)
     _names.complete(call, cell)
     if op == "join":
         _names.start_over(call.group)
@@ -84,10 +109,11 @@ def _refused(pending: Pending) -> None:
     call.redescribe(describe(tensor))
 
 
-def _watch_wait(real: Callable[[int], Any]) -> Callable[[int], Any]:
+def _watch_wait(real: Callable[[int], Any], is_done: Callable[[int], int]) -> Callable[[int], Any]:
     def wait_and_clear(handle: int) -> Any:
         pending = _pending.pop(handle, None)
-        began = HOOK.attempt(_waits.begin, pending[1]) if pending else None
+        # Horovod fuses tensors, so most are done by the time that they are waited for.
+        began = HOOK.attempt(_waits.begin, pending[1]) if pending and not is_done(handle) else None
         try:
             return real(handle)
         except Exception as error:
@@ -97,7 +123,7 @@ def _watch_wait(real: Callable[[int], Any]) -> Callable[[int], Any]:
             hide_wrapper(error)
             raise
         finally:
-            if began:
+            if pending:
                 HOOK.attempt(_completed, pending, began)
 
     return uncompiled(wait_and_clear)
@@ -119,7 +145,7 @@ class _Library:
         function = getattr(self._real, name)
         op, is_async, _ = name[len(_PREFIX) :].replace("grouped_", "").partition("_async")
         if op == "wait_and_clear":
-            function = _watch_wait(function)
+            function = _watch_wait(function, self._real.horovod_torch_poll)
         elif op == "reset":
             function = _watch_reset(function)
         elif op in _POSITIONS or op in ("join", "barrier"):

@@ -31,6 +31,10 @@ def find_holdup(
     ]
     served = [cohort for cohort in graph.waiters if not graph.closed_gates(cohort)]
     absent += [rank for cohort in served for rank in cohort.ranks if works_inside(cohort, rank)]
+    in_graphs = _in_graphs(graph)
+    if any(cohort in served for cohort in in_graphs):
+        # These may still be compiling or computing, and so hold up what they count as submitted.
+        absent += [rank for cohort in in_graphs if cohort not in served for rank in cohort.ranks]
     if absent:
         return _explain_absence(job, graph, absent, waited_s, options)
     if lost := [cohort for cohort in graph.cohorts.all if cohort.condition == "lost"]:
@@ -72,21 +76,19 @@ def _explain_absence(
     waiting = tuple(number for number in numbers_of(graph.waiters) if number not in blamed)
     evidence = tuple(positions(map(waiting_side, waiters)))
     finding = explain_holdup(job, Holdup(absent, waiting, evidence, stalled_s), options)
-    if finding and finding.kind == "blocked" and _are_in_graphs(graph, finding.ranks):
+    inside = set(numbers_of(_in_graphs(graph)))
+    if finding and finding.kind == "blocked" and inside.issuperset(finding.ranks):
         return replace(
             finding,
-            summary="The ranks are idle inside graphs that hold the same collectives.",
+            summary="The ranks are idle inside their graphs, and no collective completes.",
             advice="look at the input pipeline that the graph reads, and at the network. Make "
             "every rank trace the same graph: names inside one depend on all else that it holds.",
         )
     return finding
 
 
-def _are_in_graphs(graph: WaitGraph, numbers: tuple[int, ...]) -> bool:
-    inside = [
-        c for c in graph.waiters if all(c.book.call_of(w).computes for w in c.book.main.waits)
-    ]
-    return set(numbers) <= set(numbers_of(inside))
+def _in_graphs(graph: WaitGraph) -> list[Cohort]:
+    return [c for c in graph.waiters if all(c.book.call_of(w).computes for w in c.book.main.waits)]
 
 
 def _explain_general_silence(job: Job, graph: WaitGraph, options: Options) -> Finding | None:

@@ -1,4 +1,4 @@
-"""An elastic job that loses its first rank, so that the others are renumbered."""
+"""An elastic job that loses its first host, so that the other ranks are renumbered."""
 
 import os
 import signal
@@ -20,8 +20,8 @@ optimizer = hvd.DistributedOptimizer(
 def train(state):
     print(f"size={hvd.size()}", flush=True)
     short = sys.argv[1] == "then_uneven" and hvd.size() < first_size and hvd.rank() == 1
-    for batch in range(state.batch, 59 if short else 60):
-        if batch == 30 and hvd.size() == first_size and hvd.rank() == 0:
+    for batch in range(state.batch, 19 if short else 20):
+        if batch == 10 and os.environ["HOROVOD_HOSTNAME"] == "localhost":
             os.kill(os.getpid(), signal.SIGKILL)
         optimizer.zero_grad()
         model(torch.randn(4)).sum().backward()

@@ -49,6 +49,11 @@ SCENARIOS = [
     on_device("device_waits_for_a_working_rank", "uneven_but_joined"),
     gloo_first("grouped_gradients_with_uneven_batches", "fewer_batches", **UNEVEN),
     horovod("some_gradients_are_never_submitted", "branch", mentions=("expert",), **MISMATCH),
-    horovod("unnamed_after_a_process_set", "unnamed_after_a_process_set", **MISMATCH),
+    horovod(
+        "unnamed_after_a_process_set",
+        "unnamed_after_a_process_set",
+        mentions=("pass name=",),
+        **MISMATCH,
+    ),
     horovod("horovod_join_and_accumulation", "uneven_but_joined"),
 ]

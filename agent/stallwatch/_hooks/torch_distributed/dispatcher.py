@@ -44,7 +44,10 @@ def _returned(submission: Submission, operation: Operation, arguments: tuple[Any
         native_waits.submitted(submission, arguments[0])
 
 
-def _refused(submission: Submission) -> None:
+def _refused(submission: Submission, operation: Operation, error: BaseException) -> None:
+    # Gloo only queues a collective here, so if that fails the fault is this rank's own.
+    if operation.reaches_peers or submission.queue is not None:
+        _ending.raised_by_framework(error)
     _waits.end(submission.began)
     submission.call.group.doubt()  # It was counted, and the backend may never have had it.
 
@@ -57,8 +60,7 @@ def _operation_kernel(operation: Operation, forward: Callable[..., Any], key: An
             result = forward(keys.remove(key), *arguments, **options)
         except BaseException as error:
             if submission:
-                HOOK.attempt(_refused, submission)
-            _ending.raised_by_framework(error)
+                HOOK.attempt(_refused, submission, operation, error)
             hide_wrapper(error)
             raise
         if submission:

@@ -36,6 +36,7 @@ class Channel:
 _c10d: Any = None
 _world_now: _world.World | None = None
 _groups: dict[str, Group] = {}
+_other_worlds: set[str] = set()
 _channels: weakref.WeakKeyDictionary[Any, dict[Any, Channel | None]] = weakref.WeakKeyDictionary()
 
 
@@ -64,6 +65,7 @@ def leave() -> None:
     _world_now = None
     _groups.clear()
     _channels.clear()
+    _other_worlds.clear()
     device.forget()
 
 
@@ -78,16 +80,18 @@ def _group(world: _world.World, name: str, ranks: Sequence[int], backend: str = 
 
 
 def about_to_be_made(name: str | None, ranks: Sequence[int] | None) -> Group | None:
-    if _world_now is None or name is None or not ranks or _world_now.rank not in ranks:
+    if _world_now is None or name is None:
         return None
-    return _group(_world_now, name, ranks)
+    if not ranks:
+        _other_worlds.add(name)  # As trainers connect to inference servers: its ranks are not ours.
+    return _group(_world_now, name, ranks) if ranks and _world_now.rank in ranks else None
 
 
 def _open(process_group: Any, tensor_device: Any) -> Channel | None:
     if _world_now is None or tensor_device.type == "meta":
         return None
     group_ranks = _c10d._world.pg_group_ranks.get(process_group)
-    if group_ranks is None:
+    if group_ranks is None or process_group.group_name in _other_worlds:
         blind(f"{FRAMEWORK}: a process group that the job built by hand is not watched")
         return None
     try:

@@ -73,7 +73,8 @@ def wait_in(submissions: Sequence[Submission] | None, real: Function, *arguments
     try:
         result = real(*arguments)
     except BaseException as error:
-        _ending.raised_by_framework(error)
+        if submissions:
+            _ending.raised_by_framework(error)
         hide_wrapper(error)
         raise
     finally:

@@ -76,6 +76,7 @@ class Operation:
             (name, "none", "none", None)
         )
         self.blocks = name == "monitored_barrier"
+        self.reaches_peers = self.blocks or self._needs in ("send", "recv")
         self._unbox = unbox
         self._group_at = parameters.index("process_group")
         self._peer_at = _position(parameters, "root_rank", "dst", "src")
