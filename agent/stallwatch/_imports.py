@@ -21,6 +21,7 @@ _HOOKS = {
     "tensorflow.python.eager.polymorphic_function.concrete_function": ["tensorflow_functions"],
     "tensorflow.python.eager.polymorphic_function.monomorphic_function": ["tensorflow_functions"],
     "torch.distributed.distributed_c10d": ["torch_distributed"],
+    "torch.distributed.elastic.agent.server.api": ["torchrun"],
     "torch.optim.optimizer": ["torch_optimizer"],
     "torch.utils.data.dataloader": ["torch_data"],
     "torch.distributed.algorithms.join": ["torch_join"],

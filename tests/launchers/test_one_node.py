@@ -7,6 +7,7 @@ import pytest
 from tests.launchers.checks import RUN, UNEVEN, assert_blames_short_rank, open_mpi, slow
 from tests.support import jobs
 from tests.support.server import free_port
+from tests.support.tools import program
 
 
 def start(folder, name, position, script=UNEVEN, **variables):
@@ -58,11 +59,24 @@ def test_a_script_that_starts_its_own_ranks(method, tmp_path):
         assert_blames_short_rank(job, 1, 2)
 
 
+def test_torchrun_waits_for_a_node_that_never_comes(tmp_path):
+    meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = [program("torchrun"), *meeting, *UNEVEN]
+    with jobs.Job(tmp_path, command, ("--stall-after", "2"), cwd=jobs.JOBS) as job:
+        page = job.page()
+    assert (page["kind"], page["ranks"]) == ("startup_stall", [])
+    assert "waits for other nodes" in page["summary"]
+
+
 @slow
 def test_ranks_that_are_started_by_hand_in_any_order(tmp_path):
     shared = {
-        "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2,
-        "FRAMEWORK": "torch", "CULPRIT": 1, "XDG_STATE_HOME": tmp_path / "state",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+        "WORLD_SIZE": 2,
+        "FRAMEWORK": "torch",
+        "CULPRIT": 1,
+        "XDG_STATE_HOME": tmp_path / "state",
     }
 
     def rank(number):

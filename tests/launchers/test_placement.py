@@ -142,6 +142,34 @@ def test_an_elastic_job_leaves_a_lost_node_behind():
     assert (job.world_size, sorted(job.ranks), job.doubles) == (1, [0], [])
 
 
+@pytest.mark.parametrize(("is_waiting", "certainty"), [(True, "proven"), (False, "likely")])
+def test_a_late_report_does_not_shift_the_blame_to_a_rank_that_was_cleared_up(
+    is_waiting, certainty
+):
+    reports = Reports()
+    killed = {"stage": "exited", "status": -9, "last": True}
+    reports.send(0, "a", [(0, 2)], waiting=is_waiting, operations=10, **killed)
+    job = reports.send(0.8, "b", [(1, 2)], **killed)
+    (finding,) = diagnose(job, 1, Options()).findings
+    assert (finding.kind, finding.ranks, finding.certainty) == ("rank_failed", (1,), certainty)
+
+
+def test_a_newcomer_to_an_elastic_job_may_wait_while_the_others_train():
+    reports = Reports()
+    reports.send(0, "a", [(0, 1)], elastic=True)
+    job = reports.send(0, "b", [(1, 2)], stage="joining", operations=0, quiet_s=90, silent_s=90)
+    assert diagnose(job, 0, Options()).findings == ()
+
+
+def test_a_node_that_is_lost_while_the_ranks_join_is_named():
+    reports = Reports()
+    joining = {"stage": "joining", "operations": 0}
+    reports.send(0, "b", [(1, 2)], **joining)
+    job = reports.send(70, "a", [(0, 2)], quiet_s=70, **joining)
+    (finding,) = diagnose(job, 70, Options()).findings
+    assert (finding.kind, finding.ranks, finding.severity) == ("node_lost", (1,), "page")
+
+
 def test_a_job_is_over_once_the_other_nodes_have_had_their_say():
     reports = Reports()
     reports.send(0, "b", [(1, 2)])

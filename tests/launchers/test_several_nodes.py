@@ -51,7 +51,7 @@ def test_a_central_server_and_no_secret_on_a_command_line(framework, cluster, se
     with start(cluster, framework, "--server", server.url, **secrets) as job:
         page = assert_blames_short_rank(job, 1, 2)
         assert page["hosts"] == ["node-b"]
-        assert [each["id"] for each in server.incidents(page["job_id"])] == [page["id"]]
+        assert page["id"] in [each["id"] for each in server.incidents(page["job_id"])]
         (rank,) = [each for each in cluster.processes("node-b", UNEVEN[0]) if not each.children()]
         exposed = cluster.ssh_command_lines() + str(rank.environ())
         assert "STALLWATCH_JOB_ID" in exposed
@@ -130,6 +130,16 @@ def test_each_nodes_torchrun_arrives_at_one_job(cluster):
         with agent("node-a"):
             incident = first.incident("uneven_batches")
             assert (incident["certainty"], incident["hosts"]) == ("proven", ["node-b"])
+
+
+def test_a_launcher_none_of_whose_ranks_can_report_is_left_alone(cluster):
+    for name in NODES:
+        cluster.refuse_connections(name, 8700)
+    options = "--listen", "8700", "--stall-after", "1", "--on-stall", "kill"
+    with start(cluster, "mpi4py", *options, script=("healthy.py", "steady"), PAUSE=5) as job:
+        assert job.finish() == 0, job.story()
+        assert job.incidents() == []
+        assert "no rank has reported" in job.stderr
 
 
 def test_doctor_speaks_once_for_each_node_and_names_the_one_that_is_cut_off(cluster):

@@ -22,6 +22,8 @@ class CommandFact(Struct, frozen=True, kw_only=True):
     """``None`` until it has been started."""
     whole_job: bool = True
     counts_output: bool = False
+    is_remote: bool = False
+    """It starts ranks on other nodes, so its own idleness says nothing of the job."""
     status: Status | None = None
     cancelled_ns: Count | None = None
     patience_s: float = 3.0

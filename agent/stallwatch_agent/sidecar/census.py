@@ -163,6 +163,10 @@ class Census:
         stepping = [watched for watched in alive if watched.steps]
         itself = [watched for watched in candidates if watched.handle.pid == command.handle.pid]
         latest_to_step = sorted(stepping, key=lambda watched: watched.quiet_s(now) > _LINGERING_S)
+        if command.told.is_remote and not command.told.counts_output:
+            return latest_to_step[:1]
+        if meeting := [watched for watched in alive if watched.stage == "joining"]:
+            return meeting[:1]
         in_python = [watched for watched in itself if watched is not command]
         return (latest_to_step or in_python or _wrapped(command, alive, now) or itself)[:1]
 

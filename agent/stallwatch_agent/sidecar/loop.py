@@ -81,7 +81,7 @@ class Sidecar:
                 self._observe(rank, now)
         self._obey(now)
         has_failed = self.courier.problem is not None
-        if ranks and self._reporter.is_due(ranks, now, has_failed):
+        if (ranks or self.census.commands) and self._reporter.is_due(ranks, now, has_failed):
             self.courier.send(self._reporter.make(ranks, now, self.courier.reply.interval_s))
 
     def _observe(self, rank: Watched, now: float) -> None:

@@ -41,7 +41,7 @@ def check_launcher(environment: Mapping[str, str]) -> Result:
             "launcher",
             "failed",
             f"{what}; the probe of `stallwatch run` did not get here",
-            "have the launcher pass PYTHONPATH on, and install stallwatch at one path on all nodes.",
+            "have the launcher pass on PYTHONPATH; install stallwatch at one path on all nodes.",
         )
     if job_id := environment.get("STALLWATCH_JOB_ID") or _launch.shared_job_id(environment):
         return Result("launcher", "ok", f"{what}, job id {job_id}")

@@ -14,6 +14,7 @@ from stallwatch import _layout as layout
 from stallwatch._record import Record
 from stallwatch_agent import mount
 from stallwatch_agent.sidecar.settings import read_settings
+from stallwatch_cli.running import launchers
 from stallwatch_cli.running.child import Supervisor
 from stallwatch_cli.running.progress import StepCounter, Tap
 
@@ -79,7 +80,8 @@ class Attempt:
         except OSError:
             self._withdraw()
             raise
-        self._state(pid=child.pid, counts_output=tap is not None)
+        is_remote = launchers.is_remote(command)
+        self._state(pid=child.pid, counts_output=tap is not None, is_remote=is_remote)
         if tap:
             tap.start()
         status = supervisor.wait(child, self._on_cancel, self._on_tick)

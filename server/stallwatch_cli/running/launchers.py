@@ -1,5 +1,6 @@
 """What a command's words and its environment tell about the job that it is, or is a part of."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -78,6 +79,15 @@ def other_nodes(command: Sequence[str], environment: Environment) -> list[str] |
     is_spread |= Path(command[0]).name == "srun" and "SLURMD_NODENAME" not in environment
     remote = [host for host in hosts or () if not is_loopback(host.strip("[]"))]
     return remote if remote or is_spread else None
+
+
+def is_remote(command: Sequence[str]) -> bool:
+    """It is a launcher that may have no rank here, and that waits while the job is queued."""
+    hosts = _hosts_named(command)
+    here = os.uname().nodename
+    if hosts:
+        return not all(is_loopback(host) or host == here for host in hosts)
+    return hosts is not None or Path(command[0]).name == "srun"
 
 
 def _is_several(count: str | None) -> bool:

@@ -140,6 +140,16 @@ class Narrator:
         coverage = (job["watched"], job["world_size"], job["frameworks"])
         if coverage != self._coverage:
             self._coverage, self._coverage_at = coverage, now
+        if not job["watched"]:
+            if (
+                final and job["state"] == "finished"
+            ) or now - self._coverage_at > _FIRST_REPORT_AWAITED_S:
+                self.say_once(
+                    "no ranks",
+                    "no rank has reported. If some have started, try `stallwatch doctor` "
+                    "in place of the script.",
+                )
+            return
         is_whole = job["watched"] == job["world_size"] and bool(job["frameworks"] or job["steps"])
         is_settled = now - self._coverage_at > _ALL_RANKS_AWAITED_S and job["state"] != "starting"
         is_settled |= final
@@ -151,9 +161,8 @@ class Narrator:
             how = ", ".join(job["frameworks"]) or "no framework seen"
         else:
             what, how = "1 process", "no framework seen"
-        if job["watched"]:
-            verb, place = ("watched", "") if final else ("watching", f" at {self._page(job)}")
-            self.say_once(what + how, f"{verb} {what} ({how}){place}")
+        verb, place = ("watched", "") if final else ("watching", f" at {self._page(job)}")
+        self.say_once(what + how, f"{verb} {what} ({how}){place}")
         for note in job["not_watched"]:
             self.say_once(note, f"not watched: {note}")
         is_unheard = any("no report has arrived" in note for note in job["not_watched"])

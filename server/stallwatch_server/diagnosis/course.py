@@ -12,10 +12,13 @@ def _awaits_other_nodes(job: Job, now: float) -> bool:
     """A launcher returns before the other nodes have said what became of their ranks."""
     ends = {node: node.ending for node in job.nodes if node.ending}
     launchers = [node for node, end in ends.items() if end.whole_job and end.status is not None]
-    if all(node.closed or node in launchers or node.is_overdue(now) for node in job.nodes):
+    if not launchers or len(job.nodes) == 1:
         return False
-    is_being_ended = any(end.by_stallwatch for end in ends.values())
-    return is_being_ended or now - launchers[0].seen_at < _LAST_REPORTS_S
+    is_recent = now - launchers[0].seen_at < _LAST_REPORTS_S
+    if all(node.closed or node in launchers or node.is_overdue(now) for node in job.nodes):
+        # After a failure, a node that has never reported may be the one that knows why.
+        return is_recent and bool(ends[launchers[0]].status) and len(job.ranks) < job.world_size
+    return is_recent or any(end.by_stallwatch for end in ends.values())
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +41,11 @@ class Course:
         expected = [node for node in job.nodes if not node.closed]
         overdue = [node for node in expected if node.is_overdue(now)]
         has_live_ranks = any(rank.report.stage != "exited" for rank in job.ranks.values())
-        is_over = not expected or (bool(statuses) and not _awaits_other_nodes(job, now))
+        is_over = bool(statuses) or not expected
         is_over |= len(overdue) == len(expected) and (
             len(expected) < len(job.nodes) or not has_live_ranks
         )
+        is_over &= not _awaits_other_nodes(job, now)
         cancellations = [
             node.seen_at - end.cancelled_s
             for node, end in endings
@@ -55,7 +59,7 @@ class Course:
             cancelled_at=min(cancellations, default=None),
             is_ended_by_stallwatch=any(end.by_stallwatch for _, end in endings),
             overdue=overdue,
-            is_unheard=not is_over and len(overdue) == len(expected),
+            is_unheard=not (is_over or statuses) and len(overdue) == len(expected),
         )
 
     def final_state(self, job: Job) -> State:

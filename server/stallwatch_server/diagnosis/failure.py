@@ -62,7 +62,7 @@ def _explain(
     busy = {rank.node for rank in job.ranks.values() if rank.report.stage != "exited"}
     unheard = [node for node in busy if not node.closed and node.seen_at < began_at]
     is_recent = course.now - began_at < _NEWS_TRAVELS_S and not course.is_over
-    if is_recent and (unheard or first is None):
+    if is_recent and (unheard or first is None or _may_follow_another_node(job, first, busy)):
         return None
     if unheard and (first is None or _may_be_cleared_up(first)):
         return _blame_nodes(job, course, unheard)
@@ -75,6 +75,12 @@ def _explain(
     if first.manner == "asked" and not _was_singled_out(job, course, first, casualties):
         return None
     return describe_failure(job, first, casualties) if _matters(first, course, graph) else None
+
+
+def _may_follow_another_node(job: Job, first: Casualty, busy: set[Node]) -> bool:
+    """That node's report of the real cause may still be on its way."""
+    has_others = bool(busy - {first.rank.node}) or len(job.ranks) < job.world_size
+    return has_others and len(job.nodes) > 1 and _may_be_cleared_up(first)
 
 
 def _may_be_cleared_up(casualty: Casualty) -> bool:

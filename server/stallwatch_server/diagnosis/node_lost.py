@@ -28,15 +28,18 @@ def sort_silent_nodes(job: Job, course: Course) -> tuple[set[str], set[str]]:
     return silent - mute, mute
 
 
+def name_some(hosts: list[str]) -> str:
+    rest = len(hosts) - _HOSTS_NAMED
+    return ", ".join(hosts[:_HOSTS_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
 def describe_lost_nodes(job: Job, nodes: Collection[str], silence_s: float) -> Finding | None:
     lost = [rank for rank in job.ranks.values() if rank.node.id in nodes]
     ranks = tuple(sorted(rank.number for rank in lost if rank.report.stage != "exited"))
     if not ranks:
         return None
     hosts = sorted({rank.node.host for rank in lost})
-    named = ", ".join(hosts[:_HOSTS_NAMED])
-    if len(hosts) > _HOSTS_NAMED:
-        named += f" and {len(hosts) - _HOSTS_NAMED} more"
+    named = name_some(hosts)
     return Finding(
         kind="node_lost",
         severity="page",

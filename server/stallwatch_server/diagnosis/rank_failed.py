@@ -10,6 +10,7 @@ from stallwatch_server.words import name_ranks, sentence
 
 _POLITE = (-signal.SIGHUP, -signal.SIGINT, -signal.SIGTERM)
 _NODES_DIFFER_BY_S = 0.3
+_REPORTS_LAG_BY_S = 2.0
 _LONGEST_MESSAGE = 240
 _SIGNAL_ADVICE = {
     -signal.SIGKILL: "look for the out-of-memory killer in `dmesg` on {host}, or in the job's log.",
@@ -68,11 +69,32 @@ def _manner(report: RankReport) -> Manner | None:
     return "exited" if report.status else None
 
 
+def _ended_alike(one: Casualty, other: Casualty) -> bool:
+    """A launcher kills the rest within less than the reports' own delays."""
+    statuses = {one.rank.report.status, other.rank.report.status}
+    is_killed = one.manner == other.manner == "killed" and statuses <= {None, -signal.SIGKILL}
+    return is_killed and abs(one.at - other.at) < _REPORTS_LAG_BY_S
+
+
+def _has_twin(first: Casualty, casualties: list[Casualty]) -> bool:
+    """A rank on another node may just as well have been the first."""
+    return any(
+        each.rank.node is not first.rank.node
+        and each.rank.report.waiting <= first.rank.report.waiting
+        and _ended_alike(each, first)
+        for each in casualties
+    )
+
+
 def first_to_fall(casualties: list[Casualty]) -> Casualty | None:
     """Order is exact within a node. Between nodes, a near tie goes to the better evidence."""
     own = [casualty for casualty in casualties if casualty.manner != "struck"]
     firsts = {casualty.rank.node.id: casualty for casualty in reversed(own)}
-    near = [each for each in firsts.values() if each.at - own[0].at < _NODES_DIFFER_BY_S]
+    near = [
+        each
+        for each in firsts.values()
+        if each.at - own[0].at < _NODES_DIFFER_BY_S or _ended_alike(each, own[0])
+    ]
 
     def doubt(casualty: Casualty) -> tuple[object, ...]:
         may_be_launcher = casualty.rank.report.status in (None, -signal.SIGKILL, *_POLITE)
@@ -142,7 +164,7 @@ def describe_failure(job: Job, first: Casualty, casualties: list[Casualty]) -> F
         kind="rank_failed",
         # An error on every rank is a plain crash, and the job's own traceback says it all.
         severity="page" if len(ranks) < job.world_size else "notice",
-        certainty="proven",
+        certainty="likely" if _has_twin(first, casualties) else "proven",
         ranks=evidence.ranks,
         waiting=others,
         summary=sentence(f"{name_ranks(evidence.ranks)} {what}{at}{rest}.")

@@ -1,12 +1,23 @@
 """Ranks that never join, join twice, or disagree on the world."""
 
+import math
 from collections import Counter
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from stallwatch_server.diagnosis.absence.explain import explain_holdup
 from stallwatch_server.diagnosis.absence.timing import Timing
-from stallwatch_server.diagnosis.model import Evidence, Finding, Holdup, Job, Options, Rank
+from stallwatch_server.diagnosis.course import Course
+from stallwatch_server.diagnosis.model import (
+    Evidence,
+    Finding,
+    Holdup,
+    Job,
+    Options,
+    Rank,
+    Severity,
+)
+from stallwatch_server.diagnosis.node_lost import describe_lost_nodes, name_some
 from stallwatch_server.diagnosis.rank_failed import name_failure
 from stallwatch_server.words import agree, counted, name_ranks, sentence
 
@@ -53,30 +64,67 @@ def find_lone_worlds(job: Job) -> Finding | None:
     return replace(finding, topic="lone worlds", fingerprint="lone worlds")
 
 
-def find_startup_stall(job: Job, options: Options, timing: Timing) -> Finding | None:
+def is_starting_up(job: Job) -> bool:
+    return any(rank.report.stage == "joining" for rank in chain(job.ranks.values(), job.doubles))
+
+
+def find_startup_stall(
+    job: Job, course: Course, options: Options, timing: Timing
+) -> Finding | None:
     everyone = [*job.ranks.values(), *job.doubles]
-    joining = [rank for rank in everyone if rank.report.stage == "joining"]
-    stalled_s = min(rank.report.quiet_s for rank in joining)
-    if stalled_s < timing.notice_s:
-        return None
-    waiting = Evidence(
-        _numbers(joining), agree(joining, "waits", "wait") + " for all ranks to join"
+    heard = [rank for rank in everyone if not rank.node.is_overdue(course.now)]
+    joining = [rank for rank in heard if rank.report.stage == "joining"]
+    # An elastic job trains on for a while before it lets a newcomer in.
+    stalled_s = min(
+        (rank.report.silent_s for rank in heard if rank.report.operations), default=math.inf
     )
-    finding = _find_conflict(job, everyone)
+    stalled_s = min([stalled_s, *(rank.report.quiet_s for rank in joining)])
+    if not joining or stalled_s < timing.notice_s:
+        return None
+    if any(rank.report.elastic for rank in everyone):  # A reset waits for spare hosts.
+        options = replace(options, stall_after=options.busy_after)
+        timing = replace(timing, stall_s=timing.busy_s)
+    severity: Severity = "page" if stalled_s >= timing.stall_s else "notice"
+    if not any(rank.report.framework for rank in everyone):
+        return replace(_describe_launchers(joining), severity=severity, stalled_s=stalled_s)
+
+    numbers = _numbers(joining)
+    waiting = Evidence(numbers, agree(numbers, "waits", "wait") + " for all ranks to join")
+    finding = _find_conflict(job, everyone) or _find_lost_nodes(job, course)
     if finding is None:
         late = [r for r in everyone if r.report.stage not in ("joining", "exited")]
-        late = [rank for rank in late if not rank.report.framework] or late
+        if unjoined := [rank for rank in late if not rank.report.framework]:
+            late = unjoined
+        elif _missing(job):
+            late = []  # They have got through, and the rest wait for the missing.
         if late:
             holdup = Holdup(late, waiting.ranks, (waiting,), stalled_s)
             return _as_startup_stall(explain_holdup(job, holdup, options))
         finding = _find_absentees(job, everyone)
     return replace(
         finding,
-        severity="page" if stalled_s >= timing.stall_s else "notice",
+        severity=severity,
         waiting=tuple(sorted(set(waiting.ranks).difference(finding.ranks))),
         evidence=(*finding.evidence, waiting),
         stalled_s=stalled_s,
     )
+
+
+def _describe_launchers(launchers: list[Rank]) -> Finding:
+    hosts = sorted({rank.node.host for rank in launchers})
+    return _finding(
+        (),
+        f"no rank has started: the launcher on {name_some(hosts)} still waits for other nodes.",
+        "start it on as many nodes as it was told to expect, with the same address and port, "
+        "and check that they can reach that port.",
+    )
+
+
+def _find_lost_nodes(job: Job, course: Course) -> Finding | None:
+    if not course.overdue:
+        return None
+    silence_s = course.now - max(node.seen_at for node in course.overdue)
+    return describe_lost_nodes(job, {node.id for node in course.overdue}, silence_s)
 
 
 def _as_startup_stall(finding: Finding | None) -> Finding | None:
@@ -98,8 +146,7 @@ def _claims_on(number: int, everyone: list[Rank]) -> Evidence:
 
 
 def _find_conflict(job: Job, everyone: list[Rank]) -> Finding | None:
-    if job.doubles:
-        ranks = _numbers(job.doubles)
+    if ranks := _numbers([rank for rank in job.doubles if rank.report.framework]):
         return _finding(
             ranks,
             f"more than one process claims to be {name_ranks(ranks)}, so the world never fills.",
