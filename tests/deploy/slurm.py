@@ -85,7 +85,7 @@ class Cluster:
         toml = "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
         self.server = enter(Server(folder / "server", toml, token=_TOKEN))
         self._install_prolog()
-        wait_for(self.is_idle, self._logs)
+        wait_for(self.is_idle, self.logs)
 
     def _etc(self):
         return [(self.folder / "hosts", "/etc/hosts")]
@@ -97,7 +97,7 @@ class Cluster:
         files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "seed-file": "seed"}
         options = [f"--{flag}={self.folder}/munge.{name}" for flag, name in files.items()]
         self._daemon("munge", ["munged", "--foreground", *options])
-        wait_for((self.folder / "munge.socket").exists, self._logs)
+        wait_for((self.folder / "munge.socket").exists, self.logs)
 
     def _install_prolog(self):
         shutil.copy(DEPLOY / "task-prolog", self.folder)
@@ -127,7 +127,7 @@ class Cluster:
         self._cleanup.callback(process.wait)
         self._cleanup.callback(process.kill)
 
-    def _logs(self):
+    def logs(self):
         return "\n".join(f"{log}\n{log.read_text()[-1500:]}" for log in self.folder.glob("*.log"))
 
     def command(self, name, *arguments, environment=None, check=True):
@@ -142,7 +142,7 @@ class Cluster:
         return done.stdout.strip()
 
     def is_idle(self):
-        assert all(daemon.poll() is None for daemon in self._daemons), self._logs()
+        assert all(daemon.poll() is None for daemon in self._daemons), self.logs()
         states = self.command("sinfo", "-h", "-N", "-p", "plain", "-o", "%t", check=False)
         return states.split() == ["idle"] * len(NODES)
 
@@ -215,14 +215,17 @@ class BatchJob:
     def saved(self):
         return json.loads((self.home / "saved.json").read_text())
 
+    def story(self):
+        return f"{self.output[-4000:]}\n{self.cluster.logs()}"
+
     def wait_for(self, condition, what):
         def met():
             has_ended = self.has_ended()
             value = condition()
-            assert value or not has_ended, f"the job ended without {what}\n{self.output}"
+            assert value or not has_ended, f"the job ended without {what}\n{self.story()}"
             return value
 
-        return wait_for(met, lambda: f"{what}\n{self.output}")
+        return wait_for(met, lambda: f"{what}\n{self.story()}")
 
     def page(self):
         """The first webhook body."""
@@ -238,4 +241,6 @@ class BatchJob:
 
     def skip_requeue_delay(self):
         self.wait_for(lambda: self.field("JobState") == "PENDING", "being requeued")
-        self.cluster.command("scontrol", "update", f"JobId={self.number}", "StartTime=now")
+        wait_for(self.cluster.is_idle, "the nodes to be free")
+        # Nodes refuse a job in the second in which they have ended it.
+        self.cluster.command("scontrol", "update", f"JobId={self.number}", "StartTime=now+2")

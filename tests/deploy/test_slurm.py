@@ -10,7 +10,6 @@ from tests.support.tools import BIN, ROOT, tool_environment, wait_for
 
 TRAIN = ROOT / "tests/deploy/jobs/train.py"
 COVERED = ["--partition=covered"]
-pytestmark = pytest.mark.xdist_group("slurm")
 
 
 @pytest.fixture(scope="module")

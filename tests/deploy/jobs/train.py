@@ -23,7 +23,7 @@ if fault == "none":
     while not MPI.COMM_WORLD.allreduce(os.path.exists(os.path.join(OUT, "stop"))):
         time.sleep(0.05)
         step += 1
-        if step % 20 == 0 and is_last:
+        if step == 20 and is_last:
             print("step", step, flush=True)
 else:
     for _ in range(4 if is_last and fault in ("uneven", "first_try_only") else 5):
