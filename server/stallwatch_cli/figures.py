@@ -22,7 +22,7 @@ def _duration(key: str) -> tuple[str, Callable[[Json], str]]:
     return key, lambda row: format_duration(row[key])
 
 
-_COLUMNS = {
+_COLUMNS: dict[str, tuple[str, Callable[[Json], str]]] = {
     "rank": ("rank", lambda row: str(row["rank"])),
     "host": ("host", lambda row: str(row["host"])),
     "state": ("state", lambda row: str(row["state"])),

@@ -220,6 +220,18 @@ def test_rightly_uneven_loops_page_nobody(play, name):
     assert not pages(play(RIGHTLY_UNEVEN[name], lag=1))
 
 
+def test_a_loop_keeps_its_epochs_when_python_optimises_it(play):
+    found = play(
+        """
+        for epoch in range(1, 31):
+            for _ in enumerate(track(each for each in range(9 - (rank == 1 and epoch == 20)))):
+                work(0.1)
+                allreduce()
+        """
+    )
+    assert "after 8 batches in epoch 20" in text(found[0][1])
+
+
 def test_counts_are_not_compared_after_an_elastic_reset(play):
     script = "for batch in track(range(30 + rank)):\n  work(0.1)\n  allreduce()"
     assert not play(script, generation=1)

@@ -16,7 +16,7 @@ from stallwatch._data.meter import Meter
 from stallwatch._guard import note
 from stallwatch._layout import WORD
 from stallwatch._record import record
-from stallwatch._sites import site_of
+from stallwatch._sites import site_of, user_frame
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,11 +24,14 @@ if TYPE_CHECKING:
 
     from stallwatch._sites import Site
 
+    Lines = tuple[object, ...]
+
 _MOST_LOADERS = 48
 _MOST_AT_ONE_SITE = 6
+_MOST_CALLERS = 4
 _ORDER_INDICES = 16
 _pack_pass = Struct(f"{layout.PASS_WORDS}d").pack
-_loaders: dict[Site, list[_Loader]] = {}
+_loaders: dict[Lines, list[_Loader]] = {}
 
 joins: list[object] = []
 """The contexts, now open, in which a rank that runs out stands in for its missing batches."""
@@ -43,10 +46,20 @@ class _Loader:
         return self.current is not None and self.current.source() is source
 
 
-def _loader_for(site: Site, source: object) -> _Loader | None:
+def _lines(site: Site, frame: FrameType | None) -> Lines:
+    """A site will not do: once Python 3.11 has optimised ``enumerate(x)``, that is another."""
+    lines: list[object] = [site.where]
+    frame = user_frame(frame)
+    while frame is not None and len(lines) <= _MOST_CALLERS:
+        lines.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = user_frame(frame.f_back)
+    return tuple(lines)
+
+
+def _loader_for(site: Site, lines: Lines, source: object) -> _Loader | None:
     """One line may go through several sources in turn, and one may be made anew for each epoch."""
     with record.lock:
-        here = _loaders.setdefault(site, [])
+        here = _loaders.setdefault(lines, [])
         # The least recently used comes first.
         loader = next((each for each in reversed(here) if each.holds(source)), None)
         loader = loader or next((each for each in here if each.holds(None)), None)
@@ -80,6 +93,7 @@ class Pass:
     ) -> None:
         self.source = weakref.ref(source)
         self._site = site_of(frame)
+        self._lines = _lines(self._site, frame)
         self._ending, self._driver = read_loop(self._site, frame, is_loop)
         self._length, self._trusted = length, trusted
         self._meter: Meter | None = None
@@ -91,7 +105,7 @@ class Pass:
     def _begin(self) -> None:
         """Not before the first batch is asked for: a graph may be the one that reads them."""
         self._epoch = 1
-        loader = _loader_for(self._site, self.source())
+        loader = _loader_for(self._site, self._lines, self.source())
         if loader is None:
             return
         meter = loader.meter

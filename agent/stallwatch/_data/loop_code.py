@@ -150,7 +150,7 @@ class _LoopCode:
     def _compares_its_count(self) -> bool:
         """As in ``if index < shortest: train(batch)``."""
         inside = self._inside(self._loop)
-        targets = [node.target for node in inside if isinstance(node, ast.AugAssign)]
+        targets: list[ast.AST] = [each.target for each in inside if isinstance(each, ast.AugAssign)]
         if isinstance(self._loop.target, ast.Tuple):
             targets.append(self._loop.target.elts[0])
         counters = _names(targets)

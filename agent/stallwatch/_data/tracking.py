@@ -19,7 +19,7 @@ HOOK = Hook("stallwatch.track", communicates=False)
 PASS = "_stallwatch_pass"
 """The attribute in which a watched iterator keeps its ``Pass``."""
 
-_EXACT = tuple(type(iter(each)) for each in ([], (), range(0)))
+_EXACT = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 
 
 def watch_next(

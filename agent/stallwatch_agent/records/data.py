@@ -237,12 +237,12 @@ class DataWatch:
 
     def _load(self, meter: Meter | None) -> Load | None:
         span = self._span(meter) if meter else None
-        return span and self._trends[meter].load(span)
+        return self._trends[meter].load(span) if span else None
 
     def _timing(self, meter: Meter | None) -> Timing | None:
         span = self._span(meter)
         has_input = meter is not None and meter.source == "loader"
-        return span and self._trends[meter].timing(span, has_input, coarse=meter is None)
+        return self._trends[meter].timing(span, has_input, coarse=meter is None) if span else None
 
 
 def _gist(data: Data | None) -> object:

@@ -27,7 +27,7 @@ class _Share(NamedTuple):
 
 
 def find_imbalance(members: list[Member], world_size: int, options: Options) -> Finding | None:
-    for team in teams_of(members, world_size, lambda data: data.load and data.load.span):
+    for team in teams_of(members, world_size, lambda data: data.load):
         if any(member.data.splits_model for member in team) and _is_world(team, world_size):
             # Stages of a pipeline read different parts of a sample, but equally many of them.
             names = ["samples"]

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
-from stallwatch_agent.wire.data import Data, Loader, Rhythm, Span
+from stallwatch_agent.wire.data import Data, Load, Loader, Rhythm, Timing
 from stallwatch_server.diagnosis.model import Rank
 
 Key = TypeVar("Key", bound=Hashable)
@@ -43,7 +43,7 @@ def loops_of(members: list[Member], world_size: int) -> list[list[Reader]]:
 
 
 def teams_of(
-    members: list[Member], world_size: int, span_of: Callable[[Data], Span | None]
+    members: list[Member], world_size: int, figures_of: Callable[[Data], Load | Timing | None]
 ) -> list[list[Member]]:
     """Ranks that are meant to do equal work.
 
@@ -51,10 +51,10 @@ def teams_of(
     """
     teams: defaultdict[tuple[str, int, tuple[str, int]], list[Member]] = defaultdict(list)
     for member in members:
-        span = span_of(member.data)
-        if span is None or member.rank.report.stage != "running":
+        figures = figures_of(member.data)
+        if figures is None or member.rank.report.stage != "running":
             continue
-        groups = span.groups
+        span, groups = figures.span, figures.span.groups
         if len(groups) > 1:
             groups = tuple(group for group in groups if group[1] < world_size) or groups[:1]
         for group in groups:

@@ -66,7 +66,7 @@ def find_stragglers(
 ) -> Finding | None:
     explained = set(imbalance.ranks if imbalance else ())
     findings = []
-    for team in teams_of(members, world_size, lambda data: data.timing and data.timing.span):
+    for team in teams_of(members, world_size, lambda data: data.timing):
         runners = _runners(team)
         ceiling_s = median_low([each.timing.work_s.high for each in runners])
         slow = [
