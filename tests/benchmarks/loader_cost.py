@@ -20,11 +20,11 @@ def join_a_world():
 
 
 def microseconds(make_batches, each_batch):
-    began, count = time.perf_counter(), 0
+    began, count = time.thread_time(), 0
     for _ in make_batches():
         each_batch()
         count += 1
-    return (time.perf_counter() - began) / count * 1e6
+    return (time.thread_time() - began) / count * 1e6
 
 
 def compare():

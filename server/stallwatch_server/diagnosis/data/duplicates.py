@@ -1,7 +1,9 @@
 """Data that is read twice: by ranks that should share it out, or in the same order every epoch."""
 
 from collections import Counter, defaultdict
+from itertools import chain
 
+from stallwatch_agent.wire.data import Data
 from stallwatch_server.diagnosis.data.peers import Member
 from stallwatch_server.diagnosis.model import Evidence, Finding
 from stallwatch_server.words import name_ranks, sentence
@@ -25,25 +27,21 @@ def _trains(member: Member) -> bool:
     )
 
 
-def _is_data_parallel(member: Member, world_size: int) -> bool:
-    rhythms = member.data.loaders[0].rhythms
-    has_sub_groups = any(rhythm.size != world_size for rhythm in rhythms)
-    return bool(rhythms) and not has_sub_groups and not member.data.splits_model
+def _is_model_parallel(data: Data, world_size: int) -> bool:
+    return data.splits_model or any(each.size != world_size for each in data.loaders[0].rhythms)
 
 
 def _same_samples(members: list[Member], world_size: int) -> Finding | None:
-    if not all(
-        _is_data_parallel(member, world_size) or not member.data.loaders[0].rhythms
-        for member in members
-    ):
+    members = [member for member in members if member.data.loaders[0].rhythms]
+    prints = [data.loaders[0].fingerprints for _, data in members]
+    if len(set(chain.from_iterable(prints))) == sum(map(len, prints)):
+        return None
+    if any(_is_model_parallel(data, world_size) for _, data in members):
         return None
     holders: defaultdict[tuple[int, ...], list[Member]] = defaultdict(list)
-    for member in members:
-        if member.data.loaders[0].rhythms:
-            holders[member.data.loaders[0].fingerprints].append(member)
-    times = Counter(each for fingerprints in holders for each in fingerprints)
-    if len(times) == times.total() and all(len(alike) == 1 for alike in holders.values()):
-        return None
+    for member, fingerprints in zip(members, prints, strict=True):
+        holders[fingerprints].append(member)
+    times = Counter(chain.from_iterable(holders))
     overlapping = []
     for fingerprints, alike in holders.items():
         # Samples that all look the same, such as padding or dummy input, tell nothing.

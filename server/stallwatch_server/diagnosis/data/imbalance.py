@@ -5,7 +5,7 @@ from statistics import median_low
 from typing import NamedTuple
 
 from stallwatch_agent.wire.data import Figure, Span
-from stallwatch_server.diagnosis.data.peers import Member, others, teams_of
+from stallwatch_server.diagnosis.data.peers import Member, are_close, others, teams_of
 from stallwatch_server.diagnosis.data.stragglers import measured_cost
 from stallwatch_server.diagnosis.model import Evidence, Finding, Options
 from stallwatch_server.words import agree, name_ranks, sentence
@@ -27,6 +27,11 @@ class _Share(NamedTuple):
 
 
 def find_imbalance(members: list[Member], world_size: int, options: Options) -> Finding | None:
+    loads = [data.load for _, data in members if data.load]
+    samples = [load.samples for load in loads if load.samples]
+    elements = [load.elements for load in loads if load.elements]
+    if are_close(samples, 1) and are_close(elements, 1):
+        return None
     for team in teams_of(members, world_size, lambda data: data.load):
         if any(member.data.splits_model for member in team) and _is_world(team, world_size):
             # Stages of a pipeline read different parts of a sample, but equally many of them.

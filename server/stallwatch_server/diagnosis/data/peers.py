@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
-from stallwatch_agent.wire.data import Data, Load, Loader, Rhythm, Timing
+from stallwatch_agent.wire.data import Data, Figure, Load, Loader, Rhythm, Timing
 from stallwatch_server.diagnosis.model import Rank
 
 Key = TypeVar("Key", bound=Hashable)
@@ -68,6 +68,12 @@ def teams_of(
         for (_, _, group), team in teams.items()
         if len(team) > 1 and heard[group] >= _QUORUM * min(group[1], len(members))
     ]
+
+
+def are_close(figures: list[Figure], factor: float) -> bool:
+    """A quick way to see that no rank stays above any other by ``factor``."""
+    lows, highs = [each.low for each in figures], [each.high for each in figures]
+    return not figures or max(lows) <= factor * min(highs)
 
 
 def grouped(pairs: Iterable[tuple[Key, Rank]]) -> dict[Key, tuple[int, ...]]:

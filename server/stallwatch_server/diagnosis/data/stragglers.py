@@ -5,7 +5,7 @@ from statistics import median_low
 from typing import Literal, NamedTuple
 
 from stallwatch_agent.wire.data import Timing
-from stallwatch_server.diagnosis.data.peers import Member, others, teams_of
+from stallwatch_server.diagnosis.data.peers import Member, are_close, others, teams_of
 from stallwatch_server.diagnosis.model import Evidence, Finding, Options
 from stallwatch_server.words import agree, name_ranks, sentence
 
@@ -64,6 +64,8 @@ def _cost(work_s: float, usual_s: float, timing: Timing) -> float:
 def find_stragglers(
     members: list[Member], world_size: int, options: Options, imbalance: Finding | None
 ) -> Finding | None:
+    if are_close([data.timing.work_s for _, data in members if data.timing], _SLOWER_BY):
+        return None
     explained = set(imbalance.ranks if imbalance else ())
     findings = []
     for team in teams_of(members, world_size, lambda data: data.timing):
