@@ -253,6 +253,8 @@ def test_a_first_sleep_is_waited_out_if_it_will_end_soon():
     assert verdict(rank(ASLEEP, seen={"nap_s": 120}, **first)) == ("blocked", "notice")
     assert verdict(rank(ASLEEP, seen={"nap_s": 3600}, **first)) == ("blocked", "page")
     assert verdict(rank(ASLEEP, seen={"nap_s": 120})) == ("blocked", "page")
+    evaluating = thread("sleep", "my.py validate")
+    assert verdict(rank(evaluating, seen={"nap_s": 120})) == ("blocked", "notice")
 
 
 def test_only_the_idleness_that_was_observed_counts():

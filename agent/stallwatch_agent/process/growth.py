@@ -32,14 +32,16 @@ class History:
         span = self._times[-1] - self._times[0]
         if span < _LEAST_S or len(self._times) <= _PARTS:
             return ()
-        marks = [self._levels[(len(self._times) - 1) * n // _PARTS] for n in range(_PARTS + 1)]
+        marks = [(len(self._times) - 1) * n // _PARTS for n in range(_PARTS + 1)]
+        shares = [(self._times[b] - self._times[a]) / span for a, b in pairwise(marks)]
         found = []
         for resource, least in _LEAST.items():
-            levels = [mark[resource] for mark in marks]
+            levels = [self._levels[mark][resource] for mark in marks]
             rise = levels[-1] - levels[0]
             if resource == "memory":  # Caches and buffers creep up in any large process.
                 least = max(least, min(levels[0] // 20, _SURELY_BYTES), int(span * _CREEP_PER_S))
-            if rise >= least and all(b - a >= rise / (4 * _PARTS) for a, b in pairwise(levels)):
+            parts = zip(pairwise(levels), shares, strict=True)
+            if rise >= least and all(b - a >= rise * share / 4 for (a, b), share in parts):
                 found.append(
                     Growth(
                         resource=resource,

@@ -29,6 +29,8 @@ _LONGEST_STACK_PAUSE_S = 20.0
 _GLANCES = 8
 _AVERAGED_S = 10.0
 _WRITER_REST_S = 5.0
+_GOOD_LOOK_S = 2.0
+_GOOD_LOOK_SAMPLES = 3
 
 
 class Study:
@@ -52,13 +54,15 @@ class Study:
         self._situation: object = None
         self._hotspots: defaultdict[Frame, Counter[str]] = defaultdict(Counter)
         self._cost_s = 0.0
+        self._samples = 0
         self._adopt([pid, *descendants(pid)])
         self._socket_rates(1.0)
 
     def wait(self, stopped: Callable[[float], bool]) -> bool:
         """Let the next window pass, longer as the pause goes on; False if told to stop."""
         window = min(0.4 + (time.monotonic() - self._began) / 20, 2.0)
-        window = max(window, min(self._thrift * self._cost_s, 5.0))
+        if not self._is_glimpse():
+            window = max(window, min(self._thrift * self._cost_s, 5.0))
         for _ in range(_GLANCES):
             if stopped(window / _GLANCES):
                 return False
@@ -79,6 +83,7 @@ class Study:
             return None
         began, self._sampled_at = self._sampled_at, time.monotonic()
         seconds = self._sampled_at - began
+        self._samples += 1
         subjects = list(self._subjects.values())
         traffic = self._socket_rates(seconds)
         for subject in subjects:
@@ -101,6 +106,9 @@ class Study:
         }
         self._adopt([*family, *self._strangers])
         return process
+
+    def _is_glimpse(self) -> bool:
+        return self._samples < _GOOD_LOOK_SAMPLES or self._sampled_at - self._began < _GOOD_LOOK_S
 
     def may_be_writing(self) -> bool:
         now = time.monotonic()
@@ -208,6 +216,7 @@ class Study:
             relatives=_merge(relatives),
             seen_s=self._quiet_s,
             observed_s=round(self._sampled_at - self._began, 1),
+            is_glimpse=self._is_glimpse(),
             may_be_writing=self.may_be_writing(),
             worked_s=self._worked_s,
             main_worked_s=self._main_worked_s,

@@ -120,6 +120,8 @@ class Process(Member, frozen=True, kw_only=True):
     """When this was observed."""
     observed_s: Seconds | None = None
     """For how long it had been observed by then."""
+    is_glimpse: bool = False
+    """Too short a look to show growth, or work that comes in bursts."""
     worked_s: Seconds | None = None
     """When it or a relative last worked; ``None`` if never since it fell quiet."""
     main_worked_s: Seconds | None = None

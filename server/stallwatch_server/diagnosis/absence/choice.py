@@ -66,7 +66,7 @@ def choose_cause(suspect: Suspect) -> Cause:
         idle = find_input_stall(suspect) or find_block(suspect)
         sleeps_for_good = phase is STARTUP and (idle.nap_s or 0.0) >= _ENDLESS_NAP_S
         if sleeps_for_good or not (phase and phase.long and idle.may_pass):
-            return idle
+            return replace(idle, in_phase=phase is not None)
     work = describe_work(suspect, phase)
     if leak is None:
         return work

@@ -65,6 +65,9 @@ def find_exit_hang(suspect: Suspect) -> Cause:
             "release that library's objects before the script ends, or flush all output and "
             "leave through os._exit()."
         )
+    elif main.thread.stack == ():
+        holder = "an atexit handler that is not written in Python"
+        advice = "give this clean-up a time limit, or do it before the script ends."
     else:
         holder = "a thread, a child process or an atexit handler"
         advice = "stop the threads and child processes before the script ends."

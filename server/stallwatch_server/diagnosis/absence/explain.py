@@ -1,7 +1,6 @@
 """One finding for the ranks that hold a job up while waiting for no other rank."""
 
 from dataclasses import replace
-from math import inf
 
 from stallwatch_agent.wire.report import RankReport
 from stallwatch_server.diagnosis.absence.cause import Cause
@@ -34,8 +33,6 @@ _MOST_SPECIFIC_FIRST = (
 _FIRST_LOOK_S = 8.0
 """A quiet rank's first observation arrives within this."""
 _IMPORTS_TAKE_S = 60.0
-_GOOD_LOOK_S = 2.0
-"""In less, neither growth nor work that comes in bursts can be seen."""
 
 
 def explain_holdup(job: Job, holdup: Holdup, options: Options) -> Finding | None:
@@ -51,7 +48,7 @@ def explain_holdup(job: Job, holdup: Holdup, options: Options) -> Finding | None
     finding = describe_holdup(job, holdup, timing)
     if finding is None or _is_a_crawl(job, finding, timing):
         return None
-    if any(each and (each.observed_s or inf) < _GOOD_LOOK_S for each in processes):
+    if any(each and each.is_glimpse for each in processes):
         finding = replace(finding, severity="notice")
     is_routine = (finding.kind, finding.severity) == ("slow_phase", "notice")
     return None if is_routine and any(_has_just_begun(r.report) for r in holdup.absent) else finding

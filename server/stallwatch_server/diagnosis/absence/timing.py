@@ -40,10 +40,10 @@ class Timing:
         if cause.patience != "stall":
             return self.busy_s if cause.patience == "busy" else float("inf")
         has_rhythm = report.steps > 1 if report.steps else report.progress > 2
-        if has_rhythm or not cause.may_pass:
+        if not cause.may_pass or (has_rhythm and not cause.in_phase):
             return self.stall_s
-        # It might idle like this on every step, and has had no chance to show that yet.
-        first_s = _MARGIN * max(0.0, report.age_s - report.quiet_s) if report.steps else 0.0
+        # It might idle like this on every step or epoch, and has had no chance to show that yet.
+        first_s = _MARGIN * max(0.0, report.age_s - report.quiet_s) if report.steps == 1 else 0.0
         nap_s = cause.nap_s or 0.0
         nap_s = nap_s + _NAP_UNSEEN_S if 1 < nap_s < _LONGEST_NAP * self.stall_s else 0.0
         return max(self.stall_s, min(max(first_s, nap_s), self.busy_s))
