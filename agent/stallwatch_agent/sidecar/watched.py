@@ -200,7 +200,9 @@ class Watched:
 
     def _failure(self) -> Failure | None:
         failure = self.facts.failure
-        return failure and Failure(
+        if failure is None:
+            return None
+        return Failure(
             type=clip(failure.type),
             message=clip(failure.message, MAX_TEXT),
             where=failure.where and clip(failure.where, MAX_TEXT),

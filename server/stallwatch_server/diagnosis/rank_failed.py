@@ -122,7 +122,8 @@ def name_failure(report: RankReport) -> str:
 
 
 def _where(report: RankReport) -> str | None:
-    return report.failure.where if report.failure else report.exit_site and report.exit_site.where
+    place = report.failure or report.exit_site
+    return place.where if place else None
 
 
 def _evidence(ranks: list[Rank]) -> Evidence:

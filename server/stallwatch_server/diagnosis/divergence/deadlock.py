@@ -66,7 +66,9 @@ def _find_false_pairing(job: Job, graph: WaitGraph) -> Finding | None:
     is_first = all(side.call and side.call.submitted == 1 for side in parting)
     if finding is None and is_first and not any(side.later for side in parting):
         finding = find_mismatch(sides)
-    return finding and replace(
+    if finding is None:
+        return None
+    return replace(
         finding,
         waiting=tuple(sorted(job.ranks.keys() - finding.ranks)),
         stalled_s=min(rank.report.silent_s for rank in job.ranks.values()),

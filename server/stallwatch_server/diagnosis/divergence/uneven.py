@@ -38,7 +38,7 @@ class _Tally:
 
 def find_uneven_batches(sides: list[Side]) -> Finding | None:
     tally = _by_loaders(sides) or _by_calls(next(partings(sides), sides)) or _by_calls(sides)
-    return tally and _describe(tally)
+    return _describe(tally) if tally else None
 
 
 def _loader(rank: Rank, site: Site) -> Loader | None:
