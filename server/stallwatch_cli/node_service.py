@@ -21,7 +21,7 @@ _LIVES = 3
 _STOPPING = {signal.SIGTERM, signal.SIGINT}
 # A sidecar runs as the job's user, who can read its environment.
 _HANDED_DOWN = (
-    *("PATH", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR"),
+    *("PATH", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "SLURM_CONF"),
     *("STALLWATCH_SERVER", "STALLWATCH_CA_FILE", "STALLWATCH_SHM_DIR"),
     *(name for name in _node.JOB_SETTINGS if name.startswith("STALLWATCH_")),
 )
