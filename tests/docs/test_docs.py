@@ -1,0 +1,108 @@
+"""The ``stallwatch`` commands in the README and the docs work, and the links lead somewhere.
+
+Commands that need a cluster or a container are run by the tests of those; here their options
+are checked.
+"""
+
+import functools
+import re
+import subprocess
+import typing
+
+import httpx2
+import pytest
+
+from stallwatch_server.diagnosis.model import Kind
+from tests.logs.samples import RANK_2_AT_FAULT
+from tests.support import jobs
+from tests.support.receivers import Inbox
+from tests.support.server import Server, free_port
+from tests.support.tools import ROOT, STALLWATCH, wait_for
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+NEEDS_MORE = re.compile(r"srun|horovodrun|apptainer|-hosts|marian|sidecar|secrets/|\[OPTIONS")
+
+
+def commands_in(page):
+    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S):
+        for line in block.replace("\\\n", "").splitlines():
+            is_typed = line.startswith("$ ") or language in ("sh", "")
+            if is_typed and re.search(r"(^|\s)stallwatch [a-z]", line) and "kubectl" not in line:
+                yield re.sub(r"\s+#.*", "", line.removeprefix("$ "))
+
+
+COMMANDS = [each for page in PAGES for each in commands_in(page) if not each.startswith("helm")]
+
+
+@functools.cache
+def help_of(name):
+    return subprocess.run([STALLWATCH, name, "--help"], capture_output=True, check=True).stdout
+
+
+def test_every_option_exists():
+    assert len(COMMANDS) > 20
+    for command in COMMANDS:
+        name, rest = re.search(r"stallwatch ([a-z-]+)(.*?)( -- |$)", command).groups()[:2]
+        for option in re.findall(r" (--[a-z-]+)", rest):
+            assert option.encode() in help_of(name), command
+
+
+def serve(command, folder, environment):
+    address = f"127.0.0.1:{free_port()}"
+    own = {"STALLWATCH_LISTEN": address, "STALLWATCH_DATA_DIR": folder / "data", **environment}
+    with jobs.Job(folder, ["sh", "-c", f"exec {command}"], None, own) as server:
+
+        def is_up():
+            try:
+                return httpx2.get(f"http://{address}/healthz", trust_env=False).is_success
+            except httpx2.HTTPError:
+                return False
+
+        server.wait_for(is_up, "an answer")
+
+
+def test_the_commands_run(tmp_path):
+    (tmp_path / "train.py").write_text("from mpi4py import MPI\nMPI.COMM_WORLD.Barrier()\n")
+    for name in ("job.out", "node-1.log"):
+        (tmp_path / name).write_text(next(iter(RANK_2_AT_FAULT.values())))
+    script = ROOT / "server/stallwatch_cli/demo_job.py"
+    with Inbox() as inbox, Server(tmp_path / "server") as server:
+        (tmp_path / "stallwatch.toml").write_text(f'webhook = "{inbox.url}"\n')
+        central = {"STALLWATCH_SERVER": server.url}
+        hung = {**central, "SLURM_JOB_ID": 4711, "STALLWATCH_JOB": "train"}
+        with jobs.start(tmp_path / "hung", script, ranks=3, variables=hung) as job:
+            job.page()
+            (launcher,) = [each for each in job.processes() if each.name().startswith("mpiexec")]
+            ours = {
+                "https://hooks.example.org/stalls": inbox.url,
+                "http://127.0.0.1:8642": server.url,
+                "$(pgrep -o mpiexec)": str(launcher.pid),
+            }
+            # Later jobs are also called train, so those that ask about the hung one go first.
+            for command in sorted(COMMANDS, key=lambda each: "stallwatch run" in each):
+                if NEEDS_MORE.search(command):
+                    continue
+                for example, own in ours.items():
+                    command = command.replace(example, own)
+                if "stallwatch serve" in command:
+                    serve(command, tmp_path, {"STALLWATCH_WEBHOOK": inbox.url})
+                    continue
+                environment = jobs.job_environment(tmp_path, **central)
+                done = subprocess.run(
+                    ["sh", "-c", command], env=environment, cwd=tmp_path, capture_output=True
+                )
+                assert done.returncode == 0, (command, done.stderr)
+            wait_for(lambda: inbox.taken, "the test page")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert not [target for target in targets if not (page.parent / target).exists()]
+
+
+def test_every_page_is_linked_from_the_readme_and_every_kind_has_one():
+    readme = PAGES[0].read_text()
+    wanted = {f"docs/kinds/{kind}.md" for kind in typing.get_args(Kind)}
+    wanted.update(str(page.relative_to(ROOT)) for page in PAGES[1:])
+    assert not [name for name in wanted if f"({name})" not in readme]
