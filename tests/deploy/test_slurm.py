@@ -130,6 +130,15 @@ def test_the_prolog_watches_a_job_that_knows_nothing_of_it(cluster):
     assert_leaves_nothing(cluster)
 
 
+def test_a_killed_rank_is_not_taken_for_a_cancellation(cluster):
+    line = f"srun --mpi=pmi2 --kill-on-bad-exit python {TRAIN} killed"
+    with cluster.submit(line, options=COVERED) as job:
+        assert job.finish()[0] == "FAILED"
+        incident = wait_for(job.events, job.story)[0]["incident"]
+        assert incident["kind"] == "rank_failed"
+        assert 3 in incident["ranks"]
+
+
 def test_the_prolog_watches_a_script_that_spawns_its_own_ranks(cluster):
     with cluster.submit(f"python {TRAIN.with_name('spawner.py')}", options=COVERED) as job:
         page = job.page()

@@ -13,6 +13,7 @@ from stallwatch_agent.sidecar.census import Census
 from stallwatch_agent.sidecar.courier import Courier
 from stallwatch_agent.sidecar.exits import Exits
 from stallwatch_agent.sidecar.reporter import Reporter
+from stallwatch_agent.sidecar.scheduler import Scheduler
 from stallwatch_agent.sidecar.settings import Settings
 from stallwatch_agent.sidecar.watched import Watched
 
@@ -46,6 +47,7 @@ class Sidecar:
         node = f"{settings.host[:200]}-{os.fstat(lock).st_dev:x}-{os.fstat(lock).st_ino:x}"
         self._reporter = Reporter(settings, self.census, node)
         self._observer = Observer()
+        self._scheduler = Scheduler(settings.job.scheduler_id)
         self._clock = Clock()
         self._exits = Exits(self._clock.now)
         self._termination: ending.Termination | None = None
@@ -80,6 +82,9 @@ class Sidecar:
                 rank.follow_output(now, [command.runner.pid for command in self.census.commands])
                 self._observe(rank, now)
         self._obey(now)
+        if not self.census.commands and not self._termination:  # Otherwise `run` hears the signal.
+            self._scheduler.explain_exits(ranks)
+        self._reporter.cancelled_ns = self._scheduler.cancelled_ns or self._reporter.cancelled_ns
         has_failed = self.courier.problem is not None
         if (ranks or self.census.commands) and self._reporter.is_due(ranks, now, has_failed):
             self.courier.send(self._reporter.make(ranks, now, self.courier.reply.interval_s))

@@ -1,6 +1,7 @@
 """Trains until the file ``stop`` appears in its folder. The argument adds a fault."""
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -30,6 +31,8 @@ else:
         world.allreduce("gradients")  # <- gradients
     if is_last and fault == "lock":
         lock.acquire()  # <- lock
+    if is_last and fault == "killed":
+        os.kill(os.getpid(), signal.SIGKILL)
     world.barrier()
     if is_last and fault == "exit_hang":
         threading.Thread(target=lock.acquire).start()
