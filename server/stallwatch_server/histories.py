@@ -162,8 +162,9 @@ def _fill_by_order(history: History, books: list[Book], group: Group) -> None:
         for number in history.numbers:
             made = book.call_at(key, number)
             lane.operations.append(
-                made
-                and Operation(what=_name(made), where=made.site.where, pending=number in waited)
+                Operation(what=_name(made), where=made.site.where, pending=number in waited)
+                if made
+                else None
             )
 
 
