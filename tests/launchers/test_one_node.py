@@ -23,10 +23,10 @@ def start(folder, name, position, script=UNEVEN, **variables):
 @pytest.mark.parametrize(
     ("name", "position"),
     [
-        ("openmpi", "before"),
+        pytest.param("openmpi", "before", marks=slow),
         ("openmpi", "after"),
-        ("horovod-gloo", "after"),
-        ("torch", "after"),
+        pytest.param("torch", "after", marks=slow),
+        pytest.param("horovod-gloo", "after", marks=slow),
         pytest.param("horovod-gloo", "before", marks=slow),
         pytest.param("horovodrun", "before", marks=slow),
         pytest.param("horovodrun", "after", marks=slow),

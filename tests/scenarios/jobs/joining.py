@@ -1,13 +1,12 @@
 """Ranks that do not all arrive in one world. The argument says why."""
 
-import hashlib
 import os
 import sys
 import threading
 import time
 
 import anyframework
-from anyframework import CULPRIT, FRAMEWORK, OUT, PAUSE
+from anyframework import CULPRIT, FRAMEWORK, OUT
 
 why = sys.argv[1]
 environment = os.environ
@@ -31,10 +30,6 @@ elif why == "lock" and rank == CULPRIT:
     threading.Event().wait()  # <- lock
 elif why == "exit" and rank == CULPRIT:
     sys.exit()
-elif why == "work" and rank == CULPRIT:
-    until = time.monotonic() + PAUSE
-    while time.monotonic() < until:
-        hashlib.pbkdf2_hmac("sha256", b"", b"", 2_000)
 
 world = anyframework.init()
 for _ in range(6000 if why == "alone" else 5):

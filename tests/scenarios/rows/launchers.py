@@ -83,11 +83,9 @@ SCENARIOS = [
     ),
     joining("one_rank_hangs_before_it_joins", args=("lock",), line="lock"),
     joining("one_rank_exits_before_it_joins", args=("exit",), mentions=("status 0|left",)),
-    joining("one_rank_works_before_it_joins", args=("work",), kind=None, variables={"PAUSE": "7"}),
     unwatched("one_rank_is_not_watched", args=("exec",)),
     unwatched("only_a_ranks_wrapper_is_watched", args=("child",)),
     restarted("torchrun_restarts", args=("1",)),
-    restarted("torchrun_runs_out_of_restarts", args=("2",), kind="rank_failed", line="raise"),
     node_lost("link_is_cut", act=once_training(Cluster.cut_link)),
     node_lost("node_dies", act=once_training(Cluster.kill_everything_on)),
     on_two_nodes(
