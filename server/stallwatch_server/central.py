@@ -10,8 +10,6 @@ import signal
 import socket
 from pathlib import Path
 
-import uvloop
-
 from stallwatch_server import upkeep
 from stallwatch_server.access import Access
 from stallwatch_server.errors import SetupError
@@ -36,7 +34,7 @@ def serve(settings: Settings) -> None:
     scheme = "https" if settings.tls_cert else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
     settings.public_url = settings.public_url or url
-    uvloop.run(_serve(settings, listener, url))
+    asyncio.run(_serve(settings, listener, url))
 
 
 async def _serve(settings: Settings, listener: socket.socket, url: str) -> None:

@@ -70,6 +70,8 @@ class Monitor:
         self.counts: Counter[str] = Counter()
         self.diagnosis_s = 0.0
         self.lag_s = 0.0
+        self.queued_s = 0.0
+        """The longest that a report has waited for its turn, since the lag was last measured."""
         self.interval_s = _SHORTEST_INTERVAL_S
         self.is_central = is_central
         self._diagnose = diagnose

@@ -7,7 +7,6 @@ import os
 import socket
 import threading
 
-import uvloop
 from pydantic import ValidationError
 
 from stallwatch_server.access import SHARED, Access, Caller
@@ -28,7 +27,7 @@ def serve_one_job(order: Json) -> list[str]:
     settings, problems = _settings(order)
     if log := order.get("log_file"):
         logging.basicConfig(filename=log, level=logging.WARNING, force=True)
-    return problems + uvloop.run(_serve(settings, order))
+    return problems + asyncio.run(_serve(settings, order))
 
 
 def _settings(order: Json) -> tuple[Settings, list[str]]:

@@ -83,13 +83,13 @@ class _Diagnoser:
         """Sleep, and notice if the process was stopped or too busy to hear reports meanwhile."""
         await asyncio.sleep(seconds)
         monitor, now = self._monitor, time.monotonic()
-        late = max(0.0, now - self._awake_at - seconds)
+        late, monitor.queued_s = max(monitor.queued_s, now - self._awake_at - seconds), 0.0
         monitor.lag_s = max(late, monitor.lag_s * 0.95)
         self._awake_at = now
         if late > _DEAF_S:
             if now - self._warned_at > _WARN_EVERY_S:
                 self._warned_at = now
-                _log.warning("the server stood still for %.1f s, and awaits fresh reports", late)
+                _log.warning("the server is %.1f s behind, and awaits fresh reports", late)
             for job in monitor.jobs.values():
                 job.deaf_at = now
                 job.heard_at = min(now, job.heard_at + late)

@@ -1,4 +1,8 @@
-"""Runs the HTTP server beside the monitor."""
+"""Runs the HTTP server beside the monitor.
+
+It runs on asyncio's own loop. uvloop accepts one connection in each turn, which shuts new callers
+out of a busy server.
+"""
 
 import asyncio
 import contextlib
@@ -48,6 +52,7 @@ class HttpServer(uvicorn.Server):
 
     async def serve_until(self, stop: asyncio.Event, listener: socket.socket) -> None:
         self._stop = stop
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
         await self.serve([listener])
 
     async def main_loop(self) -> None:

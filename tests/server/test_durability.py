@@ -128,7 +128,7 @@ def test_a_frozen_server_does_not_take_its_own_silence_for_a_stall(tmp_path, inb
             server.process.send_signal(signal.SIGSTOP)
             time.sleep(3)
             server.process.send_signal(signal.SIGCONT)
-            wait_for(lambda: "stood still" in server.log(), "the server to notice")
+            wait_for(lambda: "s behind" in server.log(), "the server to notice")
             assert server.metric("lag_seconds") > 0
             server.await_diagnoses()
         assert server.incidents(job.id) == []

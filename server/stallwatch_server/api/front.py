@@ -8,6 +8,7 @@ only if someone asks it for anything else.
 import asyncio
 import contextlib
 import re
+import time
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
@@ -26,6 +27,7 @@ Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 SMALL_BODY = 64 * 1024
+_REPORTS_PER_TURN = 24
 _BODY_AWAITED_S = 30.0
 _JOB_PATH = re.compile(r"/api/v1/jobs/([^/]+)(/reports)?")
 _is_job_id = re.compile(JOB_ID_PATTERN).fullmatch
@@ -38,6 +40,7 @@ class Front:
         self._gate = gate
         self._api: App | None = None
         self._loading = asyncio.Lock()
+        self._turns = asyncio.Semaphore(_REPORTS_PER_TURN)
 
     def load_api(self) -> App:
         from stallwatch_server.api.app import create_app
@@ -70,6 +73,13 @@ class Front:
         async with self._loading:
             return self._api or await asyncio.to_thread(self.load_api)
 
+    async def _await_turn(self) -> None:
+        """Sending a page takes dozens of turns of the loop, so each must stay short."""
+        began, monitor = time.monotonic(), self._gate.monitor
+        async with self._turns:
+            await asyncio.sleep(0)
+        monitor.queued_s = max(monitor.queued_s, time.monotonic() - began)
+
     async def _report(
         self, job_id: str, method: str, headers: dict[str, str], receive: Receive
     ) -> bytes:
@@ -85,6 +95,7 @@ class Front:
             if not _is_job_id(job_id):
                 raise Refusal(422, "a job id is 1 to 128 letters, digits, dots, dashes or _")
             body = await _read_body(headers, receive, limit, " (limits.report_bytes)")
+            await self._await_turn()
             report, size = read_report(body, headers.get("content-encoding", "").lower(), limit)
             return msgspec.json.encode(await monitor.receive(job_id, caller.owner, report, size))
         except Refusal as refusal:
