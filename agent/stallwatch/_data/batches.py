@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 OTHER, ARRAY, SEQUENCE, MAPPING, USER_DICT, DATACLASS, SCALAR = range(7)
 
 _ARRAY_LIBRARIES = ("torch", "numpy", "tensorflow", "jax", "jaxlib", "cupy", "pandas")
+_PLAIN = frozenset((int, float, str, bytes))
 _MOST_FIELDS = 8
 _MOST_KEYS = 32
 _DEEPEST = 4
@@ -50,27 +51,40 @@ def _fields(batch: Any, kind: int) -> Any:
     return dict.values(batch) if len(batch) <= _MOST_KEYS else islice(batch.values(), _MOST_KEYS)
 
 
+def _measure_items(batch: Any, depth: int) -> tuple[int, int]:
+    """A list with one item for each sample. A few stand for all, so that the cost has a bound."""
+    length = len(batch)
+    if type(batch[0]) in _PLAIN:
+        return length, length
+    some = batch[:: length // _MOST_FIELDS + 1]
+    return length, sum(_measure(item, depth + 1)[1] for item in some) * length // len(some)
+
+
 def _measure(batch: Any, depth: int) -> tuple[int, int]:
     kind = _kinds.get(type(batch)) or kind_of(type(batch))
-    if kind == ARRAY:
-        shape = batch.shape
-        return shape[0] if len(shape) else 0, prod(shape)
-    if kind in (OTHER, SCALAR) or depth == _DEEPEST:
+    if kind == SEQUENCE and depth < _DEEPEST:
+        fields = batch
+        if len(batch) > _MOST_FIELDS or (
+            batch and type(batch[0]) in _PLAIN and type(batch[-1]) is type(batch[0])
+        ):
+            return _measure_items(batch, depth)
+    elif kind == ARRAY:
+        fields = (batch,)
+    elif kind in (OTHER, SCALAR) or depth == _DEEPEST:
         return 0, 0
-    if kind == SEQUENCE and batch:
-        length = len(batch)
-        if type(batch[0]) in (int, float, str, bytes):
-            if length > _MOST_FIELDS or type(batch[-1]) is type(batch[0]):
-                return length, length
-        elif length > _MOST_FIELDS:
-            # One item for each sample. A few stand for all, so that the cost has a bound.
-            some = batch[:: length // _MOST_FIELDS + 1]
-            return length, sum(_measure(item, depth + 1)[1] for item in some) * length // len(some)
+    else:
+        fields = _fields(batch, kind)
     samples = elements = 0
-    for field in _fields(batch, kind):
-        rows, size = _measure(field, depth + 1)
-        samples = samples or rows
-        elements += size
+    for field in fields:
+        if _kinds.get(type(field)) == ARRAY or kind == ARRAY:
+            shape = field.shape
+            if not samples and len(shape):
+                samples = shape[0]
+            elements += prod(shape)
+        else:
+            rows, size = _measure(field, depth + 1)
+            samples = samples or rows
+            elements += size
     return samples, elements
 
 

@@ -41,11 +41,10 @@ LOADER_WORDS = FINGERPRINTS + BATCH_FINGERPRINTS + ROW_FINGERPRINTS
 
 # A rhythm is how one group's collectives fall among a meter's batches. Its cells are integers.
 RHYTHM_BATCHES = 0
-RHYTHM_SYNCS = 1
-RHYTHM_USUAL_GAP = 2
-RHYTHM_USUAL_OPERATIONS = 3
-RHYTHM_USUAL_SYNCS = 4
-RHYTHM_ODDITIES = 5
+RHYTHM_USUAL_GAP = 1
+RHYTHM_USUAL_OPERATIONS = 2
+RHYTHM_USUAL_SYNCS = 3
+RHYTHM_ODDITIES = 4
 ODDITY_WORDS = 5
 """The batch in all, its epoch and its place in that, the gap before it, and its collectives."""
 ODDITIES_KEPT = 4

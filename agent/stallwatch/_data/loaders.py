@@ -140,6 +140,8 @@ class Pass:
                 self._note_order(meter, self._first_indices + indices)
         if self._fingerprints is not None:
             self._fingerprints.add(batch, indices)
+            if not indices and self._batches >= layout.BATCH_FINGERPRINTS:
+                self._fingerprints = None
         self._batches += 1
         meter.begin(now, 1, samples, elements, now - self._asked_ns)
 

@@ -24,9 +24,11 @@ class Meter:
         self.cell = record.allocate(words)
         record.define("meter", cell=self.cell, source=source, site=site.number)
         self.rhythms = Rhythms(self.cell)
-        self.count = self._input_ns = self._compute_ns = self._last_compute_ns = 0
+        self._offset = self.cell * WORD
+        # Sums are floats, which are quicker to pack.
+        self.count = self._input_ns = self._compute_ns = self._last_compute_ns = 0.0
         self._samples = self._elements = self._samples_squared = self._elements_squared = 0.0
-        self._synced = self._stepped = self._stamp = 0
+        self._synced = self._stepped = self._stamp = 0.0
         self._began_ns = self._at_ns = self._last_cycle_ns = self._waited_ns = self._steps = 0
         self._slot = SLOTS
 
@@ -56,11 +58,13 @@ class Meter:
             words = record.words
             waited_ns = words[self._slot + SLOT_WAITED_NS] - self._waited_ns
             compute_ns = now - self._began_ns - waited_ns
-            self._last_compute_ns = compute_ns if compute_ns > 0 else 0
-            self._compute_ns += self._last_compute_ns
+            self._last_compute_ns = last_ns = compute_ns + 0.0 if compute_ns > 0 else 0.0
+            self._compute_ns += last_ns
             self._began_ns = 0
-            self._stepped += words[OPTIMIZER_STEPS] != self._steps
-            self._synced += self.rhythms.batch_done(epoch, place)
+            if words[OPTIMIZER_STEPS] != self._steps:
+                self._stepped += 1.0
+            if self.rhythms.batch_done(epoch, place):
+                self._synced += 1.0
 
     def abandon(self, epoch: int, place: int) -> None:
         """The loop was left at some moment since the latest batch."""
@@ -69,7 +73,7 @@ class Meter:
             self._synced += self.rhythms.batch_done(epoch, place)
 
     def publish(self) -> None:
-        self._stamp = stamp = self._stamp + 1
+        self._stamp = stamp = self._stamp + 1.0
         totals = _pack_totals(
             stamp,
             self.count,
@@ -86,4 +90,4 @@ class Meter:
             self._last_cycle_ns,
             stamp,
         )
-        record.write(self.cell * WORD, totals)
+        record.write(self._offset, totals)

@@ -6,7 +6,13 @@ from itertools import zip_longest
 from operator import itemgetter
 
 from stallwatch._data import layout
-from stallwatch._data.layout import MARK_BITS, MARK_CHECK, MARKS_KEPT, RHYTHM_MARKS
+from stallwatch._data.layout import (
+    MARK_BITS,
+    MARK_CHECK,
+    MARKS_KEPT,
+    RHYTHM_MARKS,
+    RHYTHM_USUAL_SYNCS,
+)
 from stallwatch._groups import collectives
 from stallwatch._record import record
 
@@ -20,7 +26,6 @@ _MOST_GROUPS = 32
 _MOST_RHYTHMS = 4
 _MOST_PATTERNS = 128
 _TIMES_ODD = 2
-_MARK_MASK = (1 << MARK_BITS) - 1
 
 
 class _Rhythm:
@@ -29,8 +34,8 @@ class _Rhythm:
     def __init__(self, meter_cell: int, group_cell: int) -> None:
         self._cell = record.allocate(layout.RHYTHM_WORDS)
         record.define("rhythm", cell=self._cell, meter=meter_cell, group=group_cell)
-        self._operations = self._syncs = self._last_sync = self._usual_syncs = self._oddities = 0
-        self._usual = (0, 0)
+        self._operations = self._last_sync = self._usual_syncs = self._oddities = 0
+        self._usual_gap = self._usual_operations = 0
         self._patterns: dict[tuple[int, ...], int] = {}
 
     def _count(self, pattern: tuple[int, ...]) -> int:
@@ -44,17 +49,15 @@ class _Rhythm:
         operations = sum(after) - sum(before)
         if operations:
             self._operations += operations
-            self._syncs = words[cell + layout.RHYTHM_SYNCS] = self._syncs + 1
-            pattern = (batch - self._last_sync, operations)
-            self._last_sync = batch
-            if pattern == self._usual:
+            gap, self._last_sync = batch - self._last_sync, batch
+            if gap == self._usual_gap and operations == self._usual_operations:
                 self._usual_syncs += 1
             else:
-                self._note_unusual(pattern, (batch, epoch, place), before, after)
-            words[cell + layout.RHYTHM_USUAL_SYNCS] = self._usual_syncs
-        level = (batch & -batch).bit_length() - 1
+                self._note_unusual((gap, operations), (batch, epoch, place), before, after)
+            words[cell + RHYTHM_USUAL_SYNCS] = self._usual_syncs
+        level = 0 if batch & 1 else (batch & -batch).bit_length() - 1
         if level < MARKS_KEPT:
-            mark = (batch & MARK_CHECK) << MARK_BITS | self._operations & _MARK_MASK
+            mark = (batch & MARK_CHECK) << MARK_BITS | self._operations
             words[cell + RHYTHM_MARKS + level] = mark
         words[cell] = batch
 
@@ -63,8 +66,8 @@ class _Rhythm:
     ) -> None:
         times = self._count(pattern)
         if times > self._usual_syncs:
-            self._patterns[self._usual] = self._usual_syncs
-            self._usual, self._usual_syncs = pattern, times
+            self._patterns[self._usual_gap, self._usual_operations] = self._usual_syncs
+            (self._usual_gap, self._usual_operations), self._usual_syncs = pattern, times
             record.words[self._cell + layout.RHYTHM_USUAL_GAP] = pattern[0]
             record.words[self._cell + layout.RHYTHM_USUAL_OPERATIONS] = pattern[1]
         # A repeated step must not pass for the metric that is reduced every so often.

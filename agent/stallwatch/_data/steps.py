@@ -47,7 +47,7 @@ def _tick(source: str, count: int, samples: float, tokens: float) -> None:
         meter = _meters[source] = Meter(source, site_of(sys._getframe()))
         meter.rhythms.start_counting()
     now = monotonic_ns()
-    meter.end(now, 1, meter.count + 1)
+    meter.end(now, 1, int(meter.count) + 1)
     meter.begin(now, count, samples, tokens, 0)
 
 

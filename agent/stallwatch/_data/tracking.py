@@ -28,7 +28,11 @@ def watch_next(
     def __next__(self: Any) -> Any:
         current = self.__dict__.get(PASS) if hook.on else None
         if current is not None:
-            hook.attempt(current.asked)
+            try:  # Written out, since this is the hot path.
+                current.asked()
+            except Exception as error:
+                hook.fail(error)
+                current = None
         try:
             batch = real(self)
         except BaseException as error:

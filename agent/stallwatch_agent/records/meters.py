@@ -144,11 +144,10 @@ class Meter:
         rhythms = []
         for entry in self.rhythm_entries[:8]:
             group = record.groups.get(entry.group)
-            syncs = record.count(entry.cell + layout.RHYTHM_SYNCS)
-            if group is None or group.world not in record.facts.worlds or not syncs:
+            usual = record.count(entry.cell + layout.RHYTHM_USUAL_SYNCS)
+            if group is None or group.world not in record.facts.worlds or not usual:
                 continue
             gap = max(record.count(entry.cell + layout.RHYTHM_USUAL_GAP), 1)
-            usual = record.count(entry.cell + layout.RHYTHM_USUAL_SYNCS)
             batches = record.count(entry.cell + layout.RHYTHM_BATCHES)
             rhythm = Rhythm(
                 group=clip(group.key),
