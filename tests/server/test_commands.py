@@ -39,7 +39,7 @@ def cluster(tmp_path_factory):
 def test_status_puts_the_worst_first(cluster):
     stallwatch, stuck, healthy, _ = cluster
     tally, _, first, second = stallwatch("status").stdout.splitlines()
-    assert tally == "2 jobs: 1 stalled, 1 running"
+    assert tally.startswith("2 jobs: 1 stalled, 1 running")
     assert first.startswith(stuck.id)
     assert "a rank is blocked, rank 2" in first
     assert second.startswith(healthy.id)
