@@ -50,7 +50,7 @@ def _check_settings(job_id: str) -> Result | None:
 
 
 def _as_text(host: str, verdict: str, results: list[Result]) -> str:
-    rows = []
+    rows: list[tuple[str, str, str]] = []
     for result in results:
         rows.append((result.verdict, result.topic, result.what))
         if result.advice:
