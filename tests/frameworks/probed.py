@@ -161,7 +161,7 @@ class ProbedJob:
         return wait_for(
             holds,
             lambda: f"{what() if callable(what) else what}\n{self.output}",
-            int(os.environ.get("FW_T", 240)),
+            240,
         )
 
     def open_gate(self, name):

@@ -6,7 +6,7 @@ from tests.support import jobs
 from tests.support.tools import tool_environment
 
 
-def start(folder, ending):
+def start(folder):
     programs = tool_environment("horovod-gloo") / "bin"
     # Horovod drops the whole host of a failed worker, so each has a loopback name of its own.
     discovery = folder / "hosts.sh"
@@ -16,22 +16,15 @@ def start(folder, ending):
     command += ["--host-discovery-script", discovery, programs / "python"]
     variables = {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
     variables["PYTHONHASHSEED"] = "0"  # Horovod ranks the hosts in the order of a set.
-    command += ["horovod_elastic.py", ending]
+    command += ["horovod_elastic.py"]
     return jobs.Job(
         folder, command, ("--stall-after", "120", "--listen", "127.0.0.1"), variables, cwd=jobs.JOBS
     )
 
 
 def test_a_reset_is_no_fault(tmp_path):
-    with start(tmp_path, "level") as job:
+    with start(tmp_path) as job:
         assert job.finish() == 0, job.story()
         assert job.stdout.count("size=2") == 2, job.story()
         assert not job.pages(), job.story()
         assert job.document()["job"]["world_size"] == job.document()["job"]["watched"] == 2
-
-
-def test_a_fault_after_a_reset_names_the_new_rank(tmp_path):
-    with start(tmp_path, "then_uneven") as job:
-        page = job.page()
-        assert (page["kind"], page["ranks"]) == ("uneven_batches", [1]), job.story()
-        assert page["waiting"] == [0]

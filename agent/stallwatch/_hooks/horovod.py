@@ -121,7 +121,7 @@ def _watch_shutdown(real: Callable[..., Any]) -> Callable[..., Any]:
 
 def _begin_change(op: str, frame: FrameType | None) -> tuple[Call, int, int] | None:
     group = group_of(0)
-    return group and begin_blocking(group.call(site_of(frame), op, "all"), op, op)
+    return begin_blocking(group.call(site_of(frame), op, "all"), op, op) if group else None
 
 
 def _watch_change(real: Callable[..., Any], op: str) -> Callable[..., Any]:

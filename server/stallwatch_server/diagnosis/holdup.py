@@ -35,6 +35,8 @@ def find_holdup(
     if any(cohort in served for cohort in in_graphs):
         # These may still be compiling or computing, and so hold up what they count as submitted.
         absent += [rank for cohort in in_graphs if cohort not in served for rank in cohort.ranks]
+        # Until the last of them came, the others were rightly idle.
+        waited_s = min(waited_s, *(rank.report.silent_s for c in in_graphs for rank in c.ranks))
     if absent:
         return _explain_absence(job, graph, absent, waited_s, options)
     if lost := [cohort for cohort in graph.cohorts.all if cohort.condition == "lost"]:

@@ -22,11 +22,12 @@ def layers():
     return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
 
 
-def train(name, model, hold):
+def train(name, model, forward, hold):
+    """``forward`` gives each case a line of its own."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     hold()
     for batch in data[rank::2].split(4):
-        loss = model(batch).square().mean()
+        loss = forward(batch)
         loss.backward()
         optimizer.step()
     report(name, loss)
@@ -81,18 +82,21 @@ def accelerate_loop(hold):
 
 @case
 def fsdp(hold):
-    train("fsdp", FullyShardedDataParallel(layers(), device_id=torch.device("cpu")), hold)
+    model = FullyShardedDataParallel(layers(), device_id=torch.device("cpu"))
+    train("fsdp", model, lambda batch: model(batch).square().mean(), hold)
 
 
 @case
 def fsdp2(hold):
-    train("fsdp2", fully_shard(layers(), mesh=init_device_mesh("cpu", (2,))), hold)
+    model = fully_shard(layers(), mesh=init_device_mesh("cpu", (2,)))
+    train("fsdp2", model, lambda batch: model(batch).square().mean(), hold)
 
 
 @case
 def tensor_parallel(hold):
     plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
-    train("tensor", parallelize_module(layers(), init_device_mesh("cpu", (2,)), plan), hold)
+    model = parallelize_module(layers(), init_device_mesh("cpu", (2,)), plan)
+    train("tensor", model, lambda batch: model(batch).square().mean(), hold)
 
 
 @case

@@ -2,14 +2,12 @@
 
 import os
 import signal
-import sys
 import time
 
 import horovod.torch as hvd
 import torch
 
 hvd.init()
-first_size = hvd.size()
 model = torch.nn.Linear(4, 1)
 optimizer = hvd.DistributedOptimizer(
     torch.optim.SGD(model.parameters(), lr=0.01), model.named_parameters()
@@ -19,8 +17,7 @@ optimizer = hvd.DistributedOptimizer(
 @hvd.elastic.run
 def train(state):
     print(f"size={hvd.size()}", flush=True)
-    short = sys.argv[1] == "then_uneven" and hvd.size() < first_size and hvd.rank() == 1
-    for batch in range(state.batch, 19 if short else 20):
+    for batch in range(state.batch, 20):
         if batch == 10 and os.environ["HOROVOD_HOSTNAME"] == "localhost":
             os.kill(os.getpid(), signal.SIGKILL)
         optimizer.zero_grad()

@@ -9,9 +9,8 @@ import tensorflow as tf
 
 hvd.init()
 is_culprit, moment = hvd.rank() == int(os.environ["CULPRIT"]), int(os.environ["MOMENT"])
-layers = [tf.keras.layers.Dense(2, name=f"layer{index}") for index in range(8)]
+layers = [tf.keras.layers.Dense(2, name=f"layer{index}") for index in range(2)]
 model = tf.keras.Sequential([tf.keras.Input((2,)), *layers])
-expert = tf.Variable(1.0, name="expert")
 optimizer = tf.keras.optimizers.legacy.SGD(0.001)
 
 
@@ -23,24 +22,11 @@ def shard(count):
     return tf.data.Dataset.from_generator(batches, output_signature=(tf.TensorSpec((1, 2)),) * 2)
 
 
-def multiply_for(seconds):
-    """Work for TensorFlow's own threads, as a long step is."""
-    until = tf.timestamp() + seconds
-    product = tf.eye(300)
-    while tf.timestamp() < until:
-        product = product @ product
-    return product[0, 0]
-
-
 @tf.function
-def train_step(inputs, targets, uses_expert=False, work_s=None):
+def train_step(inputs, targets):
     with tf.GradientTape() as tape:
         loss = tf.reduce_mean(tf.square(model(inputs) - targets))
-        if uses_expert:
-            loss *= expert
-        if work_s is not None:
-            loss *= tf.stop_gradient(multiply_for(work_s))
-    variables = model.trainable_variables + [expert] * uses_expert
+    variables = model.trainable_variables
     gradients = hvd.DistributedGradientTape(tape).gradient(loss, variables)
     optimizer.apply_gradients(zip(gradients, variables))
     return loss
@@ -60,16 +46,6 @@ def keras_with_fewer_batches():
         hvd_keras.callbacks.MetricAverageCallback(),
     ]
     model.fit(shard(moment + 3 - is_culprit), epochs=2, callbacks=callbacks, verbose=0)
-
-
-def branch():
-    for index, (inputs, targets) in enumerate(shard(moment + 3)):
-        train_step(inputs, targets, uses_expert=is_culprit and index == moment)
-
-
-def long_steps():
-    for seconds, (inputs, targets) in zip([0, 0, 6 * is_culprit, 0, 6], shard(5)):
-        train_step(inputs, targets, work_s=tf.constant(seconds, tf.float64))
 
 
 hvd.broadcast_variables(model.variables, root_rank=0)

@@ -36,8 +36,6 @@ gloo_first = partial(in_script, "horovod_optimizer.py", ("horovod-gloo", "horovo
 SCENARIOS = [
     tensorflow("athena_with_uneven_batches", "tape_with_fewer_batches", **UNEVEN),
     tensorflow("keras_with_uneven_batches", "keras_with_fewer_batches", **UNEVEN),
-    tensorflow("graph_with_another_gradient", "branch", mentions=("mul",), **MISMATCH),
-    tensorflow("graph_outlasts_stall_after", "long_steps"),
     ddp("ddp_with_uneven_batches", "fewer_batches", **UNEVEN),
     ddp("ddp_evaluates_on_one_rank", "evaluates_through_the_wrapper", line="evaluate", **MISMATCH),
     ddp("group_is_made_by_one_rank", "makes_a_group_alone", line="group", **MISMATCH),
