@@ -113,11 +113,14 @@ def test_each_stack_belongs_to_its_own_thread(stage, python):
     """
     job = stage.python(script, executable)
     assert blocker_at(stage, job.pid).kind == "stdin"
-    busy = stage.observe(
-        job.pid, lambda seen: [t for t in seen.threads if t.working and not t.main]
-    )
+
+    def busy_once_settled(seen):
+        is_settled = sorted(thread.count for thread in seen.threads) == [1, 1, 5]
+        busy = [thread for thread in seen.threads if thread.working and not thread.main]
+        return is_settled and len(busy) == 1 and busy
+
+    busy = stage.observe(job.pid, busy_once_settled)
     assert [(each.name, user_line(each)) for each in busy] == [("spinner", stage.line("spins"))]
-    assert sorted(thread.count for thread in stage.look(job.pid).threads) == [1, 1, 5]
 
 
 def test_reads_a_process_that_holds_the_gil_or_is_stopped(stage):
