@@ -84,6 +84,12 @@ def scheduled(pid: int, tid: int) -> tuple[float, float]:
     return (coarse.cpu_s if coarse else 0.0), 0.0
 
 
+def crowding() -> float:
+    """How many threads want each core just now; at least 1."""
+    runnable = read("/proc/loadavg").partition("/")[0].split()[-1:]
+    return max(1.0, int(runnable[0]) / (os.cpu_count() or 1)) if runnable else 1.0
+
+
 def transferred(folder: str) -> tuple[int, int]:
     """Bytes read and written by a process with its reaped children, or by one thread."""
     counters = fields(f"{folder}/io")

@@ -178,9 +178,11 @@ class Subject:
 
         # A loop that polls by starting `sleep` or `ls` reads their libraries every time.
         moved = self.total._replace(read=self.total.read - min(departed.read, _LOADING_PER_S))
+        # How long those that have ended waited for a core is not kept.
+        departed_demand = departed.cpu and departed.cpu * procfs.crowding()
         self.working_threads = working
         self.working = not self.program.monitor and bool(
-            working or departed.cpu >= _HELPER_CORES or _moves_data(moved)
+            working or departed_demand >= _HELPER_CORES or _moves_data(moved)
         )
         self._has_worked = self._has_worked or self.working
 
