@@ -66,9 +66,9 @@ def find_saved(name: str | None) -> Json:
     return found
 
 
-def embedded_client(job_id: str) -> Client | None:
+def embedded_client(job_id: str, timeout: float = 30.0) -> Client | None:
     info = local_jobs.read_server(job_id)
-    return Client(info["url"], info.get("read_token"), timeout=3) if info else None
+    return Client(info["url"], info.get("read_token"), timeout=timeout) if info else None
 
 
 def live_client(name: str | None) -> Client | None:
@@ -87,7 +87,7 @@ def refreshed(saved: Json, ranks: bool = True) -> Json:
     job = saved["job"]
     if job["state"] in ("finished", "failed"):
         return saved
-    client = embedded_client(job["id"])
+    client = embedded_client(job["id"], timeout=3)
     if client is None:
         return saved | {"job": job | {"state": "unknown"}}
     try:
