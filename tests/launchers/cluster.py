@@ -62,7 +62,8 @@ class Cluster:
         with contextlib.ExitStack() as stack:
             stack.enter_context(private_network())
             self._write_files()
-            self._ip("link add eth0 type bridge", *self._address("head"))
+            # A bridge otherwise borrows a port's address, and loses it with that node.
+            self._ip("link add eth0 address 02:00:00:00:00:01 type bridge", *self._address("head"))
             for name in NODES:
                 self._boot(name, stack)
             for name in NODES:
