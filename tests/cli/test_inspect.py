@@ -200,8 +200,8 @@ def test_a_pid_that_is_gone_or_is_no_pid(stage):
     assert "has ended" in refusal(job.pid)
     job.wait()
     assert f"there is no process {job.pid}" in refusal(job.pid)
-    assert "train.py" in refusal("train.py")
-    assert "range" in refusal("0")
+    assert "integer" in refusal("train.py")
+    assert "Invalid value" in refusal("0")
 
 
 def test_ranks_of_two_jobs(stage):

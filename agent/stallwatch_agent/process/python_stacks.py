@@ -140,12 +140,13 @@ def _inner_id(pid: int, tid: int) -> int:
 @lru_cache(maxsize=256)
 def _stack(frames: tuple[_Frame, ...], folder: str) -> tuple[Frame, ...]:
     files = {frame.filename for frame in frames}
-    # Beside a real script, <string> is code that a library generated.
+    # Beside a real script, <string> is code that a library generated, or `python -c` at the root.
     generated = "<string>" if any(map(is_user_file, files - {"<string>"})) else None
     stack = [
         _frame(frame, folder)
         for frame in frames
-        if frame.filename != generated and not _PROBE_FILE.search(frame.filename)
+        if frame.filename != generated or frame is frames[-1]
+        if not _PROBE_FILE.search(frame.filename)
     ]
     if len(stack) <= MAX_FRAMES:
         return tuple(stack)
