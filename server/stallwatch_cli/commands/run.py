@@ -102,7 +102,10 @@ def run(
     token_file: TokenFile = None,
     ca_file: CaFile = None,
     listen: Annotated[
-        Text, option("listen", "Where the embedded server listens (loopback, for one node).", "HOST[:PORT]")
+        Text,
+        option(
+            "listen", "Where the embedded server listens (loopback, for one node).", "HOST[:PORT]"
+        ),
     ] = None,
     advertise: Annotated[
         Text, option("advertise", "Its address as other nodes reach it.", "HOST[:PORT]")
