@@ -97,7 +97,7 @@ def _read_file(config: Path) -> Values:
         names = {key: f"{config}: {where}{key}" for key in valid}
         return _resolve(section, model, config.parent, names)
 
-    values = resolve(values, Settings, "")
+    values = dict(resolve(values, Settings, ""))
     resolve(values.get("limits"), Limits, "limits.")
     if isinstance(tokens := values.get("tokens"), list):
         values["tokens"] = [resolve(t, UserToken, f"tokens.{n}.") for n, t in enumerate(tokens)]

@@ -42,6 +42,18 @@ def _is_hung(report):
     return len(ranks) == _REAL_RANKS and all(r.get("steps") and "ledger" in r for r in ranks)
 
 
+def _is_midway(report, steps):
+    done = [rank.get("steps", 0) for rank in report["ranks"]]
+    return len(done) == _REAL_RANKS and min(done) > 0 and max(done) < steps - 2
+
+
+def _in_stride(report):
+    """Without the pause that it may have caught, which replaying would make endless."""
+    of_a_pause = ("ledger", "process", "quiet_s", "silent_s")
+    ranks = [{k: v for k, v in rank.items() if k not in of_a_pause} for rank in report["ranks"]]
+    return report | {"ranks": ranks, "ledgers": []}
+
+
 def record(folder, framework, tensors, steps):
     heard = []
 
@@ -72,7 +84,7 @@ def record(folder, framework, tensors, steps):
     verdict = diagnose(state.view(), timeline[-1][0], Options()).findings[0]
     assert (verdict.certainty, verdict.ranks) == ("proven", (SHORT,)), verdict
     return Recording(
-        [report for at, report in timeline if at < hang - 1 and "ledgers" not in report][-1],
+        _in_stride([report for _, report in timeline if _is_midway(report, steps)][-1]),
         [(at - hang, report) for at, report in timeline if at > hang],
         verdict.kind,
     )

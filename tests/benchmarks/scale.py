@@ -95,7 +95,7 @@ async def play(case, recording, server, inbox):
         await asyncio.sleep(9)
         healthy_cpu = process.cpu_percent()
         scrapes = [await time_scrape(server.port)]
-        assert not inbox.taken, "a page before the hang"
+        assert not inbox.taken, f"a page before the hang: {inbox.taken[0].body[:1500]}"
         while len(inbox.attempts) < case.hung and time.monotonic() < hang + _PAGES_AWAITED_S:
             await asyncio.sleep(0.1)
         await asyncio.sleep(hang + recording.stalled[-1][0] + 2 - time.monotonic())
@@ -139,7 +139,7 @@ def main():
             case, folder = CASES[name], Path(scratch, name)
             kind = case.framework, case.tensors
             if kind not in recordings:
-                recordings[kind] = replay.record(folder, *kind, 150 if case.tensors == 1 else 20)
+                recordings[kind] = replay.record(folder, *kind, 150 if case.tensors == 1 else 40)
             delays, cpu, peak_mb, scrape_s = measure(folder, case, recordings[kind])
             is_met &= max(delays) <= (case.target_s or _PAGES_AWAITED_S)
             is_met &= peak_mb < _MEMORY_TARGET_MB and scrape_s < _SCRAPE_TARGET_S
