@@ -68,6 +68,11 @@ async def time_scrape(port):
     return time.monotonic() - began
 
 
+def proofs(inbox):
+    """A prediction may page a moment sooner, but it is the proof that is timed."""
+    return [post for post in inbox.taken if b'"certainty":"proven"' in post.body]
+
+
 async def play(case, recording, server, inbox):
     nodes, chance = case.ranks // RANKS, random.Random(1)
     culprit = chance.randrange(nodes)
@@ -96,17 +101,18 @@ async def play(case, recording, server, inbox):
         healthy_cpu = process.cpu_percent()
         scrapes = [await time_scrape(server.port)]
         assert not inbox.taken, f"a page before the hang: {inbox.taken[0].body[:1500]}"
-        while len(inbox.attempts) < case.hung and time.monotonic() < hang + _PAGES_AWAITED_S:
+        while len(proofs(inbox)) < case.hung and time.monotonic() < hang + _PAGES_AWAITED_S:
             await asyncio.sleep(0.1)
         await asyncio.sleep(hang + recording.stalled[-1][0] + 2 - time.monotonic())
         scrapes.append(await time_scrape(server.port))
         for task in tasks:
             task.cancel()
 
-    pages = [post for post in inbox.taken if post.json["event"] == "firing"]
+    pages = {post.json["job"]["id"]: post for post in reversed(proofs(inbox))}.values()
     verdicts = {(p.json["incident"]["kind"], *p.json["incident"]["ranks"]) for p in pages}
     assert verdicts == {(recording.kind, culprit * RANKS + SHORT)}, str(verdicts)[:500]
-    assert len(pages) == case.hung, f"{len(pages)} pages"
+    firings = sum(post.json["event"] == "firing" for post in inbox.taken)
+    assert len(pages) == firings == case.hung, f"{firings} pages, {len(pages)} proven"
     status = Path(f"/proc/{process.pid}/status").read_text()
     peak_mb = int(status.split("VmHWM:")[1].split()[0]) / 1000
     return [page.at - hang for page in pages], healthy_cpu, peak_mb, max(scrapes)
