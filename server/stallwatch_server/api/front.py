@@ -56,7 +56,7 @@ class Front:
             if path and path[2]:
                 await _answer(send, 200, await self._report(path[1], method, headers, receive))
             elif job and method == "GET" and scope["query_string"] in _POLLS:
-                caller = await self._gate.admit(method, headers)
+                caller = await self._gate.admit(method, headers, job.id)
                 caller.need("read")
                 caller.need_to_see(job.id, job.owner, job.user)
                 ranks = _POLLS[scope["query_string"]]

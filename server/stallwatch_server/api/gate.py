@@ -29,9 +29,9 @@ class Gate:
             return caller
         return await self.access.identify(authorization)
 
-    async def admit(self, method: str, headers: Mapping[str, str]) -> Caller:
-        """Identify the caller, and count the request against their rate."""
+    async def admit(self, method: str, headers: Mapping[str, str], job_id: str = "") -> Caller:
+        """Identify the caller, and count the request against their rate for that job, if any."""
         caller = await self.identify(method, headers)
         limit = self.monitor.settings.limits.requests_per_second
-        self._rate.spend(caller.name, limit, time.monotonic())
+        self._rate.spend(f"{job_id}/{caller.name}", limit, time.monotonic())
         return caller
