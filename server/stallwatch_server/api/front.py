@@ -59,6 +59,7 @@ class Front:
                 caller = await self._gate.admit(method, headers, job.id)
                 caller.need("read")
                 caller.need_to_see(job.id, job.owner, job.user)
+                await self._await_turn()  # Or many polls would crowd out the reports.
                 ranks = _POLLS[scope["query_string"]]
                 document = await job.whole_document() if ranks else job.document()
                 await _answer(send, 200, document.encoded(ranks))
