@@ -88,6 +88,8 @@ class Client:
         self._token = token
         self._timeout = timeout
         self._uses_munge = False
+        self.poll_after_s = 0
+        """The pause that a server with many jobs has asked for."""
         handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
         if urllib.request.getproxies() and is_local(urlsplit(self.url).hostname or ""):
             handlers.append(urllib.request.ProxyHandler({}))
@@ -151,6 +153,8 @@ class Client:
         try:
             with self._opener.open(request, timeout=self._timeout) as response:
                 answer = _parse(response.read(_LARGEST_ANSWER))
+                pause = response.headers.get("Poll-After", "")
+                self.poll_after_s = int(pause) if pause.isdecimal() and len(pause) < 4 else 0
         except urllib.error.HTTPError as error:
             raise self._refusal(error) from None
         except (OSError, UnicodeError, http.client.HTTPException) as error:

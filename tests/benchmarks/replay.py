@@ -155,6 +155,8 @@ class Connection:
         self._writer.write(b"%sContent-Length: %d\r\n\r\n%s" % (head, len(body), body))
         head = await self._reader.readuntil(b"\r\n\r\n")
         answer = await self._reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+        pause = re.search(rb"poll-after: (\d+)", head, re.IGNORECASE)
+        self.poll_after_s = int(pause[1]) if pause else 0
         # A job may be asked for before its first report has had its turn.
         assert head.startswith((b"HTTP/1.1 200", b"HTTP/1.1 404")), answer
         return answer

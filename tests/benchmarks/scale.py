@@ -57,7 +57,7 @@ async def follow(port, job_id, begin_at):
         connection = await replay.Connection.open(port)
         await connection.request(f"GET /api/v1/jobs/{job_id}?ranks=false".encode())
         connection.close()
-        await asyncio.sleep(_POLL_S)
+        await asyncio.sleep(max(_POLL_S, connection.poll_after_s))
 
 
 async def time_scrape(port):
@@ -90,7 +90,8 @@ async def play(case, recording, server, inbox):
             begin_at = began + chance.uniform(0, joining_s)
             place = f"job-{job}", node, job * nodes + node, formats[node == culprit]
             players.append(replay.play_node(server.port, *place, moments, begin_at))
-        players.append(follow(server.port, f"job-{job}", began + joining_s + 2 + chance.random()))
+        first_poll_at = began + joining_s + 2 + chance.uniform(0, max(1, case.jobs / 100))
+        players.append(follow(server.port, f"job-{job}", first_poll_at))
 
     process = psutil.Process(server.process.pid)
     async with asyncio.TaskGroup() as group:

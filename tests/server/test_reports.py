@@ -8,6 +8,7 @@ import msgspec
 import psutil
 import pytest
 
+from stallwatch_cli.client import Client
 from tests.support.server import Server
 from tests.support.simulation import SimulatedJob
 from tests.support.tools import wait_for
@@ -162,3 +163,14 @@ def test_a_large_job_has_few_series_and_the_culprit_is_among_them(server):
     assert server.metric("job_ranks_omitted", training_job=job.id) == 192
     assert server.metric("job_state", training_job=job.id, state="stalled") == 1
     assert server.metric("open_incidents", kind="collective_mismatch", severity="page") >= 1
+
+
+def test_a_server_with_many_jobs_asks_for_fewer_polls(tmp_path):
+    with Server(tmp_path) as server:
+        client, pauses = Client(server.url), []
+        for _ in range(100):
+            job = SimulatedJob(hosts=["node-a"])
+            job.send(server)
+            client.get(f"/api/v1/jobs/{job.id}?ranks=false")
+            pauses.append(client.poll_after_s)
+    assert (pauses[0], pauses[-1]) == (0, 1)

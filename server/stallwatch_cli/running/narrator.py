@@ -53,7 +53,7 @@ class Narrator:
             say(f"stallwatch: {printable(text)}")
 
     def _follow(self) -> None:
-        while not self._stop.wait(_POLL_S[self._kind]):
+        while not self._stop.wait(max(_POLL_S[self._kind], self._client.poll_after_s)):
             self.catch_up()
 
     def catch_up(self, final: bool = False) -> None:

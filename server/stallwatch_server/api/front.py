@@ -28,6 +28,7 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 SMALL_BODY = 64 * 1024
 _REPORTS_PER_TURN = 24
+_POLLS_PER_S = 100
 _BODY_AWAITED_S = 30.0
 _JOB_PATH = re.compile(r"/api/v1/jobs/([^/]+)(/reports)?")
 _is_job_id = re.compile(JOB_ID_PATTERN).fullmatch
@@ -62,7 +63,8 @@ class Front:
                 await self._await_turn()  # Or many polls would crowd out the reports.
                 ranks = _POLLS[scope["query_string"]]
                 document = await job.whole_document() if ranks else job.document()
-                await _answer(send, 200, document.encoded(ranks))
+                pause = {"Poll-After": str(len(self._gate.monitor.jobs) // _POLLS_PER_S)}
+                await _answer(send, 200, document.encoded(ranks), pause)
             else:
                 body = await _read_body(headers, receive, SMALL_BODY, "")
                 await (await self._loaded_api())(scope, _replaying(body, receive), send)
