@@ -34,7 +34,7 @@ def image_variables():
 def apptainer(folder):
     image = folder / "image"
     for name in (*contents(), "/proc", "/sys", "/dev", "/tmp", "/var/tmp", "/etc", "/stallwatch"):
-        (image / name.lstrip("/")).mkdir(parents=True)
+        (image / name.lstrip("/")).mkdir(parents=True, exist_ok=True)
     for name in _SYSTEM:
         (image / name).symlink_to(f"usr/{name}")
     (image / ".singularity.d/env").mkdir(parents=True)

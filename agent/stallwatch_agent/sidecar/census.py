@@ -66,6 +66,9 @@ class Census:
     def _count_output(self) -> None:
         counted = [c for c in self.commands if c.told.counts_output]
         for command in counted:
+            # Or the last report would miss the steps since the previous snapshot.
+            with contextlib.suppress(DamagedRecord):
+                command.record.refresh()
             command.output_steps = command.record.count(layout.OUTPUT_STEPS)
             for watched in self.processes:
                 if watched.handle.pid == command.handle.pid:
