@@ -20,6 +20,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
+	$(if $(ARGS),,EVERY_FRAMEWORK=1 $(BIN)/pytest --numprocesses 2)
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 lock:

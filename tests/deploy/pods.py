@@ -50,6 +50,7 @@ class Pod:
             mount["mountPath"]: users_folder(self._folder / mount["name"])
             for container in self._containers
             for mount in container.get("volumeMounts", [])
+            if not BIN.is_relative_to(mount["mountPath"])  # The checkout may lie in /tmp.
         }
         for path, text in (files or {}).items():
             (volumes[str(Path(path).parent)] / Path(path).name).write_text(text)

@@ -1,4 +1,5 @@
 from tests.frameworks.probed import ProbedJob, Seen, torch_ranks
+from tests.support.tools import slow
 
 WAITS = {
     "all_reduce": Seen("all_reduce"),
@@ -57,6 +58,7 @@ def assert_seen_and_unchanged(folder, script, waits):
     assert results(job) == results(plain)
 
 
+@slow
 def test_the_compiler_makes_the_same_graphs_and_their_collectives_are_seen(tmp_path):
     waits = {
         "whole_graph": Seen("all_reduce"),
@@ -66,6 +68,7 @@ def test_the_compiler_makes_the_same_graphs_and_their_collectives_are_seen(tmp_p
     assert_seen_and_unchanged(tmp_path, "torch_compiled.py", waits)
 
 
+@slow
 def test_lightning_accelerate_and_sharding_are_seen_and_train_the_same(tmp_path):
     waits = {
         "lightning_fit": Seen("barrier"),

@@ -1,16 +1,10 @@
 """What the tests of launchers share."""
 
-import os
-
-import pytest
-
 from tests.support import jobs
 from tests.support.tools import STALLWATCH, tool_environment
 
 UNEVEN = ("uneven.py", "barrier", "-1")
 RUN = (STALLWATCH, "run")
-
-slow = pytest.mark.skipif(not os.environ.get("EVERY_FRAMEWORK"), reason="set EVERY_FRAMEWORK=1")
 
 
 def open_mpi(*options):

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from tests.launchers.checks import RUN, UNEVEN, assert_blames_short_rank, open_mpi, slow
+from tests.launchers.checks import RUN, UNEVEN, assert_blames_short_rank, open_mpi
 from tests.support import jobs
 from tests.support.server import free_port
-from tests.support.tools import program
+from tests.support.tools import program, slow
 
 
 def start(folder, name, position, script=UNEVEN, **variables):

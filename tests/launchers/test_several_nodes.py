@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from tests.launchers.checks import RUN, UNEVEN, assert_blames_short_rank, open_mpi, slow
+from tests.launchers.checks import RUN, UNEVEN, assert_blames_short_rank, open_mpi
 from tests.launchers.cluster import ADDRESSES, NODES, Cluster, torchrun
 from tests.support.server import Server
-from tests.support.tools import STALLWATCH, program, wait_for
+from tests.support.tools import STALLWATCH, program, slow, wait_for
 
 SITE_TOKEN, ADMIN_TOKEN = "site-" + "s" * 24, "admin-" + "a" * 24
 
@@ -41,9 +41,9 @@ def assert_nothing_is_left(cluster, script):
 @pytest.mark.parametrize(
     "framework",
     [
-        "horovod-gloo",
+        "mpi4py",
         pytest.param("horovodrun", marks=slow),
-        pytest.param("mpi4py", marks=slow),
+        pytest.param("horovod-gloo", marks=slow),
     ],
 )
 def test_a_central_server_and_no_secret_on_a_command_line(framework, cluster, server):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support import jobs
-from tests.support.tools import BIN, ROOT, STALLWATCH, program, wait_for
+from tests.support.tools import BIN, ROOT, STALLWATCH, program, slow, wait_for
 
 
 def test_horovod_with_a_short_shard(tmp_path):
@@ -68,7 +68,7 @@ def test_demo(tmp_path):
     demo(STALLWATCH, tmp_path)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=slow)])
 def test_an_installed_copy_works_outside_the_checkout(source, tmp_path):
     pip = [BIN / "pip", "--quiet"]
     if source == "wheel":

@@ -14,6 +14,9 @@ STALLWATCH = str(BIN / "stallwatch")
 TOOLS = Path(os.environ.get("TEST_TOOLS_DIR", ROOT / ".tools"))
 """Where ``.ci/install`` puts the environments that pip cannot make."""
 
+slow = pytest.mark.skipif(not os.environ.get("EVERY_FRAMEWORK"), reason="set EVERY_FRAMEWORK=1")
+"""For a test that would take CI past its time. ``make bench`` runs these too."""
+
 
 def missing(reason):
     """Skip for a user; in CI, where everything is installed, fail."""

@@ -91,6 +91,7 @@ SCENARIOS = [
     row(
         "athena_leaked_threads_in_tensorflow",
         "athena_tensorflow_threads.py",
+        in_ci=False,
         kind="gil_contention",
         frameworks=("horovod",),
         line="spin",

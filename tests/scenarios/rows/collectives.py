@@ -6,7 +6,6 @@ from functools import partial
 
 from tests.scenarios.scenario import Scenario, everyone, the_others
 
-MPI_FIRST = ("mpi4py", "horovod", "torch")
 HOROVOD_FIRST = ("horovod", "mpi4py", "torch")
 TORCH_FIRST = ("torch", "mpi4py", "horovod")
 WITH_MESSAGES = ("mpi4py", "torch")
@@ -65,7 +64,7 @@ SCENARIOS = [
     mismatch("collective_on_one_rank_at_the_end", args=("at_the_end",), line="results"),
     mismatch("majority_skips_a_collective", args=("majority",), blamed=the_others),
     mismatch("checkpoint_by_own_clock", args=("own_clock",), line="checkpoint"),
-    mismatch("other_order", args=("order",), frameworks=TORCH_FIRST),
+    mismatch("other_order", args=("order",)),
     mismatch("other_name", args=("name",), frameworks=("horovod",), mentions=("name differs",)),
     mismatch("other_root", args=("root",), line="root", mentions=("root differs",)),
     mismatch("other_shape", args=("shape",), frameworks=HOROVOD_FIRST, mentions=("shape differs",)),

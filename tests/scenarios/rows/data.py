@@ -44,7 +44,7 @@ SCENARIOS = [
     clean("uneven_loaders_with_horovod_join", args=("join",), frameworks=("horovod",)),
     clean("uneven_loaders_with_ddp_join", args=("join",), frameworks=("torch",)),
     in_tensorflow("keras_lengths_differ", args=("fit",), line="fit", mentions=("steps_per_epoch",)),
-    in_tensorflow("tf_data_lengths_differ", args=("loop",), line="loop"),
+    in_tensorflow("tf_data_lengths_differ", args=("loop",), line="loop", in_ci=False),
     tracked("skips_a_batch", args=("skips_a_batch",), kind="step_drift", line="drift"),
     tracked("all_skip_a_batch", args=("all_skip_a_batch",), act=shows_nothing, in_ci=False),
     tracked(

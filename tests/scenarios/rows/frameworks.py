@@ -44,7 +44,7 @@ SCENARIOS = [
     on_device(
         "device_with_uneven_batches", "fewer_batches", kind="uneven_batches", certainty="likely"
     ),
-    on_device("device_waits_for_a_working_rank", "uneven_but_joined"),
+    on_device("device_waits_for_a_working_rank", "uneven_but_joined", in_ci=False),
     gloo_first("grouped_gradients_with_uneven_batches", "fewer_batches", **UNEVEN),
     horovod("some_gradients_are_never_submitted", "branch", mentions=("expert",), **MISMATCH),
     horovod(
