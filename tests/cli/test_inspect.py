@@ -13,7 +13,7 @@ from stallwatch_agent.process import procfs
 from stallwatch_agent.process.discovery import NotInspectable, find_ranks, is_same_process
 from stallwatch_agent.process.tree import descendants
 from tests.support import observing
-from tests.support.tools import STALLWATCH, need_root, program, wait_for
+from tests.support.tools import STALLWATCH, need_root, program, slow, wait_for
 
 stage = observing.stage
 
@@ -138,6 +138,7 @@ def test_a_stopped_rank_is_named_and_left_stopped(stage):
     assert procfs.stat(found["evidence"][0]["pid"]).state == "T"
 
 
+@slow
 def test_torch_ranks_that_were_spawned_with_no_launcher(stage):
     script = """
         import torch, torch.distributed as dist

@@ -65,12 +65,13 @@ def test_the_commands_run(tmp_path):
     (tmp_path / "train.py").write_text("from mpi4py import MPI\nMPI.COMM_WORLD.Barrier()\n")
     for name in ("job.out", "node-1.log"):
         (tmp_path / name).write_text(next(iter(RANK_2_AT_FAULT.values())))
-    script = ROOT / "server/stallwatch_cli/demo_job.py"
     with Inbox() as inbox, Server(tmp_path / "server") as server:
         (tmp_path / "stallwatch.toml").write_text(f'webhook = "{inbox.url}"\n')
         central = {"STALLWATCH_SERVER": server.url}
         hung = {**central, "SLURM_JOB_ID": 4711, "STALLWATCH_JOB": "train"}
-        with jobs.start(tmp_path / "hung", script, ranks=3, variables=hung) as job:
+        # Ranks that wait in MPI would spin, and slow all that follows.
+        idle = {"ranks": 2, "args": ["all_lock"], "options": ["--stall-after", "2"]}
+        with jobs.start(tmp_path / "hung", "absent.py", variables=hung, **idle) as job:
             job.page()
             (launcher,) = [each for each in job.processes() if each.name().startswith("mpiexec")]
             ours = {
