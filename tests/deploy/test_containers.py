@@ -42,7 +42,8 @@ def apptainer(folder):
     (image / ".singularity.d/env/90-environment.sh").write_text("".join(exports))
     return [
         *(tool_environment("apptainer").resolve() / "bin/apptainer", "exec", "--containall"),
-        "--no-mount=bind-paths",  # The test's host has few of the usual files.
+        # The test's host has few of the usual files, and the checkout may lie in /tmp.
+        "--no-mount=bind-paths,tmp",
         *(f"--bind={source}:{target}:ro" for target, source in contents().items()),
         *("--pwd=/work", "--bind", "{stallwatch}:/stallwatch", image),
     ]
