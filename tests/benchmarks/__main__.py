@@ -1,4 +1,4 @@
-"""Runs the named benchmarks, or all of them, which takes about three hours."""
+"""Runs the named benchmarks, or all of them, which takes hours."""
 
 import subprocess
 import sys
