@@ -142,3 +142,11 @@ def test_a_metric_that_paired_with_gradients_is_found_after_its_rank_has_moved_o
 def test_first_shapes_that_differ_between_lines_prove_nothing():
     usual, other = (Op("allreduce", range(2), shape=str(n), line=n, path=LOOP) for n in (11, 12))
     assert stall_of([[usual] * 7, [usual] * 6 + [other]]) is None
+
+
+def test_a_shape_that_aborts_an_innocent_rank_is_found_though_another_lags():
+    step, _ = world_of(4)
+    usual, odd = (Op("allreduce", range(4), shape=shape, line=12) for shape in ("4", "500"))
+    aborted = {"stage": "exited", "status": -signal.SIGABRT, "waiting": True, "exited_s": 3.0}
+    finding = stall_of([([step, usual], aborted), [step, usual], [step, odd], [step]])
+    assert (finding.kind, finding.ranks) == ("collective_mismatch", (2,))

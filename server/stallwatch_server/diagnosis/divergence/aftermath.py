@@ -17,7 +17,11 @@ def look_back(cohorts: Cohorts, victims: list[Casualty]) -> Finding | None:
     if not any(side.call for side in sides):
         return None
     if all(side.call for side in sides) and not cannot_pair(sides):
-        return None
+        # The error may have come before the slowest ranks had submitted their part.
+        reached = victims[0].rank.report.operations
+        sides = [side for side in sides if side.ranks[0].report.operations >= reached]
+        if not sides or not cannot_pair(sides):
+            return None
     finding = explain_divergence(sides)
     first = victims[0].rank
     where = first.report.failure.where if first.report.failure else None
