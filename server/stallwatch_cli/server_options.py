@@ -1,5 +1,6 @@
 """The options with which commands find a server, and the settings with which they run one."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -34,6 +35,10 @@ def connect(
     server: str | None, token: str | None, token_file: Path | None, ca_file: Path | None
 ) -> Client:
     return Client(server or DEFAULT_SERVER, read_token(token, token_file), ca_file)
+
+
+def is_disabled() -> bool:
+    return os.environ.get("STALLWATCH_DISABLE", "").lower() not in ("", "0", "false", "no")
 
 
 def seconds_in(flag: str, text: str) -> float:

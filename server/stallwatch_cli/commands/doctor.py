@@ -25,6 +25,7 @@ from stallwatch_cli.server_options import (
     TokenFile,
     command,
     connect,
+    is_disabled,
     option,
 )
 from stallwatch_server.headlines import printable
@@ -40,7 +41,7 @@ _CONCLUSIONS = {
 
 
 def _check_settings(job_id: str) -> Result | None:
-    if os.environ.get("STALLWATCH_DISABLE", "").lower() not in ("", "0", "false", "no"):
+    if is_disabled():
         return Result("settings", "failed", "STALLWATCH_DISABLE is set", "unset it.")
     try:
         read_settings({**os.environ, "STALLWATCH_JOB_ID": job_id})

@@ -11,7 +11,15 @@ import typer
 from stallwatch_cli.client import read_token
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.running import child, link, session
-from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, option
+from stallwatch_cli.server_options import (
+    CaFile,
+    Server,
+    Token,
+    TokenFile,
+    command,
+    is_disabled,
+    option,
+)
 from stallwatch_server.headlines import printable
 from stallwatch_server.textfiles import read_secret
 
@@ -117,7 +125,7 @@ def run(
     """
     if not words:
         raise UserError("say what to run: stallwatch run -- mpiexec -n 4 python train.py")
-    if os.environ.get("STALLWATCH_DISABLE", "").lower() not in ("", "0", "false", "no"):
+    if is_disabled():
         child.become(words, child.original_environment())
     if max_restarts is not None and max_restarts < 0:
         raise UserError("--max-restarts cannot be negative")

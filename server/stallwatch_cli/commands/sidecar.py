@@ -11,7 +11,16 @@ from stallwatch_agent.sidecar.settings import read_settings
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.node_service import NodeService
 from stallwatch_cli.running.child import say
-from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect, option
+from stallwatch_cli.server_options import (
+    CaFile,
+    Server,
+    Token,
+    TokenFile,
+    command,
+    connect,
+    is_disabled,
+    option,
+)
 from stallwatch_server.headlines import printable
 
 app = command()
@@ -75,7 +84,7 @@ def sidecar(
             f"cannot read {printable(root)}. STALLWATCH_SHM_DIR must be the full path "
             "of the shared memory that the job uses."
         )
-    if os.environ.get("STALLWATCH_DISABLE", "").lower() not in ("", "0", "false", "no"):
+    if is_disabled():
         say("stallwatch: STALLWATCH_DISABLE is set, so nothing is watched")
         return
     say(f"stallwatch: looking for {job_id or 'jobs'} in {printable(root)}, for {client.url}")
