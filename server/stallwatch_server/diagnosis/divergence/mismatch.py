@@ -48,7 +48,8 @@ def find_mismatch(sides: list[Side]) -> Finding:
         odd, usual = usual, odd
     what = _what_differs(odd, usual)
     ranks = numbers_in(side for camp in blamed for side in camp)
-    odd_first = sorted(sides, key=lambda side: side.numbers[0] not in set(ranks))
+    suspects = set(ranks)
+    odd_first = sorted(sides, key=lambda side: side.numbers[0] not in suspects)
     evidence = positions(odd_first)
     if what in ("shape", "type"):
         evidence += _signatures(parted)

@@ -202,7 +202,8 @@ def _line(side: Side, tally: _Tally) -> tuple[Side, tuple[str, str], str | None]
 
 def _describe(tally: _Tally) -> Finding:
     odd = _odd_ones(tally)
-    rest = [side for side in tally.passes if side not in set(odd)]
+    blamed = set(odd)
+    rest = [side for side in tally.passes if side not in blamed]
     short = numbers_in(tally.short)
     long = numbers_in(side for side in tally.passes if side not in tally.short)
     fewest = min(tally.passes[side] for side in tally.short)
