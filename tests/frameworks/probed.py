@@ -4,7 +4,6 @@ import ast
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ import stallwatch
 from stallwatch import _layout as layout
 from stallwatch_agent.records.ledger import read_ledger
 from stallwatch_agent.records.reader import RecordReader
+from tests.support.server import free_port
 from tests.support.tools import tool_environment, wait_for
 
 JOBS = Path(__file__).parent / "jobs"
@@ -50,12 +50,6 @@ def _case_of(site):
             if getattr(node, "decorator_list", ()) and node.lineno <= int(line) <= node.end_lineno:
                 return node.name
     return None
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def torch_ranks(script, size=2, python=sys.executable):
