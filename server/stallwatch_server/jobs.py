@@ -90,11 +90,10 @@ class JobState:
 
         Raises ``msgspec.DecodeError``, with nothing changed, if a ledger is malformed.
         """
-        position = (report.sidecar, report.number)
         if report.job.restarts < self.info.restarts:
             return False
         is_restart = self.begins_anew(report, now)
-        if not is_restart and position <= self._positions.get(report.node, (-1, -1)):
+        if not is_restart and self._is_overtaken(report, now):
             return False
         ledgers = [self._intern(bytes(raw)) for raw in report.ledgers]
 
@@ -102,7 +101,7 @@ class JobState:
             self._relaunches += report.job.restarts == self.info.restarts
             self._forget_attempt()
         self.info = report.job
-        self._positions[report.node] = position
+        self._positions[report.node] = report.sidecar, report.number
         if now - self._heard_at > self._heard_interval + 3:
             self._heard_since = now
         self._heard_at, self._heard_interval = now, report.interval_s
@@ -143,6 +142,13 @@ class JobState:
         if self._view is None:
             self._view = self._build_view()
         return self._view
+
+    def _is_overtaken(self, report: Report, now: float) -> bool:
+        sidecar, number = self._positions.get(report.node, (-1, -1))
+        if report.sidecar == sidecar:
+            return report.number <= number
+        # Sidecars are numbered by their node's wall clock, which may have been set back.
+        return report.sidecar < sidecar and not self._nodes[report.node].is_overdue(now)
 
     def _intern(self, encoded: bytes) -> Ledger:
         ledger = self._ledgers.get(encoded)

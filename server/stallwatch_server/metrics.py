@@ -5,12 +5,12 @@ import statistics
 import typing
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from stallwatch_server.clock import utc_now
 from stallwatch_server.describe import rank_state, rank_table
 from stallwatch_server.diagnosis.model import Job, Kind, State
 from stallwatch_server.document import RankState
@@ -219,4 +219,4 @@ def _add_health(families: _Families, monitor: Monitor) -> None:
     families.add("database_up", monitor.journal.fault is None)
     families.add("database_errors_total", monitor.journal.failures)
     families.add("database_backlog_rows", monitor.journal.backlog)
-    families.add("silences", len(monitor.silences.current(datetime.now(UTC))))
+    families.add("silences", len(monitor.silences.current(utc_now())))

@@ -7,11 +7,12 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import partial
 
 from stallwatch_agent.wire.report import Reply, Report
 from stallwatch_server.access import proven_user
+from stallwatch_server.clock import utc_now
 from stallwatch_server.diagnosis.model import STALL, Diagnosis, Finding, Job, Options
 from stallwatch_server.diagnosis.verdict import Auditor, diagnose
 from stallwatch_server.document import Delivery
@@ -98,7 +99,7 @@ class Monitor:
             if record.incident.id in known:
                 self._save_record(job, record)
             elif record.is_open:
-                self._pager.resume(job.summary, record, datetime.now(UTC))
+                self._pager.resume(job.summary, record, utc_now())
         for message in map(Message.model_validate_json, stored.messages):
             if message.incident["id"] not in known:
                 self.outbox.add(message)
@@ -141,7 +142,7 @@ class Monitor:
         began, audited_s = time.thread_time(), job.audit.total_s
         job.pacing.begin(now)
         try:
-            self._examine(job, now, datetime.now(UTC))
+            self._examine(job, now, utc_now())
             job.failure = None
         except Exception as error:
             self.counts["diagnosis_errors"] += 1
@@ -158,7 +159,7 @@ class Monitor:
 
     def review(self, job: WatchedJob, changed: list[Record], now: float) -> None:
         """Page for what is due, and store the incidents together with their messages."""
-        at = datetime.now(UTC)
+        at = utc_now()
         changed_ids = {record.incident.id for record in changed}
         resolved = [record for record in changed if not record.is_open]
         for record in resolved + job.book.open_records():
@@ -240,7 +241,7 @@ class Monitor:
         job = self.jobs.get(job_id)
         if job is None:
             self._check_room(owner)
-            job = WatchedJob.new(job_id, owner, time.monotonic(), datetime.now(UTC))
+            job = WatchedJob.new(job_id, owner, time.monotonic(), utc_now())
             job.is_confirmed = is_confirmed
         elif job.owner != owner:
             raise _taken(job_id)
@@ -281,7 +282,7 @@ class Monitor:
 
     def _release(self, job: WatchedJob, now: float) -> bool:
         """Resolve what is open, and move the job to the database once that has been delivered."""
-        at = datetime.now(UTC)
+        at = utc_now()
         still_open = job.book.open_records()
         for record in still_open:
             job.book.resolve(record, "ended" if job.is_over else "lost", at)
@@ -299,7 +300,7 @@ class Monitor:
 
     def _save_job(self, job: WatchedJob, now: float) -> None:
         job.saved_at = now
-        row = rows.job_row(job.owner, job.summary, datetime.now(UTC))
+        row = rows.job_row(job.owner, job.summary, utc_now())
         self.journal.put("jobs", job.id, row)
 
     def _save_record(self, job: WatchedJob, record: Record) -> None:

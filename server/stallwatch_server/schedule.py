@@ -56,7 +56,7 @@ class _Diagnoser:
     async def run(self) -> None:
         monitor, tidied_at = self._monitor, 0.0
         while True:
-            now = time.monotonic()
+            now = self._awake_at  # Any leap since then has yet to be allowed for.
             if now - tidied_at >= 1.0:
                 tidied_at = now
                 monitor.tidy(now)

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import partial
 
+from stallwatch_server.clock import WaryClock
 from stallwatch_server.errors import SetupError
 from stallwatch_server.monitor import Monitor
 from stallwatch_server.store import queries, replicas
@@ -44,10 +45,10 @@ async def keep_up(monitor: Monitor, journal: DurableJournal) -> None:
 
 
 async def _expire(monitor: Monitor) -> None:
-    retention = monitor.settings.retention
+    retention, clock = monitor.settings.retention, WaryClock()
     while True:
         await asyncio.sleep(min(max(retention / 4, 0.5), 600))
-        cutoff = datetime.now(UTC) - timedelta(seconds=retention)
+        cutoff = clock.now() - timedelta(seconds=retention)
         with contextlib.suppress(Unavailable):
             await monitor.journal.query(partial(queries.delete_older, cutoff=cutoff), 60)
 

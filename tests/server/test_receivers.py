@@ -8,7 +8,9 @@ import email.policy
 import json
 import ssl
 import subprocess
+import time
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -17,6 +19,7 @@ import trustme
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
+from stallwatch_server import clock
 from stallwatch_server.document import EvidenceLine, Incident, JobSummary
 from stallwatch_server.paging.receiver import Message, attempt, make_receivers
 from stallwatch_server.settings import Settings
@@ -218,6 +221,13 @@ def test_hostile_text_fits_pagerduty():
 
 def test_hostile_text_is_taken_by_alertmanager(alertmanager):
     assert send(hostile_message(user=HOSTILE), type="alertmanager", urls=alertmanager[0]) is None
+
+
+def test_alertmanager_pages_though_this_clock_is_slow(alertmanager, monkeypatch):
+    address, downstream = alertmanager
+    monkeypatch.setattr(clock, "time", SimpleNamespace(time=lambda: time.time() - 86400))
+    assert send(hostile_message(user="late"), type="alertmanager", urls=address) is None
+    wait_for(lambda: any(b'"late"' in post.body for post in downstream.taken), "the alert")
 
 
 def test_hostile_text_adds_no_header_or_recipient_to_a_mail(relay):

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Annotated
 
@@ -20,6 +20,7 @@ from stallwatch_server.api.common import (
     problems,
 )
 from stallwatch_server.api.jobs import find_document
+from stallwatch_server.clock import utc_now
 from stallwatch_server.diagnosis.model import Kind, Severity
 from stallwatch_server.document import Incident, Model
 from stallwatch_server.errors import Refusal
@@ -112,7 +113,7 @@ async def acknowledge(
     if record is None:
         raise Unavailable
     if record.incident.acknowledged_at is None:
-        record.incident.acknowledged_at = datetime.now(UTC)
+        record.incident.acknowledged_at = utc_now()
         record.incident.acknowledged_by = caller.name
         monitor.review(job, [record], time.monotonic())
     await common.confirm_stored(monitor)
@@ -127,7 +128,7 @@ async def rank_hosts(
     limit: Limit = 100,
 ) -> HostList:
     """Hosts by the pages that blamed them, the most suspect first."""
-    since = datetime.now(UTC) - timedelta(seconds=seconds)
+    since = utc_now() - timedelta(seconds=seconds)
     stored = partial(queries.blamed_hosts, since=since, columns=common.scope(caller, "job_id"))
     pages = await monitor.journal.query(stored) or {}
     for job in common.visible_jobs(monitor, caller):

@@ -1,7 +1,7 @@
 """Making, listing and lifting silences."""
 
 import secrets
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import Annotated
 
 from fastapi import APIRouter, Path
@@ -11,6 +11,7 @@ from stallwatch_agent.wire.report import JOB_ID_PATTERN
 from stallwatch_server.access import Caller
 from stallwatch_server.api.common import AnyCaller, Reader, TheMonitor, confirm_stored, problems
 from stallwatch_server.api.jobs import find_document
+from stallwatch_server.clock import utc_now
 from stallwatch_server.diagnosis.model import Kind
 from stallwatch_server.document import Model
 from stallwatch_server.errors import Refusal
@@ -42,7 +43,7 @@ class SilenceList(Model):
 def _visible(monitor: Monitor, caller: Caller) -> list[Silence]:
     return [
         silence
-        for silence in monitor.silences.current(datetime.now(UTC))
+        for silence in monitor.silences.current(utc_now())
         if caller.only_user in (None, silence.user) and caller.job in (None, silence.job)
     ]
 
@@ -70,7 +71,7 @@ async def add_silence(monitor: TheMonitor, caller: AnyCaller, wanted: NewSilence
         user=user,
         reason=wanted.reason,
         created_by=caller.name,
-        until=datetime.now(UTC) + timedelta(seconds=wanted.seconds),
+        until=utc_now() + timedelta(seconds=wanted.seconds),
     )
     monitor.silences.add(silence)
     await confirm_stored(monitor)

@@ -1,7 +1,7 @@
 """Prometheus Alertmanager, through its API v2."""
 
 import asyncio
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from stallwatch_server.headlines import Json, headline, name_hosts, printable
 from stallwatch_server.paging.posting import HttpReceiver, encode
@@ -44,13 +44,20 @@ def _alert(message: Message, severity: str, ends: datetime) -> Json:
 
 class Alertmanager(HttpReceiver):
     repeat_s = 60.0
+    takes_any_date = True
 
     def __init__(self, settings: AlertmanagerSettings) -> None:
         super().__init__(settings.ca_file)
         self._settings = settings
 
     async def send(self, message: Message) -> None:
-        now = datetime.now(UTC)
+        skew = self.skew
+        await self._send_to_all(message)
+        if self.skew != skew:
+            await self._send_to_all(message)
+
+    async def _send_to_all(self, message: Message) -> None:
+        now = self.their_now()
         elapsed = now - timedelta(seconds=1)
         severity = message.incident["severity"]
         ends = elapsed if message.event == "resolved" else now + _VALID_FOR

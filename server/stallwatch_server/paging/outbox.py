@@ -19,7 +19,8 @@ _log = logging.getLogger(__name__)
 
 _LONGEST_BACKOFF_S = 60.0
 _LONGEST_RETRY_AFTER_S = 3600.0
-_GIVE_UP_S = 86400.0
+_GIVE_UP_S, _GIVE_UP_ATTEMPTS = 86400.0, 24
+"""Both, since a day may also pass while the server is frozen."""
 _LANE_LENGTH = 10_000
 _RESOLVED_REPEAT_S = 300.0
 
@@ -31,6 +32,9 @@ class _Entry:
     due: float = 0.0
     attempts: int = 0
     error: str | None = None
+
+    def is_hopeless(self, now: float) -> bool:
+        return now - self.queued_at > _GIVE_UP_S and self.attempts >= _GIVE_UP_ATTEMPTS
 
 
 @dataclass(slots=True)
@@ -168,7 +172,7 @@ class Outbox:
                 lane.standing.pop(key, None)
         elif lane.queues.get(key) is not queue:
             return  # It was withdrawn meanwhile.
-        elif error is None or error.permanent or now - entry.queued_at > _GIVE_UP_S:
+        elif error is None or error.permanent or entry.is_hopeless(now):
             del queue[0]
             if not queue:
                 del lane.queues[key]

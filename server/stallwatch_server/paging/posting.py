@@ -5,17 +5,20 @@ import json
 import re
 import ssl
 import urllib.request
-from datetime import UTC, datetime
+from datetime import datetime, timedelta
 from email.utils import parsedate_to_datetime
 from pathlib import Path
+from typing import ClassVar
 
 import httpx2
 
+from stallwatch_server.clock import utc_now
 from stallwatch_server.network import is_local
 from stallwatch_server.paging.receiver import DeliveryError, Receiver
 
 _TIMEOUT_S = 10.0
 _TRY_AGAIN = (408, 425, 429)
+_SKEW_IGNORED = timedelta(minutes=2)
 
 
 def encode(payload: object) -> bytes:
@@ -26,8 +29,13 @@ def parse_retry_after(header: str) -> float | None:
     """Seconds, or a date."""
     if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", header.strip()):
         return float(header)
+    ahead = _from_now(header)
+    return None if ahead is None else max(0.0, ahead.total_seconds())
+
+
+def _from_now(date: str) -> timedelta | None:
     try:
-        return max(0.0, (parsedate_to_datetime(header) - datetime.now(UTC)).total_seconds())
+        return parsedate_to_datetime(date) - utc_now()
     except (TypeError, ValueError, OverflowError):
         return None
 
@@ -51,9 +59,17 @@ async def _error_code(response: httpx2.Response) -> str:
 
 
 class HttpReceiver(Receiver):
+    takes_any_date: ClassVar[bool] = False
+    """It says nothing against a message whose dates are wrong, and then drops it."""
+
     def __init__(self, ca_file: Path | None) -> None:
         self._trust = ssl.create_default_context(cafile=ca_file) if ca_file else True
         self._clients: dict[bool, httpx2.AsyncClient] = {}
+        self.skew = timedelta()
+        """How far its clock is ahead of this one, where that has mattered."""
+
+    def their_now(self) -> datetime:
+        return utc_now() + self.skew
 
     async def post(self, url: str, body: bytes, headers: dict[str, str] | None = None) -> None:
         headers = {"Content-Type": "application/json", "User-Agent": "stallwatch"} | (headers or {})
@@ -61,11 +77,14 @@ class HttpReceiver(Receiver):
             client = await self._client(url)
             async with client.stream("POST", url, content=body, headers=headers) as response:
                 if response.is_success:
+                    if self.takes_any_date:
+                        self._adjust_skew(response)
                     return
+                was_misdated = self._adjust_skew(response)
                 status = response.status_code
                 raise DeliveryError(
                     f"it answered {status}{await _error_code(response)}",
-                    permanent=status < 500 and status not in _TRY_AGAIN,
+                    permanent=status < 500 and status not in _TRY_AGAIN and not was_misdated,
                     retry_after=parse_retry_after(response.headers.get("Retry-After", "")),
                 )
         except httpx2.InvalidURL:
@@ -78,6 +97,13 @@ class HttpReceiver(Receiver):
     async def close(self) -> None:
         for client in self._clients.values():
             await client.aclose()
+
+    def _adjust_skew(self, response: httpx2.Response) -> bool:
+        skew = _from_now(response.headers.get("Date", ""))
+        if skew is None or abs(skew - self.skew) < _SKEW_IGNORED:
+            return False
+        self.skew = skew if abs(skew) >= _SKEW_IGNORED else timedelta()
+        return True
 
     async def _client(self, url: str) -> httpx2.AsyncClient:
         proxied = bool(urllib.request.getproxies())

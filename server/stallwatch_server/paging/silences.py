@@ -1,7 +1,9 @@
 """Pages that are held back for a while. An incident that outlasts its silence pages then."""
 
+import time
 from datetime import datetime
 
+from stallwatch_server.clock import utc_now
 from stallwatch_server.diagnosis.model import Kind
 from stallwatch_server.document import Incident, JobSummary, Model
 from stallwatch_server.store.journal import Journal
@@ -29,27 +31,36 @@ class Silence(Model):
         )
 
 
+def _end(silence: Silence) -> float:
+    return time.monotonic() + (silence.until - utc_now()).total_seconds()
+
+
 class Silences:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._by_id: dict[str, Silence] = {}
+        self._ends: dict[str, float] = {}
+        """On the monotonic clock, or setting the other back would hold pages for as long."""
         self.edits = 0
 
     def load(self, bodies: list[str], replace: bool = False) -> None:
         stored = {silence.id: silence for silence in map(Silence.model_validate_json, bodies)}
         self._by_id = stored if replace else stored | self._by_id
+        self._ends = {key: self._ends.get(key) or _end(one) for key, one in self._by_id.items()}
 
     def add(self, silence: Silence) -> None:
         self.edits += 1
-        self._by_id[silence.id] = silence
+        self._by_id[silence.id], self._ends[silence.id] = silence, _end(silence)
         self._journal.put("silences", silence.id, {"body": silence.model_dump_json()})
 
     def remove(self, silence: Silence) -> None:
         self.edits += 1
-        del self._by_id[silence.id]
+        del self._by_id[silence.id], self._ends[silence.id]
         self._journal.put("silences", silence.id, None)
 
     def current(self, at: datetime) -> list[Silence]:
-        for silence in [silence for silence in self._by_id.values() if silence.until <= at]:
-            self.remove(silence)
+        now = time.monotonic()
+        for silence in list(self._by_id.values()):
+            if silence.until <= at or self._ends[silence.id] <= now:
+                self.remove(silence)
         return list(self._by_id.values())

@@ -2,8 +2,8 @@
 
 import asyncio
 import secrets
-from datetime import UTC, datetime
 
+from stallwatch_server.clock import utc_now
 from stallwatch_server.document import Event, Incident, JobSummary
 from stallwatch_server.paging.receiver import DeliveryError, Message, Receiver, attempt
 
@@ -26,7 +26,7 @@ async def send_trial(receivers: dict[str, Receiver], user: str) -> dict[str, Del
         summary="This is a test of stallwatch's paging. No job has stalled.",
         advice="nothing needs doing.",
         evidence=[],
-        opened_at=(now := datetime.now(UTC)),
+        opened_at=(now := utc_now()),
         paged_at=now,
     )
     resolved = incident.model_copy(update={"resolved_at": now, "resolution": "ended"})

@@ -1,7 +1,5 @@
 """The plain webhook, signed as Standard Webhooks."""
 
-from datetime import UTC, datetime
-
 from standardwebhooks import Webhook as Signer
 
 from stallwatch_server.paging.posting import HttpReceiver, encode
@@ -17,7 +15,7 @@ class Webhook(HttpReceiver):
 
     async def send(self, message: Message) -> None:
         body = encode({"event": message.event, "job": message.job, "incident": message.incident})
-        now = datetime.now(UTC)
+        now = self.their_now()
         headers = {"webhook-id": message.id, "webhook-timestamp": str(int(now.timestamp()))}
         if self._signer:
             headers["webhook-signature"] = self._signer.sign(message.id, now, body.decode())
