@@ -1,10 +1,10 @@
 """Finds the command and imports only that, so that ``run`` starts quickly."""
 
-import difflib
+import gc
 import importlib
 import sys
 
-from stallwatch_cli.errors import UserError
+from stallwatch_cli.errors import UserError, did_you_mean
 
 COMMANDS = {
     "run": "Run a command and say why, if it stalls.",
@@ -47,10 +47,11 @@ def run_command_line() -> None:
         return
     try:
         if name not in COMMANDS:
-            close = difflib.get_close_matches(name, COMMANDS, n=1)
-            hint = f"Did you mean {close[0]}?" if close else "See stallwatch --help."
+            hint = did_you_mean(name, COMMANDS, "stallwatch --help")
             raise UserError(f"there is no command {name!r}. {hint}")
+        gc.disable()  # Loading is quicker without.
         module = importlib.import_module(f"stallwatch_cli.commands.{name.replace('-', '_')}")
+        gc.enable()
         module.app(arguments, prog_name=f"stallwatch {name}")
     except UserError as error:
         print(f"stallwatch: {error}", file=sys.stderr)

@@ -3,9 +3,7 @@
 import http.client
 import json
 import random
-import secrets
 import ssl
-import threading
 import time
 import urllib.error
 import urllib.request
@@ -16,12 +14,10 @@ from urllib.parse import urlsplit
 from stallwatch_agent.wire import munge
 from stallwatch_cli.errors import UserError
 from stallwatch_server.headlines import Json, printable
-from stallwatch_server.network import PROMISED_PREFIX, digest_of, is_local
-from stallwatch_server.textfiles import read_secret
+from stallwatch_server.network import is_local
 
 DEFAULT_SERVER = "http://127.0.0.1:8642"
 _TRIES = 4
-_CLAIM_AGAIN_S = (1.0, 5.0)
 _LARGEST_ANSWER = 512 * 2**20
 
 
@@ -43,14 +39,6 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
     def redirect_request(self, *arguments: Any, **options: Any) -> None:
         return None
-
-
-def read_token(token: str | None, token_file: Path | str | None) -> str | None:
-    """The value of ``--token`` or ``--token-file``."""
-    try:
-        return read_secret(Path(token_file)) if token_file and not token else token
-    except ValueError as error:
-        raise UserError(f"--token-file: {error}") from None
 
 
 def server_url(text: str) -> str:
@@ -81,12 +69,14 @@ class Client:
         token: str | None = None,
         ca_file: Path | str | None = None,
         timeout: float = 10.0,
+        headers: dict[str, str] | None = None,
     ) -> None:
         self.url = server_url(url)
         if token and not (token.isascii() and token.isprintable()):
             raise UserError("the token holds characters that no token has: copy it again")
         self._token = token
         self._timeout = timeout
+        self._headers = {"Content-Type": "application/json", **(headers or {})}
         self._uses_munge = False
         self.poll_after_s = 0
         """The pause that a server with many jobs has asked for."""
@@ -107,27 +97,9 @@ class Client:
     def post(self, path: str, body: Json | None = None) -> Json:
         return self.request("POST", path, body or {})
 
-    def job_tokens(self, job_id: str) -> Json:
+    def job_tokens(self, job_id: str, claim: Json | None = None) -> Json:
         """Claim a job. ``report_token`` and ``read_token`` are empty where none are needed."""
-        return self.post(f"/api/v1/jobs/{job_id}/token")
-
-    def promise_tokens(self, job_id: str) -> tuple[str, str]:
-        """Make up a report and a read token, and vouch for them as soon as the server answers."""
-        tokens = {right: PROMISED_PREFIX + secrets.token_urlsafe() for right in ("report", "read")}
-        claim = {"promised": {right: digest_of(token) for right, token in tokens.items()}}
-
-        def keep_trying() -> None:
-            while True:
-                time.sleep(random.uniform(*_CLAIM_AGAIN_S))
-                try:
-                    self.post(f"/api/v1/jobs/{job_id}/token", claim)
-                except ServerError as error:
-                    if error.may_pass:
-                        continue
-                return
-
-        threading.Thread(target=keep_trying, name="claim", daemon=True).start()
-        return tokens["report"], tokens["read"]
+        return self.post(f"/api/v1/jobs/{job_id}/token", claim)
 
     def request(self, method: str, path: str, body: Json | None = None) -> Json:
         for _ in range(_TRIES - 1):
@@ -143,7 +115,7 @@ class Client:
         return self._send(method, path, body)
 
     def _send(self, method: str, path: str, body: Json | None) -> Json:
-        headers = {"Content-Type": "application/json"}
+        headers = dict(self._headers)
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
         elif self._uses_munge:

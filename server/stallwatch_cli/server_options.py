@@ -1,20 +1,17 @@
 """The options with which commands find a server, and the settings with which they run one."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from stallwatch_agent.wire.durations import parse_duration
-from stallwatch_cli.client import DEFAULT_SERVER, Client, read_token
-from stallwatch_cli.errors import UserError
+from stallwatch_cli.client import DEFAULT_SERVER, Client
+from stallwatch_cli.options import secret_in, variable_for
 
 
 def option(name: str, purpose: str, metavar: str | None = None) -> typer.models.OptionInfo:
-    variable = f"STALLWATCH_{name.upper().replace('-', '_')}"
     made: typer.models.OptionInfo = typer.Option(
-        f"--{name}", envvar=variable, help=purpose, metavar=metavar, show_default=False
+        f"--{name}", envvar=variable_for(name), help=purpose, metavar=metavar, show_default=False
     )
     return made
 
@@ -34,15 +31,4 @@ Config = Annotated[Path | None, option("config", "The server's settings, in TOML
 def connect(
     server: str | None, token: str | None, token_file: Path | None, ca_file: Path | None
 ) -> Client:
-    return Client(server or DEFAULT_SERVER, read_token(token, token_file), ca_file)
-
-
-def is_disabled() -> bool:
-    return os.environ.get("STALLWATCH_DISABLE", "").lower() not in ("", "0", "false", "no")
-
-
-def seconds_in(flag: str, text: str) -> float:
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise UserError(f"{flag}: {error}") from None
+    return Client(server or DEFAULT_SERVER, secret_in("token", token, token_file), ca_file)

@@ -12,13 +12,16 @@ from pathlib import Path
 from pydantic import SecretStr
 
 from stallwatch_server.errors import Refusal
+from stallwatch_server.leases import LEASE_PATTERN, under_lease
 from stallwatch_server.munge import Munge
 from stallwatch_server.network import digest_of
 from stallwatch_server.settings import Right, Settings
 
 _log = logging.getLogger(__name__)
 _KEY_BYTES = 32
-_JOB_TOKEN = re.compile(r"swj\.(report|read)\.([A-Za-z0-9_-]*)\.([A-Za-z0-9._-]+)\.[0-9a-f]{64}")
+_JOB_TOKEN = re.compile(
+    rf"swj\.(report|read)\.([A-Za-z0-9_-]*)\.([A-Za-z0-9._-]+)(?:~{LEASE_PATTERN})?\.[0-9a-f]{{64}}"
+)
 _PERSONAL = "user:"
 
 SHARED = "shared"
@@ -139,12 +142,12 @@ class Access:
             raise self._unknown("the token is not valid here")
         return caller
 
-    def job_token(self, right: str, owner: str, job_id: str) -> str:
+    def job_token(self, right: Right, owner: str, job_id: str, lease: str | None = None) -> str:
         """Signed rather than stored, so it needs no database. Empty where none is needed."""
         if self._key is None:
             return ""
         encoded_owner = base64.urlsafe_b64encode(owner.encode()).decode().rstrip("=")
-        return self._sign(f"swj.{right}.{encoded_owner}.{job_id}")
+        return self._sign(under_lease(f"swj.{right}.{encoded_owner}.{job_id}", lease))
 
     def _sign(self, claim: str) -> str:
         assert self._key is not None

@@ -129,6 +129,11 @@ def test_disabled_it_is_the_command_itself(tmp_path):
         (["--webhook-file", "/no/such", "--", "true"], 2, "cannot read /no/such"),
         (["--progress", "(", "--", "true"], 2, "no regular expression"),
         (["--save", "/no/such/file", "--", "true"], 2, "cannot write"),
+        (["--stall-afte=3", "--", "true"], 2, "Did you mean --stall-after?"),
+        (["--tokn=secret", "true"], 2, "no option --tokn"),
+        (["--job"], 2, "--job needs a value"),
+        (["--max-restarts", "-1", "true"], 2, "not negative"),
+        (["--webhook=http://a/secret", "--webhook-file", "b", "true"], 2, "not both"),
         (["--server", "ftp://", "--", "true"], 2, "http"),
     ],
 )
@@ -139,6 +144,13 @@ def test_a_mistake_gets_one_clear_line(words, status, message, tmp_path):
     assert done.returncode == status
     assert message in line
     assert "secret" not in line
+
+
+def test_a_flag_beats_its_variable_and_the_command_keeps_its_own_options(tmp_path):
+    environment = jobs.job_environment(tmp_path, STALLWATCH_JOB="old", STALLWATCH_GRACE=4)
+    command = ["sh", "-c", 'echo $STALLWATCH_JOB $STALLWATCH_GRACE "$@"', "sh", "--help", "--"]
+    shown = subprocess.check_output([STALLWATCH, "run", "--job=a=b", *command], env=environment)
+    assert shown == b"a=b 4 --help --\n"
 
 
 def test_on_another_system_the_command_says_so():

@@ -1,10 +1,12 @@
 """Who may report, read and administer."""
 
 import os
+import re
 import shutil
 import ssl
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,7 @@ admin_token = "{ADMIN}"
 linger = 1
 tokens = [{{user = "alice", token = "{ALICE}"}}, {{user = "bob", token = "{BOB}"}}]
 """
+TERM_S = 3
 SILENCE = {"seconds": 60, "kind": "straggler"}
 
 
@@ -131,6 +134,58 @@ def test_a_job_that_starts_while_the_server_is_away_is_watched_later(tmp_path):
             token = rank.environ()["STALLWATCH_REPORT_TOKEN"]
             assert SimulatedJob().send(server, token).status_code == 403
             assert SimulatedJob(job_id=listed["id"]).send(server, token + "x").status_code == 401
+
+
+@pytest.mark.parametrize("is_away_at_first", [False, True])
+def test_the_ranks_token_lasts_as_long_as_their_run(is_away_at_first, tmp_path):
+    config = f"forget_after = {TERM_S}\n{CONFIG.replace('linger = 1', 'linger = 600')}"
+    with Server(tmp_path, config, port=free_port(), token=ADMIN) as server:
+        if is_away_at_first:
+            server.kill()
+        command = ["sh", "-c", "echo $STALLWATCH_REPORT_TOKEN; exec cat"]
+        variables = {
+            "STALLWATCH_TOKEN": ALICE,
+            "STALLWATCH_JOB_ID": "long",
+            "STALLWATCH_WEBHOOK": "",
+        }
+        with jobs.Job(tmp_path / "job", command, ["--server", server.url], variables) as job:
+            token = job.wait_for(lambda: job.stdout.strip(), "the token")
+
+            def is_good(token=token):
+                # The token is looked at before the body, which is no report.
+                return status(server, "POST", "/api/v1/jobs/long/reports", token, json={}) == 422
+
+            if is_away_at_first:
+                server.start()
+            job.wait_for(is_good, "the claim")
+            server.await_storage()
+            server.restart()  # Like another replica, it now knows the key and no lease.
+            outlasted_at = time.monotonic() + TERM_S
+            job.wait_for(lambda: time.monotonic() > outlasted_at and is_good(), "a renewal")
+            assert not is_good(re.sub("~[0-9a-f]+", "", token))
+            job.process.kill()
+
+            # Neither the token's own use renews it, nor a later job of the same id.
+            later = server.request("POST", "/api/v1/jobs/long/token", ALICE).json()
+            lease = {"Stallwatch-Lease": re.search("~([0-9a-f]+)", token)[1]}
+
+            def has_lapsed():
+                assert is_good(later["report_token"])
+                server.request("GET", "/api/v1/jobs/long", later["read_token"], lease)
+                return not is_good()
+
+            wait_for(has_lapsed, "the token to lapse")
+
+
+def test_a_leased_token_lapses_with_a_job_that_has_ended(server):
+    job = SimulatedJob()
+    path = f"/api/v1/jobs/{job.id}"
+    tokens = server.request("POST", f"{path}/token", ALICE, json={"lease": "a" * 32}).json()
+    job.finish()
+    assert job.send(server, tokens["report_token"]).status_code == 200
+    wait_for(lambda: not server.get("/api/v1/jobs", active=True, name=job.id)["jobs"], "it to go")
+    assert job.send(server, tokens["report_token"]).status_code == 401
+    assert status(server, "GET", path, tokens["read_token"]) == 200
 
 
 def test_another_web_site_cannot_post(server):

@@ -1,5 +1,6 @@
 """Reads one record. It copies rather than maps, so nothing done to the file can hurt it."""
 
+import contextlib
 import os
 from collections import defaultdict
 
@@ -76,6 +77,10 @@ class RecordReader:
 
     def write_word(self, index: int, value: int) -> None:
         os.pwrite(self._descriptor, value.to_bytes(WORD, "little", signed=True), index * WORD)
+
+    def touch(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._descriptor)
 
     def word(self, index: int) -> int:
         """From the snapshot, in which a cell that is newer than it reads 0."""

@@ -88,6 +88,9 @@ class Sidecar:
         has_failed = self.courier.problem is not None
         if (ranks or self.census.commands) and self._reporter.is_due(ranks, now, has_failed):
             self.courier.send(self._reporter.make(ranks, now, self.courier.reply.interval_s))
+        if has_failed or self._reporter.is_eventful(ranks, now):
+            for command in self.census.commands:
+                command.record.touch()  # Otherwise its `run` seldom asks the server.
 
     def _observe(self, rank: Watched, now: float) -> None:
         pid = rank.handle.pid

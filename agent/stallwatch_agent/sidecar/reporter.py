@@ -13,6 +13,7 @@ from stallwatch_agent.wire.report import VERSION, Ending, Report
 _INTERVAL_BOUNDS_S = (1.0, 60.0)
 _CONFIRM_AFTER_S = 0.45
 _RETRY_S = 1.0
+_FINDING_TAKES_S = 1.0
 
 
 class Reporter:
@@ -25,13 +26,23 @@ class Reporter:
         self._node = node
         self._life = time.time_ns() // 1000
         self._situation: object = None
-        self._sent_at = self._due_at = float("-inf")
+        self._sent_at = self._due_at = self._data_news_at = float("-inf")
 
     def is_due(self, ranks: list[Watched], now: float, has_failed: bool) -> bool:
         if has_failed:
             return now >= self._sent_at + _RETRY_S
-        is_news = self._situation_of(ranks, now) != self._situation
-        return is_news or now >= self._due_at or any(rank.data.is_news() for rank in ranks)
+        if any(rank.data.is_news() for rank in ranks):
+            self._data_news_at = now
+            return True
+        return now >= self._due_at or self._situation_of(ranks, now) != self._situation
+
+    def is_eventful(self, ranks: list[Watched], now: float) -> bool:
+        """Whether the server may be about to find something, for all that this node can tell."""
+        return (
+            now - self._data_news_at < _FINDING_TAKES_S
+            or all(rank.is_silent(now) and rank.is_waiting() for rank in ranks)
+            or any(rank.has_ended() or rank.is_unusually_quiet(now) for rank in ranks)
+        )
 
     def _situation_of(self, ranks: list[Watched], now: float) -> object:
         """Whatever the server should hear at once when it changes."""

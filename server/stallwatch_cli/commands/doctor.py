@@ -16,6 +16,7 @@ from stallwatch_cli.checkup import node
 from stallwatch_cli.checkup.interpreter import check_interpreter
 from stallwatch_cli.checkup.result import Result
 from stallwatch_cli.checkup.server import check_server
+from stallwatch_cli.options import is_disabled
 from stallwatch_cli.render import table
 from stallwatch_cli.server_options import (
     AsJson,
@@ -25,7 +26,6 @@ from stallwatch_cli.server_options import (
     TokenFile,
     command,
     connect,
-    is_disabled,
     option,
 )
 from stallwatch_server.headlines import printable

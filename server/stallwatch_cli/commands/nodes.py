@@ -3,6 +3,7 @@
 import json
 from typing import Annotated
 
+from stallwatch_cli.options import seconds_in
 from stallwatch_cli.render import moment, table
 from stallwatch_cli.server_options import (
     AsJson,
@@ -13,7 +14,6 @@ from stallwatch_cli.server_options import (
     command,
     connect,
     option,
-    seconds_in,
 )
 
 app = command()

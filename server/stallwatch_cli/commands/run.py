@@ -3,41 +3,56 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated
 from urllib.parse import urlsplit
 
-import typer
-
-from stallwatch_cli.client import read_token
 from stallwatch_cli.errors import UserError
-from stallwatch_cli.running import child, link, session
-from stallwatch_cli.server_options import (
-    CaFile,
-    Server,
-    Token,
-    TokenFile,
-    command,
-    is_disabled,
-    option,
-)
+from stallwatch_cli.options import is_disabled, secret_in, variable_for
+from stallwatch_cli.running import arguments, child, session
+from stallwatch_cli.running.arguments import Option
+from stallwatch_cli.running.plan import Plan, Webhook
 from stallwatch_server.headlines import printable
-from stallwatch_server.textfiles import read_secret
 
-app = command()
+_PURPOSE = """Run a command unchanged and say why, if it stalls.
+It exits with the command's status, or with 124 where it was told to end a stalled job."""
+_FOR_SIDECARS = {
+    "job": Option("NAME", "The job's name; by default its script's."),
+    "stall-after": Option("DURATION", "Page when a rank idles this long (60s)."),
+    "busy-after": Option("DURATION", "Page when it works this long with no step (30m)."),
+    "imbalance": Option("SHARE", "Page on a shard this far above the median (10%)."),
+    "straggler-cost": Option("SHARE", "Page on a straggler that costs this much (25%)."),
+    "on-stall": Option("notify|kill|restart|requeue", "What to do once a stall pages."),
+    "on-exit-hang": Option("notify|finish", "What to do when a finished job won't exit."),
+    "grace": Option("DURATION", "Between SIGTERM and SIGKILL (10s)."),
+    "max-restarts": Option("N", "After this many, a stall ends the job (3)."),
+}
+_OPTIONS = {
+    **_FOR_SIDECARS,
+    "webhook": Option("URL", "Send pages here."),
+    "webhook-file": Option("FILE", "A file that holds that URL."),
+    "webhook-secret": Option("KEY", "Sign pages with it."),
+    "webhook-secret-file": Option("FILE", "A file that holds that key."),
+    "save": Option("FILE", "Keep the diagnosis here, as JSON."),
+    "progress": Option("REGEX", "Take the step counter from matching output."),
+    "server": Option("URL", "The central server."),
+    "token": Option("TOKEN", "Your token; prefer --token-file."),
+    "token-file": Option("FILE", "A file that holds your token."),
+    "ca-file": Option("FILE", "Who signed the server's certificate."),
+    "listen": Option("HOST[:PORT]", "Where the embedded server listens (loopback, for one node)."),
+    "advertise": Option("HOST[:PORT]", "Its address as other nodes reach it."),
+}
 
-Text = str | None
+
+def _webhook(given: dict[str, str]) -> Webhook:
+    def secret(name: str) -> str | None:
+        text, file = given.get(name), given.get(f"{name}-file")
+        if text and file:
+            raise UserError(f"pass --{name} or --{name}-file, not both")
+        return secret_in(name, text, file)
+
+    return Webhook(_checked_webhook(secret("webhook")), secret("webhook-secret"))
 
 
-def _secret(flag: str, given: Text, file: Path | None) -> Text:
-    if given and file:
-        raise UserError(f"pass --{flag} or --{flag}-file, not both")
-    try:
-        return read_secret(file) if file else given or None
-    except ValueError as error:
-        raise UserError(f"--{flag}-file: {printable(str(error))}") from None
-
-
-def _checked_webhook(url: Text) -> Text:
+def _checked_webhook(url: str | None) -> str | None:
     """The error leaves the URL out, since it is often a secret."""
     try:
         parts = urlsplit(url or "")
@@ -50,7 +65,7 @@ def _checked_webhook(url: Text) -> Text:
     raise UserError("--webhook takes a URL that starts with http:// or https://")
 
 
-def _pattern(text: Text) -> re.Pattern[str] | None:
+def _pattern(text: str | None) -> re.Pattern[str] | None:
     try:
         return re.compile(text) if text else None
     except (re.error, RecursionError, OverflowError) as error:
@@ -63,97 +78,39 @@ def _writable(path: Path | None) -> Path | None:
     return path and path.absolute()
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
-def run(
-    words: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...")] = None,
-    job: Annotated[Text, option("job", "The job's name; by default its script's.", "NAME")] = None,
-    webhook: Annotated[Text, option("webhook", "Send pages here.", "URL")] = None,
-    webhook_file: Annotated[
-        Path | None, option("webhook-file", "A file that holds that URL.", "FILE")
-    ] = None,
-    webhook_secret: Annotated[Text, option("webhook-secret", "Sign pages with it.", "KEY")] = None,
-    webhook_secret_file: Annotated[
-        Path | None, option("webhook-secret-file", "A file that holds that key.", "FILE")
-    ] = None,
-    save: Annotated[
-        Path | None, option("save", "Keep the diagnosis here, as JSON.", "FILE")
-    ] = None,
-    progress: Annotated[
-        Text, option("progress", "Take the step counter from matching output.", "REGEX")
-    ] = None,
-    stall_after: Annotated[
-        Text, option("stall-after", "Page when a rank idles this long (60s).", "DURATION")
-    ] = None,
-    busy_after: Annotated[
-        Text, option("busy-after", "Page when it works this long with no step (30m).", "DURATION")
-    ] = None,
-    imbalance: Annotated[
-        Text, option("imbalance", "Page on a shard this far above the median (10%).", "SHARE")
-    ] = None,
-    straggler_cost: Annotated[
-        Text, option("straggler-cost", "Page on a straggler that costs this much (25%).", "SHARE")
-    ] = None,
-    on_stall: Annotated[
-        Text, option("on-stall", "What to do once a stall pages.", "notify|kill|restart|requeue")
-    ] = None,
-    on_exit_hang: Annotated[
-        Text, option("on-exit-hang", "What to do when a finished job won't exit.", "notify|finish")
-    ] = None,
-    grace: Annotated[
-        Text, option("grace", "Between SIGTERM and SIGKILL (10s).", "DURATION")
-    ] = None,
-    max_restarts: Annotated[
-        int | None, option("max-restarts", "After this many, a stall ends the job (3).", "N")
-    ] = None,
-    server: Server = None,
-    token: Token = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
-    listen: Annotated[
-        Text,
-        option(
-            "listen", "Where the embedded server listens (loopback, for one node).", "HOST[:PORT]"
-        ),
-    ] = None,
-    advertise: Annotated[
-        Text, option("advertise", "Its address as other nodes reach it.", "HOST[:PORT]")
-    ] = None,
-) -> None:
-    """Run a command unchanged and say why, if it stalls.
+def _restarts(text: str) -> str:
+    if not re.fullmatch(r"\+?[0-9]{1,9}", text.strip()):
+        raise UserError(f"--max-restarts takes a number that is not negative: {printable(text)!r}")
+    return str(int(text))
 
-    It exits with the command's status, or with 124 where it was told to end a stalled job.
-    """
-    if not words:
+
+def _plan(given: dict[str, str], command: list[str]) -> Plan:
+    if "max-restarts" in given:
+        given["max-restarts"] = _restarts(given["max-restarts"])
+    paths = {name: Path(given[name]) for name in ("ca-file", "save") if name in given}
+    return Plan(
+        command,
+        {variable_for(name): given[name] for name in _FOR_SIDECARS if name in given},
+        server=given.get("server"),
+        token=secret_in("token", given.get("token"), given.get("token-file")),
+        ca_file=paths.get("ca-file"),
+        webhook=_webhook(given),
+        listen=given.get("listen"),
+        advertise=given.get("advertise"),
+        save=_writable(paths.get("save")),
+        progress=_pattern(given.get("progress")),
+    )
+
+
+def app(words: list[str], prog_name: str) -> None:
+    try:
+        given, command = arguments.parse(words, _OPTIONS)
+    except arguments.HelpWanted:
+        print(f"Usage: {prog_name} [OPTIONS] -- COMMAND...\n\n{_PURPOSE}\n")
+        print(f"Options:\n{arguments.describe(_OPTIONS)}")
+        return
+    if not command:
         raise UserError("say what to run: stallwatch run -- mpiexec -n 4 python train.py")
     if is_disabled():
-        child.become(words, child.original_environment())
-    if max_restarts is not None and max_restarts < 0:
-        raise UserError("--max-restarts cannot be negative")
-    chosen = {
-        "JOB": job,
-        "STALL_AFTER": stall_after,
-        "BUSY_AFTER": busy_after,
-        "IMBALANCE": imbalance,
-        "STRAGGLER_COST": straggler_cost,
-        "ON_STALL": on_stall,
-        "ON_EXIT_HANG": on_exit_hang,
-        "GRACE": grace,
-        "MAX_RESTARTS": max_restarts,
-    }
-    session.run(
-        session.Plan(
-            words,
-            {f"STALLWATCH_{key}": str(value) for key, value in chosen.items() if value is not None},
-            server=server,
-            token=read_token(token, token_file),
-            ca_file=ca_file,
-            webhook=link.Webhook(
-                _checked_webhook(_secret("webhook", webhook, webhook_file)),
-                _secret("webhook-secret", webhook_secret, webhook_secret_file),
-            ),
-            listen=listen,
-            advertise=advertise,
-            save=_writable(save),
-            progress=_pattern(progress),
-        )
-    )
+        child.become(command, child.original_environment())
+    session.run(_plan(given, command))

@@ -10,17 +10,9 @@ from stallwatch_agent import mount
 from stallwatch_agent.sidecar.settings import read_settings
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.node_service import NodeService
+from stallwatch_cli.options import is_disabled
 from stallwatch_cli.running.child import say
-from stallwatch_cli.server_options import (
-    CaFile,
-    Server,
-    Token,
-    TokenFile,
-    command,
-    connect,
-    is_disabled,
-    option,
-)
+from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect, option
 from stallwatch_server.headlines import printable
 
 app = command()

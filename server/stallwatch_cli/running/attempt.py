@@ -6,8 +6,9 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from stallwatch import _launch, _node
 from stallwatch import _layout as layout
@@ -27,19 +28,28 @@ class Outcome:
     was_cancelled: bool
 
 
+class Audience(Protocol):
+    """Whoever follows the job on its server, and speaks to the user."""
+
+    def tell(self, topic: str, text: str) -> None: ...
+
+    def look_closely(self) -> None: ...
+
+    def save_evidence(self) -> None: ...
+
+    def patience_s(self) -> float:
+        """For the last report to be delivered."""
+
+
 class Attempt:
     def __init__(
-        self,
-        environment: Mapping[str, str],
-        tell: Callable[[str, str], None],
-        is_whole_job: bool,
-        save_evidence: Callable[[], None],
+        self, environment: Mapping[str, str], is_whole_job: bool, audience: Audience
     ) -> None:
         """Raises ``OSError`` where there is no shared memory to be had."""
         self._environment = environment
-        self._tell = tell
+        self._audience = audience
         self._folder = _node.folder_for(environment)
-        self._save_evidence = save_evidence
+        self._nudged_ns = 0
         launched_as = _launch.identify(environment)
         self._leads = launched_as is None or launched_as[0] == 0
         self._command: dict[str, object] = {"whole_job": is_whole_job}
@@ -66,11 +76,7 @@ class Attempt:
         return layout.END_ACTIONS[self._record.words[layout.END_ORDER] % len(layout.END_ACTIONS)]
 
     def run(
-        self,
-        supervisor: Supervisor,
-        command: Sequence[str],
-        progress: re.Pattern[str] | None,
-        patience: Callable[[], float],
+        self, supervisor: Supervisor, command: Sequence[str], progress: re.Pattern[str] | None
     ) -> Outcome:
         tap = Tap(StepCounter(progress, self._count_output)) if progress else None
         try:
@@ -89,11 +95,12 @@ class Attempt:
             tap.drain()
         if self._prepare_ending():
             status = self._record.words[layout.END_STATUS]
-        self._state(status=status, patience_s=patience())
+        patience_s = self._audience.patience_s()
+        self._state(status=status, patience_s=patience_s)
         # What the command left behind may take the whole grace period to go.
         grace_s = read_settings(self._environment).grace_s if self._ordered() else 0.0
         self._await_sidecar(
-            supervisor, grace_s + (patience() + 3 if self._command["whole_job"] else 0.5)
+            supervisor, grace_s + (patience_s + 3 if self._command["whole_job"] else 0.5)
         )
         if ordered := self._prepare_ending():
             status = self._record.words[layout.END_STATUS]
@@ -106,7 +113,9 @@ class Attempt:
         try:
             mount.furnish(folder, {"STALLWATCH_JOB_ID": self._environment["STALLWATCH_JOB_ID"]})
         except OSError as error:
-            self._tell("mount", f"no room for the probe ({error}), so the container runs unwatched")
+            self._audience.tell(
+                "mount", f"no room for the probe ({error}), so the container runs unwatched"
+            )
             return mount.fill_in(command)
         return mount.fill_in(command, folder)
 
@@ -120,12 +129,22 @@ class Attempt:
     def _on_tick(self) -> None:
         self._prepare_ending()
         self._revive_sidecar()
+        if self._was_nudged():
+            self._audience.look_closely()
+
+    def _was_nudged(self) -> bool:
+        """The sidecar touches the record for as long as it cannot tell that all is well."""
+        try:
+            before, self._nudged_ns = self._nudged_ns, os.stat(self._record.path or "").st_mtime_ns
+        except OSError:
+            return True
+        return before != self._nudged_ns
 
     def _revive_sidecar(self) -> None:
         # A sidecar brings back a deleted folder itself, and would then have a twin.
         with contextlib.suppress(OSError):
             if self._is_published() and _node.ensure_sidecar(self._environment):
-                self._tell("sidecar", "the sidecar died and was started again")
+                self._audience.tell("sidecar", "the sidecar died and was started again")
 
     def _is_published(self) -> bool:
         return os.path.exists(self._record.path or "")
@@ -134,7 +153,7 @@ class Attempt:
         """Do once what must come before the signals, and return the order, if there is one."""
         ordered = self._ordered()
         if ordered and not self._record.words[layout.END_AGREED]:
-            self._save_evidence()
+            self._audience.save_evidence()
             self._record.words[layout.END_AGREED] = 1
             if ordered == "requeue" and self._leads:
                 self._requeue()
@@ -142,7 +161,7 @@ class Attempt:
 
     def _requeue(self) -> None:
         job = self._environment["SLURM_JOB_ID"]
-        self._tell("requeue", f"requeueing job {job}")
+        self._audience.tell("requeue", f"requeueing job {job}")
         try:
             done = subprocess.run(
                 ["scontrol", "requeue", job], capture_output=True, text=True, timeout=30
@@ -151,7 +170,9 @@ class Attempt:
         except (OSError, subprocess.TimeoutExpired) as error:
             problem = str(error)
         if problem:
-            self._tell("not requeued", f"scontrol failed, so the job is only ended: {problem}")
+            self._audience.tell(
+                "not requeued", f"scontrol failed, so the job is only ended: {problem}"
+            )
 
     def _await_sidecar(self, supervisor: Supervisor, patience_s: float) -> None:
         """It removes the folder once its last report is delivered."""

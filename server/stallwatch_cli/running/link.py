@@ -1,4 +1,4 @@
-"""Finds the job a server: a central one, its own, or that of the job's first rank."""
+"""A job's link to its server, and its own server: started here, or by the job's first rank."""
 
 import contextlib
 import fcntl
@@ -14,12 +14,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from stallwatch_cli import local_jobs
-from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.running import addresses
-from stallwatch_cli.running.child import say
+from stallwatch_cli.running.plan import Plan, Webhook
 from stallwatch_server.headlines import Json
 
-_CLAIM_TIMEOUT_S = 3.0
+CONNECT_TIMEOUT_S = 3.0
 _LEADER_AWAITED_S = 15.0
 _SHUTDOWN_S = 30.0
 
@@ -28,23 +27,19 @@ class NoLeader(Exception):
     """Says why, and what to do."""
 
 
-@dataclass(frozen=True)
-class Webhook:
-    url: str | None = None
-    secret: str | None = None
-
-
 @dataclass
 class Link:
     url: str
     """As the ranks reach it."""
     report_token: str = ""
     read_token: str = ""
+    lease_secret: str = ""
+    """It keeps the report token good, and never reaches the ranks."""
     ca_file: Path | None = None
     is_embedded: bool = False
     is_reachable: bool = True
     _process: subprocess.Popen[bytes] | None = None
-    _cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def address(self) -> tuple[str, int]:
         parts = urlsplit(self.url)
@@ -53,12 +48,9 @@ class Link:
     def is_loopback(self) -> bool:
         return addresses.is_loopback(self.address()[0])
 
-    def client(self, timeout: float) -> Client:
-        return Client(self.url, self.read_token, self.ca_file, timeout)
-
     def close(self) -> list[str]:
         """Let pages go out, and return the reasons of those that did not."""
-        with self._cleanup:
+        with self.cleanup:
             if self._process is None:
                 return []
             try:
@@ -97,22 +89,16 @@ class Link:
         self._process.stdin.flush()
 
 
-def embed(
-    job_id: str,
-    webhook: Webhook,
-    listen: str | None,
-    advertise: str | None,
-    hosts: list[str] | None,
-) -> Link:
+def embed(job_id: str, plan: Plan, hosts: list[str] | None) -> Link:
     """``hosts`` is ``None`` for a job that is not known to leave this node."""
-    default_host = "127.0.0.1" if hosts is None and advertise is None else "0.0.0.0"
+    default_host = "127.0.0.1" if hosts is None and plan.advertise is None else "0.0.0.0"
     # The socket listens before the server has started, so the job need not wait for it.
-    with addresses.listen_on(listen, default_host) as listener:
+    with addresses.listen_on(plan.listen, default_host) as listener:
         # Cluster nodes are shared, so even loopback needs a token.
         tokens = secrets.token_urlsafe(24), secrets.token_urlsafe(24)
-        url = addresses.advertised_url(listener, advertise, hosts or [])
+        url = addresses.advertised_url(listener, plan.advertise, hosts or [])
         link = Link(url, *tokens, is_embedded=True)
-        link.start_server(job_id, webhook, listen_fd=listener.fileno())
+        link.start_server(job_id, plan.webhook, listen_fd=listener.fileno())
     info: Json = {
         "url": link.url,
         "report_token": link.report_token,
@@ -122,7 +108,7 @@ def embed(
     }
     with contextlib.suppress(OSError):
         local_jobs.publish_server(job_id, info)
-        link._cleanup.callback(local_jobs.withdraw_server, job_id)
+        link.cleanup.callback(local_jobs.withdraw_server, job_id)
     return link
 
 
@@ -151,35 +137,9 @@ def follow_leader(job_id: str) -> Link:
                 )
             try:
                 # A run that was killed leaves its address behind, and a requeued job keeps its id.
-                socket.create_connection(link.address(), _CLAIM_TIMEOUT_S).close()
+                socket.create_connection(link.address(), CONNECT_TIMEOUT_S).close()
                 return link
             except OSError as error:
                 problem = f"it cannot reach {link.url} ({error}). Pass --advertise, or --server"
         time.sleep(0.1)
     raise NoLeader(problem)
-
-
-def central(job_id: str, server: str, token: str | None, ca_file: Path | None, leads: bool) -> Link:
-    client = Client(server, token, ca_file, _CLAIM_TIMEOUT_S)
-    link = Link(client.url, ca_file=ca_file)
-    if leads:
-        link._cleanup.callback(local_jobs.withdraw_server, job_id)
-    try:
-        tokens = client.job_tokens(job_id)
-        link.report_token = str(tokens.get("report_token") or "")
-        link.read_token = str(tokens.get("read_token") or "")
-    except ServerError as error:
-        link.is_reachable = False
-        if error.may_pass:
-            link.report_token, link.read_token = client.promise_tokens(job_id)
-        if leads:
-            until = " until that changes" if error.may_pass else ""
-            say(f"stallwatch: {error}. The job runs all the same, unwatched{until}.")
-    return link
-
-
-def relay(link: Link, job_id: str, webhook: Webhook) -> None:
-    """A central server fetches no URL on a job's word, so its webhook is served from here."""
-    ca_file = link.ca_file and str(link.ca_file.resolve())
-    upstream = {"url": link.url, "token": link.read_token, "ca_file": ca_file}
-    link.start_server(job_id, webhook, upstream=upstream)

@@ -8,13 +8,17 @@ import time
 from pathlib import Path
 
 from stallwatch_cli import figures, local_jobs, render
-from stallwatch_cli.client import ServerError
+from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.running.child import say
 from stallwatch_cli.running.link import Link
 from stallwatch_server.headlines import Json, printable
+from stallwatch_server.leases import LEASE_HEADER
 from stallwatch_server.words import counted
 
 _POLL_S = {"embedded": 0.25, "central": 1.0}
+_CALM_POLL_S = 5.0
+"""On a full node, the cost of a poll comes out of the training step."""
+_CLOSE_LOOK_S = 2.0
 _TIMEOUT_S = {"embedded": 30.0, "central": 4.0}
 _SAVE_EVERY_S = 10.0
 _PAGES_AWAITED_S = 3.0
@@ -34,7 +38,10 @@ class Narrator:
         self.is_reachable = link.is_reachable
         self._link = link
         self._kind = "embedded" if link.is_embedded else "central"
-        self._client = link.client(_TIMEOUT_S[self._kind])
+        lease = {LEASE_HEADER: link.lease_secret} if link.lease_secret else {}
+        self._client = Client(
+            link.url, link.read_token, link.ca_file, _TIMEOUT_S[self._kind], lease
+        )
         self._path = f"/api/v1/jobs/{job_id}"
         self._save_to = save
         self._color = sys.stderr is not None and render.wants_color(sys.stderr)
@@ -45,6 +52,9 @@ class Narrator:
         self._coverage: object = None
         self._lock = threading.Lock()
         self._stop = threading.Event()
+        self._alert = threading.Event()
+        self._alerted_at = self._began
+        self._is_running = self._has_announced = False
         threading.Thread(target=self._follow, name="narrator", daemon=True).start()
 
     def say_once(self, topic: str, text: str) -> None:
@@ -52,17 +62,34 @@ class Narrator:
             self._said.add(topic)
             say(f"stallwatch: {printable(text)}")
 
+    def look_closely(self) -> None:
+        self._alerted_at = time.monotonic()
+        self._alert.set()
+
     def _follow(self) -> None:
-        while not self._stop.wait(max(_POLL_S[self._kind], self._client.poll_after_s)):
+        while True:
+            self._alert.clear()
+            pause_s = max(_POLL_S[self._kind], self._client.poll_after_s)
+            if self._is_calm():
+                self._alert.wait(_CALM_POLL_S - pause_s)
+            if self._stop.wait(pause_s):
+                return
             self.catch_up()
 
+    def _is_calm(self) -> bool:
+        """By the server's word, and by that of this node's sidecar, which knows sooner."""
+        is_alert = time.monotonic() - self._alerted_at < _CLOSE_LOOK_S
+        return self._is_running and self._has_announced and not is_alert
+
     def catch_up(self, final: bool = False) -> None:
+        self._is_running = False
         try:
             document = self._client.get(f"{self._path}?ranks=false")
             with self._lock:
                 if final or not self._stop.is_set():
                     self._tell(document, final)
                     self._keep(document, final)
+                    self._is_running = document["job"]["state"] == "running"
                     for line in figures.summary(self.document or document) if final else ():
                         self.say_once(line, line)
         except ServerError as error:
@@ -140,6 +167,7 @@ class Narrator:
         coverage = (job["watched"], job["world_size"], job["frameworks"])
         if coverage != self._coverage:
             self._coverage, self._coverage_at = coverage, now
+            self._has_announced = False
         if not job["watched"]:
             if (
                 final and job["state"] == "finished"
@@ -163,6 +191,7 @@ class Narrator:
             what, how = "1 process", "no framework seen"
         verb, place = ("watched", "") if final else ("watching", f" at {self._page(job)}")
         self.say_once(what + how, f"{verb} {what} ({how}){place}")
+        self._has_announced = True
         for note in job["not_watched"]:
             self.say_once(note, f"not watched: {note}")
         is_unheard = any("no report has arrived" in note for note in job["not_watched"])

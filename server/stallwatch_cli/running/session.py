@@ -2,100 +2,18 @@
 
 import math
 import os
-import re
-import secrets
-import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NoReturn
 
-import stallwatch
-from stallwatch import _launch
-from stallwatch_agent import mount
 from stallwatch_agent.sidecar.settings import read_settings
-from stallwatch_cli.errors import UserError
 from stallwatch_cli.running import child, launchers, link
 from stallwatch_cli.running.attempt import Attempt, Outcome
 from stallwatch_cli.running.child import say
 from stallwatch_cli.running.launchers import Part
-from stallwatch_cli.running.narrator import Narrator
-from stallwatch_server.headlines import printable
+from stallwatch_cli.running.plan import Plan, check_settings, job_environment
 
-BOOT_FOLDER = str(Path(stallwatch.__file__).resolve().parent / "_boot")
-
-# Launchers put the environment on ssh's command line, where all users can read it.
-_KEPT_FROM_RANKS = re.compile(r"STALLWATCH_.*(WEBHOOK|TOKEN|SECRET|KEY|PASSWORD|DATABASE|URL).*")
 _OTHER_RANKS_AWAITED_S = 3.0
 _OTHER_NODES_AWAITED_S = 6.0
-
-
-@dataclass(frozen=True)
-class Plan:
-    command: Sequence[str]
-    variables: dict[str, str] = field(default_factory=dict)
-    """The options that the sidecars need."""
-    server: str | None = None
-    token: str | None = None
-    ca_file: Path | None = None
-    webhook: link.Webhook = field(default_factory=link.Webhook)
-    listen: str | None = None
-    advertise: str | None = None
-    save: Path | None = None
-    progress: re.Pattern[str] | None = None
-
-
-def name_of(command: Sequence[str]) -> str:
-    """After the script, never after an argument, which may be a secret."""
-    scripts = [word for word in command if word.endswith((".py", ".sh")) and "=" not in word]
-    if scripts and not any(character.isspace() for character in scripts[0]):
-        return Path(scripts[0]).stem
-    return Path(command[0]).name or "job"
-
-
-def _new_job_id(name: str, given: dict[str, str]) -> str:
-    stem = re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-._")[:48] or "job"
-    # A batch script that has become `run` holds no other, and keeps its id when it is requeued.
-    is_batch_script = given.get("SLURM_TASK_PID") == str(os.getpid())
-    is_batch_script &= "SLURM_STEP_NUM_TASKS" not in given
-    number = _launch.number(given, "SLURM_JOB_ID") if is_batch_script else None
-    return f"{stem}-{number or secrets.token_hex(3)}"
-
-
-def _job_environment(plan: Plan, given: dict[str, str], part: Part | None) -> dict[str, str]:
-    environment = {key: given[key] for key in given if not _KEPT_FROM_RANKS.fullmatch(key)}
-    environment.update(plan.variables)
-    if not environment.get("STALLWATCH_JOB"):
-        scheduled_as = environment.get("SLURM_JOB_NAME", "stallwatch")
-        is_telling = scheduled_as not in ("stallwatch", "wrap", "bash", "interactive")
-        environment["STALLWATCH_JOB"] = scheduled_as if is_telling else name_of(plan.command)
-    if not environment.get("STALLWATCH_JOB_ID"):
-        environment["STALLWATCH_JOB_ID"] = (part and part.job_id) or _new_job_id(
-            environment["STALLWATCH_JOB"], given
-        )
-    if not mount.is_asked_for(plan.command):  # Ours could replace the image's.
-        paths = [BOOT_FOLDER, environment.get("PYTHONPATH")]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    environment["STALLWATCH_PYTHON"] = sys.executable
-    environment["STALLWATCH_RUNNER"] = os.uname().nodename or "unnamed"
-    if plan.ca_file:
-        environment["STALLWATCH_CA_FILE"] = str(plan.ca_file.resolve())
-    return environment
-
-
-def _check(environment: dict[str, str], is_one_of_many: bool) -> None:
-    try:
-        read_settings(environment)
-    except ValueError as error:
-        raise UserError(printable(str(error))) from None
-    action = environment.get("STALLWATCH_ON_STALL")
-    if action == "requeue" and "SLURM_JOB_ID" not in environment:
-        raise UserError("--on-stall requeue works inside a SLURM job. Elsewhere, use restart.")
-    if action == "restart" and is_one_of_many:
-        raise UserError(
-            "--on-stall restart must start the launcher again: put `stallwatch run` before it"
-        )
 
 
 def _leads(plan: Plan, part: Part | None, job_id: str) -> bool:
@@ -107,15 +25,13 @@ def _leads(plan: Plan, part: Part | None, job_id: str) -> bool:
     return part.number == 0
 
 
-def _connect(plan: Plan, given: dict[str, str], job_id: str, leads: bool) -> link.Link:
+def _connect(plan: Plan, given: dict[str, str], job_id: str, leads: bool, alone: bool) -> link.Link:
     if plan.server:
-        connection = link.central(job_id, plan.server, plan.token, plan.ca_file, leads)
-        if plan.webhook.url and leads:
-            link.relay(connection, job_id, plan.webhook)
-        return connection
+        from stallwatch_cli.running import central
+
+        return central.connect(plan.server, plan, job_id, leads, alone)
     if leads:
-        hosts = launchers.other_nodes(plan.command, given)
-        return link.embed(job_id, plan.webhook, plan.listen, plan.advertise, hosts)
+        return link.embed(job_id, plan, launchers.other_nodes(plan.command, given))
     return link.follow_leader(job_id)
 
 
@@ -128,12 +44,12 @@ def watch(plan: Plan) -> Outcome:
     if given.get("STALLWATCH_RUNNER"):
         child.become(plan.command, given)  # An outer `run` watches already.
     part = launchers.part_of(plan.command, given)
-    environment = _job_environment(plan, given, part)
-    _check(environment, part is not None)
+    environment = job_environment(plan, given, part)
+    check_settings(environment, part is not None)
     job_id = environment["STALLWATCH_JOB_ID"]
     leads = _leads(plan, part, job_id)
     try:
-        connection = _connect(plan, given, job_id, leads)
+        connection = _connect(plan, given, job_id, leads, part is None)
     except OSError as error:
         say(f"stallwatch: cannot start its server ({error}), so the job runs unwatched")
         child.become(plan.command, given)
@@ -156,6 +72,9 @@ class _Session:
         leads: bool,
         alone: bool,
     ) -> None:
+        # The HTTP client is slow to load, and by now the embedded server loads beside it.
+        from stallwatch_cli.running.narrator import Narrator
+
         self._plan = plan
         self._link = connection
         self._environment = environment
@@ -165,16 +84,20 @@ class _Session:
         # Of many `run`s under one launcher, only the first speaks.
         self._narrator = Narrator(connection, job_id, plan.save) if leads else None
 
-    def _tell(self, topic: str, text: str) -> None:
+    def tell(self, topic: str, text: str) -> None:
         if self._narrator:
             self._narrator.say_once(topic, text)
 
-    def _save_evidence(self) -> None:
+    def look_closely(self) -> None:
+        if self._narrator:
+            self._narrator.look_closely()
+
+    def save_evidence(self) -> None:
         if self._narrator:
             self._narrator.save_evidence()
 
-    def _patience(self) -> float:
-        """For the last report. An embedded server may still be starting."""
+    def patience_s(self) -> float:
+        """An embedded server may still be starting."""
         if self._narrator and not self._narrator.is_reachable:
             return 0.5
         return 20.0 if self._link.is_embedded else 3.0
@@ -192,12 +115,12 @@ class _Session:
                 self._narrator.finish()
         finally:
             for reason in self._link.close():
-                self._tell(reason, f"page not delivered: {reason}")
+                self.tell(reason, f"page not delivered: {reason}")
             self._supervisor.close()
         if outcome.ended_to == "finish":
-            self._tell("end", f"ended the finished job, with status {outcome.status}")
+            self.tell("end", f"ended the finished job, with status {outcome.status}")
         elif outcome.ended_to:
-            self._tell("end", f"ended the stalled job{self._why_not_again()}")
+            self.tell("end", f"ended the stalled job{self._why_not_again()}")
         return outcome
 
     def _why_not_again(self) -> str:
@@ -209,9 +132,7 @@ class _Session:
         restarts = 0
         while True:
             try:
-                attempt = Attempt(
-                    dict(self._environment), self._tell, self._alone, self._save_evidence
-                )
+                attempt = Attempt(dict(self._environment), self._alone, self)
             except OSError as error:
                 say(f"stallwatch: no shared memory to use ({error}), so the job runs unwatched")
                 if self._narrator:
@@ -220,7 +141,7 @@ class _Session:
                 process = self._supervisor.start(self._plan.command, given)
                 return Outcome(self._supervisor.wait(process, _nothing, _nothing), "", False)
             plan = self._plan
-            outcome = attempt.run(self._supervisor, plan.command, plan.progress, self._patience)
+            outcome = attempt.run(self._supervisor, plan.command, plan.progress)
             if outcome.ended_to != "restart" or self._supervisor.is_cancelled():
                 return outcome
             restarts += 1

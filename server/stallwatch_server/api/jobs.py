@@ -1,5 +1,6 @@
 """Listing, reading and claiming jobs."""
 
+import time
 from functools import partial
 from typing import Annotated, Literal
 
@@ -11,6 +12,7 @@ from stallwatch_server.api import common
 from stallwatch_server.api.common import Cursor, JobId, Limit, Reader, TheGate, TheMonitor, problems
 from stallwatch_server.document import Document, JobSummary, Model
 from stallwatch_server.errors import Refusal
+from stallwatch_server.leases import LEASE_PATTERN
 from stallwatch_server.monitor import Monitor
 from stallwatch_server.store import queries, rows
 from stallwatch_server.watched import undelivered
@@ -33,6 +35,11 @@ class Claim(Model):
         default_factory=dict,
         description="The SHA-256 of tokens that start with `swp.`, which the job was given "
         "while this server was away, and which are to be good for it from now on.",
+    )
+    lease: Annotated[str, Field(pattern=f"^{LEASE_PATTERN}$")] | None = Field(
+        default=None,
+        description="The first half of the SHA-256 of a secret. The report token then lapses, "
+        "unless the job is read with its read token and that secret in `Stallwatch-Lease`.",
     )
 
 
@@ -111,7 +118,10 @@ async def claim_job(
     if caller.job is not None:
         raise Refusal(403, "a job's token cannot be exchanged for others")
     job = await gate.monitor.claim(job_id, caller.owner)
-    if claim and claim.promised:
+    claim = claim or Claim()
+    if claim.lease:
+        gate.leases.renew((caller.owner, job_id, claim.lease), time.monotonic())
+    if claim.promised:
         job.promises += 1
         if job.promises > gate.monitor.settings.limits.ranks_per_job:
             raise Refusal(429, "this job has more tokens than it may have ranks")
@@ -119,6 +129,6 @@ async def claim_job(
             gate.promises.add(digest, right, caller.owner, job_id)
     await gate.monitor.journal.flushed(1.0)
     return JobTokens(
-        report_token=gate.access.job_token("report", caller.owner, job_id),
+        report_token=gate.access.job_token("report", caller.owner, job_id, claim.lease),
         read_token=gate.access.job_token("read", caller.owner, job_id),
     )

@@ -1,0 +1,32 @@
+"""What options mean, whichever parser has read them."""
+
+import os
+from pathlib import Path
+
+from stallwatch_agent.wire.durations import parse_duration
+from stallwatch_cli.errors import UserError
+from stallwatch_server.headlines import printable
+from stallwatch_server.textfiles import read_secret
+
+
+def variable_for(option: str) -> str:
+    return f"STALLWATCH_{option.upper().replace('-', '_')}"
+
+
+def is_disabled() -> bool:
+    return os.environ.get("STALLWATCH_DISABLE", "").lower() not in ("", "0", "false", "no")
+
+
+def secret_in(option: str, given: str | None, file: Path | str | None) -> str | None:
+    """The value of ``--OPTION``, or else of ``--OPTION-file``."""
+    try:
+        return given or (read_secret(Path(file)) if file else None)
+    except ValueError as error:
+        raise UserError(f"--{option}-file: {printable(str(error))}") from None
+
+
+def seconds_in(flag: str, text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise UserError(f"{flag}: {error}") from None
