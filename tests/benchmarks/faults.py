@@ -26,6 +26,9 @@ from tests.support.tools import ROOT
 RANKS, STEPS, JOBS_AT_ONCE = 3, 40, 3
 _MEAN_GAP_S = 1.5
 _PAGE_AWAITED_S = 180
+"""Of time in which the server listens: one that never runs while a job hangs cannot page for it."""
+_KILLED_EARLY = 0.25
+"""The share of the server's kills that do not wait for it to start, which is slow under load."""
 
 
 def receive(port, path):
@@ -65,8 +68,12 @@ class Trial:
 
     def kill(self, victim, chance):
         if victim == "server":
+            if chance.random() > _KILLED_EARLY and not self.server.announced_url():
+                self.server.await_start()
+                time.sleep(chance.expovariate(1 / _MEAN_GAP_S))
+            self.tally["servers killed as they started"] += not self.server.announced_url()
             self.server.kill()
-            self.server.launch()  # It may well be killed again before it listens.
+            self.server.launch()
         elif victim == "receiver":
             self.stop_receiver()
             self.start_receiver()
@@ -88,6 +95,12 @@ class Trial:
             if post["event"] == "firing" and post["job"]["name"] == name
         ]
 
+    def await_page(self, name):
+        awaited_s = 0
+        while not self.pages(name) and awaited_s < _PAGE_AWAITED_S:
+            time.sleep(0.2)
+            awaited_s += 0.2 * bool(self.server.announced_url())
+
     def run_jobs(self, expected_output):
         while not self.is_over:
             number = next(self._numbers)
@@ -102,9 +115,7 @@ class Trial:
                 if short < 0:
                     is_harmed = (job.finish(), job.stdout) != (0, expected_output)
                 else:
-                    deadline = time.monotonic() + _PAGE_AWAITED_S
-                    while not self.pages(name) and time.monotonic() < deadline:
-                        time.sleep(0.2)
+                    self.await_page(name)
                     is_harmed = job.process.poll() is not None
                     job.signal_group(signal.SIGTERM)
                     job.finish()
@@ -157,7 +168,7 @@ def main():
     tally = trial.tally
     print("kills: " + ", ".join(f"{tally.pop(victim, 0)} of the {victim}" for victim in victims))
     for what, count in tally.items():
-        print(f"{what:<28}{count:>4}")
+        print(f"{what:<32}{count:>4}")
     sys.exit(any(tally[what] for what in ("jobs harmed", "pages lost", "false or second pages")))
 
 

@@ -57,6 +57,7 @@ class Server:
         self._variables = variables
         self._log = folder / "server.log"
         self._log.touch()
+        self._logged_before = 0
         self._http = httpx2.Client(trust_env=False, timeout=60, verify=verify)
 
     def __enter__(self):
@@ -68,6 +69,7 @@ class Server:
 
     def launch(self):
         """Without waiting for it."""
+        self._logged_before = len(self.log())
         arguments = ["--config", self.config, "--data-dir", self.folder / "data"]
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
@@ -79,15 +81,21 @@ class Server:
             )
 
     def start(self):
-        earlier = len(self.log())
         self.launch()
+        return self.await_start()
 
+    def announced_url(self):
+        """``None`` while it starts."""
+        found = re.search(r"listening on (\S+)\n", self.log()[self._logged_before :])
+        return found and found[1]
+
+    def await_start(self):
         def announced():
             assert self.process.poll() is None, self.log()
-            return re.search(r"listening on (\S+)\n", self.log()[earlier:])
+            return self.announced_url()
 
         try:
-            self.url = wait_for(announced, self.log)[1]
+            self.url = wait_for(announced, self.log)
         except BaseException:
             self.kill()
             raise
