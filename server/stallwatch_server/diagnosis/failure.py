@@ -1,7 +1,7 @@
 """What ended a rank: a fault of its own, another's, or somebody's wish."""
 
 import signal
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from stallwatch_server.diagnosis.absence.timing import Timing
 from stallwatch_server.diagnosis.course import Course
@@ -18,6 +18,27 @@ _SAME_MOMENT_S = 0.1
 _STOPPING_TAKES_S = 30.0
 
 
+@dataclass(frozen=True, slots=True)
+class _Fall:
+    casualties: list[Casualty]
+    first: Casualty | None
+    """``None`` where it began with an error that the framework raised."""
+    struck: list[Casualty]
+
+    @classmethod
+    def of(cls, casualties: list[Casualty]) -> "_Fall":
+        first = first_to_fall(casualties)
+        struck = [each for each in casualties if each.manner == "struck"]
+        is_later = first and struck and struck[0].at < first.at - _SAME_MOMENT_S
+        if first and is_later and first.manner != "raised":
+            first = None  # The launcher has cleared up after that error.
+        return cls(casualties, first, struck)
+
+    @property
+    def began_at(self) -> float:
+        return (self.first or self.struck[0]).at
+
+
 def find_failure(
     job: Job, course: Course, casualties: list[Casualty], graph: WaitGraph, timing: Timing
 ) -> Finding | None:
@@ -27,7 +48,7 @@ def find_failure(
     may_reset = not course.is_over and any(each.rank.report.elastic for each in casualties)
     if may_reset and (age_s < timing.stall_s or not graph.waiters):
         return None
-    finding = _explain(job, course, casualties, graph)
+    finding = _explain(job, course, _Fall.of(casualties), graph)
     if finding is None or course.is_over:
         return finding
     waiters = [waiting_side(cohort) for cohort in graph.waiters]
@@ -41,37 +62,54 @@ def find_failure(
     return replace(finding, evidence=(*finding.evidence, *evidence), stalled_s=stalled_s)
 
 
-def _explain(
-    job: Job, course: Course, casualties: list[Casualty], graph: WaitGraph
-) -> Finding | None:
-    first = first_to_fall(casualties)
-    struck = [each for each in casualties if each.manner == "struck"]
-    if first and struck and first.manner != "raised" and struck[0].at < first.at - _SAME_MOMENT_S:
-        first = None  # The launcher has cleared up after that error.
-    began_at = (first or struck[0]).at
-    # Under a launcher, its clearing up after a fault looks like a cancellation, but comes later.
-    margin_s = _SAME_MOMENT_S if first is None or first.manner == "asked" else 0.0
-    if course.cancelled_at is not None and course.cancelled_at < began_at + margin_s:
+def _explain(job: Job, course: Course, fall: _Fall, graph: WaitGraph) -> Finding | None:
+    if _was_cancelled(course, fall):
         return None
-    if first and first.manner == "raised":
-        is_general = all(not rank.report.operations for rank in job.ranks.values())
-        if is_general and not course.is_over and course.now - began_at < _NEWS_TRAVELS_S:
-            return None  # The others may be about to raise the same.
-        return describe_failure(job, first, casualties) if _matters(first, course, graph) else None
+    if fall.first and fall.first.manner == "raised":
+        if _may_strike_all(job, course, fall):
+            return None
+        return _blame_first(job, course, fall.first, fall.casualties, graph)
+    return _explain_sudden_end(job, course, fall, graph)
 
+
+def _was_cancelled(course: Course, fall: _Fall) -> bool:
+    """A launcher's clearing up after a fault looks like a cancellation too, but comes later."""
+    margin_s = _SAME_MOMENT_S if fall.first is None or fall.first.manner == "asked" else 0.0
+    return course.cancelled_at is not None and course.cancelled_at < fall.began_at + margin_s
+
+
+def _is_recent(course: Course, fall: _Fall) -> bool:
+    return not course.is_over and course.now - fall.began_at < _NEWS_TRAVELS_S
+
+
+def _may_strike_all(job: Job, course: Course, fall: _Fall) -> bool:
+    """Before the first operation, the others may be about to raise the same."""
+    has_begun = any(rank.report.operations for rank in job.ranks.values())
+    return not has_begun and _is_recent(course, fall)
+
+
+def _explain_sudden_end(job: Job, course: Course, fall: _Fall, graph: WaitGraph) -> Finding | None:
+    """No error of the script's own came first, so the cause may lie with another rank or node."""
+    first = fall.first
     busy = {rank.node for rank in job.ranks.values() if rank.report.stage != "exited"}
-    unheard = [node for node in busy if not node.closed and node.seen_at < began_at]
-    is_recent = course.now - began_at < _NEWS_TRAVELS_S and not course.is_over
-    if is_recent and (unheard or first is None or _may_follow_another_node(job, first, busy)):
+    unheard = [node for node in busy if not node.closed and node.seen_at < fall.began_at]
+    awaits_news = unheard or first is None or _may_follow_another_node(job, first, busy)
+    if awaits_news and _is_recent(course, fall):
         return None
     if unheard and (first is None or _may_be_cleared_up(first)):
         return _blame_nodes(job, course, unheard)
     # A library may also end the process from inside an operation that it cannot pair.
     may_be_victim = first is None or first.rank.report.waiting or _follows_an_exit(job, first)
-    if may_be_victim and (finding := look_back(graph.cohorts, struck or casualties)):
+    if may_be_victim and (finding := look_back(graph.cohorts, fall.struck or fall.casualties)):
         return finding
     if first is None:
-        return _blame_the_absent(job, struck, casualties)
+        return _blame_the_absent(job, fall.struck, fall.casualties)
+    return _blame_first(job, course, first, fall.casualties, graph)
+
+
+def _blame_first(
+    job: Job, course: Course, first: Casualty, casualties: list[Casualty], graph: WaitGraph
+) -> Finding | None:
     if first.manner == "asked" and not _was_singled_out(job, course, first, casualties):
         return None
     return describe_failure(job, first, casualties) if _matters(first, course, graph) else None

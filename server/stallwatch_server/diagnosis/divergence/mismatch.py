@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from stallwatch_agent.wire.ledger import Call
+from stallwatch_server.diagnosis.divergence.messages import describe_unmatched
 from stallwatch_server.diagnosis.divergence.parting import differ_in_operation, partings
 from stallwatch_server.diagnosis.divergence.sides import (
     Side,
@@ -16,7 +17,7 @@ from stallwatch_server.diagnosis.divergence.sides import (
 )
 from stallwatch_server.diagnosis.model import Evidence, Finding
 from stallwatch_server.diagnosis.waits.book import MESSAGES, difference, signature_difference
-from stallwatch_server.words import agree, name_ranks, sentence
+from stallwatch_server.words import name_ranks, sentence
 
 _HISTORY_IS_WHOLE_BELOW = 31
 _SAME_EVERYWHERE = "make every rank submit the same collectives in the same order."
@@ -36,7 +37,7 @@ Camp = list[Side]
 
 def find_mismatch(sides: list[Side]) -> Finding:
     if all(side.call is None or side.call.needs in MESSAGES for side in sides):
-        return _describe_messages(sides)
+        return describe_unmatched(sides)
     places = list(partings(sides))
     earlier = next(filter(differ_in_operation, places), places[0] if places else None)
     parted = earlier or sides
@@ -189,43 +190,3 @@ def _at_parting(sides: list[Side]) -> list[Evidence]:
         for side in sides
         if side.call
     )
-
-
-def _describe_messages(sides: list[Side]) -> Finding:
-    waiting = [side for side in sides if side.call]
-    ranks = numbers_in(waiting)
-    if ended := numbers_in(side for side in sides if side.call is None):
-        summary = (
-            f"{name_ranks(ranks)} {agree(ranks, 'waits', 'wait')} for a message that "
-            f"{name_ranks(ended)} finished without matching."
-        )
-        advice = "give every send its receive, with the same peer, tag and communicator."
-    else:
-        summary = f"{name_ranks(ranks)} wait for one another's messages{_cycle(waiting)}."
-        advice = (
-            "let one side send first and the other receive first, or use a combined or "
-            "non-blocking call. Check also that the tags agree."
-        )
-    return Finding(
-        kind="collective_mismatch",
-        severity="page",
-        certainty="proven",
-        ranks=ranks,
-        summary=sentence(summary),
-        advice=advice,
-        evidence=tuple(positions(sides)),
-    )
-
-
-def _cycle(sides: list[Side]) -> str:
-    peers = {side.numbers[0]: side.call.peer for side in sides if side.call}
-    trail: dict[int | None, None] = {}
-    rank: int | None = min(peers)
-    while rank is not None and rank not in trail:
-        trail[rank] = None
-        rank = peers.get(rank)
-    if rank is None:
-        return ""
-    ring = [*list(trail)[list(trail).index(rank) :], rank]
-    shown = ring if len(ring) <= 9 else [*ring[:7], "...", rank]
-    return f", in the cycle {' -> '.join(map(str, shown))}"

@@ -193,7 +193,8 @@ def _line(side: Side, tally: _Tally) -> tuple[Side, tuple[str, str], str | None]
     elif tally.noun == "batch" and not tally.is_cumulative:
         of = f" of {tally.lengths[side]:,}" if tally.lengths else ""
         verbs = ("was", "were") if side.is_past or side.call is None else ("is", "are")
-        story = tuple(f"{verb} in batch {passes:,}{of}" for verb in verbs)  # type: ignore[assignment]
+        place = f"in batch {passes:,}{of}"
+        story = f"{verbs[0]} {place}", f"{verbs[1]} {place}"
     else:
         story = (f"got to {amount}",) * 2
     one, many = doing(side)
