@@ -7,7 +7,7 @@ from datetime import datetime
 
 from stallwatch_agent.wire.ledger import Ledger
 from stallwatch_agent.wire.report import RankReport
-from stallwatch_server.diagnosis.model import STALL, Diagnosis, Evidence, Finding, Job, Rank, State
+from stallwatch_server.diagnosis.model import Diagnosis, Evidence, Finding, Job, Rank, State
 from stallwatch_server.document import (
     Document,
     EvidenceLine,
@@ -70,8 +70,7 @@ def build_document(
 
 
 def stalled_stacks(job: Job, diagnosis: Diagnosis) -> list[MergedStack]:
-    stall = next((finding for finding in diagnosis.findings if finding.topic == STALL), None)
-    return merge_stacks(job, stall.ranks) if stall else []
+    return merge_stacks(job, diagnosis.stall.ranks) if diagnosis.stall else []
 
 
 def summarize(job: Job, state: State, started_at: datetime | None = None) -> JobSummary:

@@ -1,17 +1,12 @@
 """The live state of one job, rebuilt from its nodes' reports."""
 
 import math
-from collections import OrderedDict
 from collections.abc import Collection
 
-import msgspec
-
-from stallwatch_agent.wire.ledger import Ledger
 from stallwatch_agent.wire.report import JobInfo, Report
 from stallwatch_server.diagnosis.model import Job, Node, Rank
-
-_LEDGERS_KEPT = 64
-_decode_ledger = msgspec.json.Decoder(Ledger).decode
+from stallwatch_server.diagnosis.waits.cohorts import has_settled
+from stallwatch_server.ledgers import LedgerPool
 
 Identity = tuple[str, int, int]
 
@@ -65,7 +60,7 @@ class JobState:
         self._nodes: dict[str, Node] = {}
         self._positions: dict[str, tuple[int, int]] = {}
         self._processes: dict[str, dict[Identity, Rank]] = {}
-        self._ledgers: OrderedDict[bytes, Ledger] = OrderedDict()
+        self.ledgers = LedgerPool()
         self._heard_at = float("-inf")
         self._heard_interval = 0.0
         self._heard_since = 0.0
@@ -95,8 +90,10 @@ class JobState:
         is_restart = self.begins_anew(report, now)
         if not is_restart and self._is_overtaken(report, now):
             return False
-        ledgers = [self._intern(bytes(raw)) for raw in report.ledgers]
+        pool = LedgerPool() if is_restart else self.ledgers
+        ledgers = pool.hold(report.node, report.ledgers)
 
+        self.ledgers = pool
         if is_restart:
             self._relaunches += report.job.restarts == self.info.restarts
             self._forget_attempt()
@@ -120,12 +117,12 @@ class JobState:
         processes = {}
         for entry in report.ranks:
             rank = Rank(entry, node, None if entry.ledger is None else ledgers[entry.ledger])
-            identity = _identity(rank)
+            identity = node.id, entry.pid, entry.started
             earlier = before.get(identity)
             if earlier is None:
                 self._first_seen[identity] = now - entry.age_s
             elif rank.ledger is not None:
-                rank.confirmed = rank.ledger is earlier.ledger or rank.ledger == earlier.ledger
+                rank.confirmed = rank.ledger is earlier.ledger
             processes[identity] = rank
         for identity in before.keys() - processes.keys():
             del self._first_seen[identity]
@@ -134,9 +131,9 @@ class JobState:
         self._view = None
         return True
 
-    def is_confirmed(self, node: str) -> bool:
-        """Whether its last report had the same ledgers as the one before."""
-        return all(rank.confirmed or not rank.ledger for rank in self._processes[node].values())
+    def has_settled(self, node: str) -> bool:
+        """Whether its ledgers have stood still for long enough to prove something."""
+        return all(has_settled(rank) or not rank.ledger for rank in self._processes[node].values())
 
     def view(self) -> Job:
         if self._view is None:
@@ -149,16 +146,6 @@ class JobState:
             return report.number <= number
         # Sidecars are numbered by their node's wall clock, which may have been set back.
         return report.sidecar < sidecar and not self._nodes[report.node].is_overdue(now)
-
-    def _intern(self, encoded: bytes) -> Ledger:
-        ledger = self._ledgers.get(encoded)
-        if ledger is None:
-            ledger = self._ledgers[encoded] = _decode_ledger(encoded)
-            if len(self._ledgers) > _LEDGERS_KEPT:
-                self._ledgers.popitem(last=False)
-        else:
-            self._ledgers.move_to_end(encoded)
-        return ledger
 
     def _forget_attempt(self) -> None:
         self._nodes.clear()
@@ -176,7 +163,7 @@ class JobState:
             processes = _without_the_left_behind(processes, silent)
         if len({rank.report.launch for rank in processes}) > 1:
             processes, notes = self._latest_launch(processes)
-        ranks = {rank.report.rank: rank for rank in processes}
+        ranks = {rank.number: rank for rank in processes}
         doubles: list[Rank] = []
         if len(ranks) < len(processes) or any(rank.report.generation for rank in processes):
             ranks, doubles = self._settle_claims(processes)

@@ -4,16 +4,15 @@ import heapq
 import statistics
 import typing
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from stallwatch_server.clock import utc_now
 from stallwatch_server.describe import rank_state, rank_table
 from stallwatch_server.diagnosis.model import Job, Kind, State
 from stallwatch_server.document import RankState
+from stallwatch_server.exposition import Exposition, labelled
 from stallwatch_server.headlines import printable
 from stallwatch_server.monitor import Monitor
 from stallwatch_server.watched import WatchedJob
@@ -66,38 +65,21 @@ _HELP = {
 }
 
 
-class _Families(Collector):
-    def __init__(self) -> None:
-        self._families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
-
-    def add(self, name: str, value: float | None, /, **labels: str) -> None:
-        if value is None:
-            return
-        if name not in self._families:
-            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            self._families[name] = family(f"stallwatch_{name}", _HELP[name], labels=list(labels))
-        self._families[name].add_metric(list(labels.values()), value)
-
-    def collect(self) -> Iterator[Metric]:
-        return (self._families[name] for name in _HELP if name in self._families)
-
-
 def scrape(monitor: Monitor, jobs: list[WatchedJob]) -> bytes:
-    families, limits = _Families(), monitor.settings.limits
-    _add_totals(families, jobs)
+    text, limits = Exposition("stallwatch_", _HELP), monitor.settings.limits
+    _add_totals(text, jobs)
     live = [job for job in jobs if not job.is_over or job.book.open_records()]
     shown = sorted(live, key=_urgency)[: limits.metric_jobs]
-    families.add("jobs_omitted", len(live) - len(shown))
+    text.add("jobs_omitted", len(live) - len(shown))
     room = limits.metric_ranks
     for job in shown:
-        _add_job(families, job)
+        _add_job(text, job)
         allowed = min(limits.metric_ranks_per_job, max(room, _LEAST_RANKS * _is_paged(job)))
-        room -= _add_ranks(families, job, allowed)
-    _add_health(families, monitor)
+        room -= _add_ranks(text, job, allowed)
+    _add_health(text, monitor)
     registry = CollectorRegistry(auto_describe=False)
-    registry.register(families)
     ProcessCollector(namespace="stallwatch", registry=registry)
-    return generate_latest(registry)
+    return text.encoded() + generate_latest(registry)
 
 
 def _is_paged(job: WatchedJob) -> bool:
@@ -108,10 +90,10 @@ def _urgency(job: WatchedJob) -> tuple[bool, bool, int, str]:
     return not _is_paged(job), not job.book.open_records(), -job.summary.world_size, job.id
 
 
-def _add_totals(families: _Families, jobs: list[WatchedJob]) -> None:
+def _add_totals(text: Exposition, jobs: list[WatchedJob]) -> None:
     states = Counter(job.diagnosis.state for job in jobs)
     for state in typing.get_args(State):
-        families.add("jobs", states[state], state=state)
+        text.add("jobs", states[state], labelled(state=state))
     incidents = Counter(
         (record.incident.kind, record.incident.severity)
         for job in jobs
@@ -119,63 +101,67 @@ def _add_totals(families: _Families, jobs: list[WatchedJob]) -> None:
     )
     for kind in typing.get_args(Kind):
         for severity in ("page", "notice"):
-            families.add("open_incidents", incidents[kind, severity], kind=kind, severity=severity)
+            text.add(
+                "open_incidents", incidents[kind, severity], labelled(kind=kind, severity=severity)
+            )
 
 
-def _add_job(families: _Families, job: WatchedJob) -> None:
-    summary, own = job.summary, {"training_job": job.id}
+def _add_job(text: Exposition, job: WatchedJob) -> None:
+    summary, own = job.summary, labelled(training_job=job.id)
     names = {
         name: printable(getattr(summary, name) or "")
         for name in ("name", "user", "scheduler_id", "partition", "account")
     }
-    families.add("job_info", 1, **own, **names)
+    text.add("job_info", 1, labelled(training_job=job.id, **names))
     for state in typing.get_args(State):
-        families.add("job_state", state == summary.state, **own, state=state)
-    families.add("job_world_size", summary.world_size, **own)
-    families.add("job_steps", summary.steps, **own)
-    families.add("job_step_seconds", summary.step_seconds, **own)
-    families.add("job_checkpoint_age_seconds", summary.checkpoint_age_seconds, **own)
+        text.add("job_state", state == summary.state, labelled(training_job=job.id, state=state))
+    text.add("job_world_size", summary.world_size, own)
+    text.add("job_steps", summary.steps, own)
+    text.add("job_step_seconds", summary.step_seconds, own)
+    text.add("job_checkpoint_age_seconds", summary.checkpoint_age_seconds, own)
     incidents = [record.incident for record in job.book.open_records()]
     stalled = max((incident.stalled_seconds or 0 for incident in incidents), default=0)
-    families.add("job_stalled_seconds", stalled, **own)
+    text.add("job_stalled_seconds", stalled, own)
     wasted = max((incident.wasted_rank_hours for incident in incidents), default=0)
-    families.add("job_wasted_rank_seconds", round(wasted * 3600, 1), **own)
+    text.add("job_wasted_rank_seconds", round(wasted * 3600, 1), own)
     alike = Counter((one.kind, one.severity, one.certainty) for one in incidents)
     for (kind, severity, certainty), count in alike.items():
-        families.add(
-            "job_incident", count, **own, kind=kind, severity=severity, certainty=certainty
+        text.add(
+            "job_incident",
+            count,
+            labelled(training_job=job.id, kind=kind, severity=severity, certainty=certainty),
         )
     if job.view and job.view.ranks:
         reports = [rank.report for rank in job.view.ranks.values()]
-        families.add("job_lag_steps", summary.steps - min(r.steps for r in reports), **own)
+        text.add("job_lag_steps", summary.steps - min(r.steps for r in reports), own)
         states = Counter(map(rank_state, reports))
         for state in typing.get_args(RankState):
-            families.add("job_ranks", states[state], **own, state=state)
+            text.add("job_ranks", states[state], labelled(training_job=job.id, state=state))
 
 
-def _add_ranks(families: _Families, job: WatchedJob, allowed: int) -> int:
+def _add_ranks(text: Exposition, job: WatchedJob, allowed: int) -> int:
     if job.view is None:
         return 0
     pages_first = sorted(job.book.open_records(), key=lambda record: not record.is_page)
     blamed = [rank for record in pages_first for rank in record.incident.ranks]
     rows = rank_table(job.view, ranks_that_matter(job.view, blamed, allowed), job.summary.steps)
-    families.add("job_ranks_omitted", len(job.view.ranks) - len(rows), training_job=job.id)
+    text.add("job_ranks_omitted", len(job.view.ranks) - len(rows), labelled(training_job=job.id))
     suspects = set(blamed)
     for row in rows:
-        own = {"training_job": job.id, "rank": str(row.rank), "host": printable(row.host)}
-        families.add("rank_steps", row.steps, **own)
-        families.add("rank_lag_steps", row.lag, **own)
-        families.add("rank_waiting", row.state == "waiting", **own)
-        families.add("rank_wait_seconds_total", row.waited_seconds, **own)
-        families.add("rank_batches", row.batches, **own)
-        families.add("rank_samples_total", row.samples, **own)
-        families.add("rank_loader_length", row.length, **own)
-        families.add("rank_epoch", row.epoch, **own)
-        families.add("rank_tokens_total", row.tokens, **own)
-        families.add("rank_elements_total", row.elements, **own)
-        families.add("rank_input_seconds_total", row.input_seconds, **own)
-        families.add("rank_compute_seconds_total", row.compute_seconds, **own)
-        families.add("rank_blamed", row.rank in suspects, **own)
+        own = labelled(training_job=job.id, rank=str(row.rank), host=printable(row.host))
+        text.add("rank_steps", row.steps, own)
+        text.add("rank_lag_steps", row.lag, own)
+        text.add("rank_waiting", row.state == "waiting", own)
+        text.add("rank_wait_seconds_total", row.waited_seconds, own)
+        text.add("rank_batches", row.batches, own)
+        text.add("rank_samples_total", row.samples, own)
+        text.add("rank_loader_length", row.length, own)
+        text.add("rank_epoch", row.epoch, own)
+        text.add("rank_tokens_total", row.tokens, own)
+        text.add("rank_elements_total", row.elements, own)
+        text.add("rank_input_seconds_total", row.input_seconds, own)
+        text.add("rank_compute_seconds_total", row.compute_seconds, own)
+        text.add("rank_blamed", row.rank in suspects, own)
     return len(rows)
 
 
@@ -204,19 +190,21 @@ def ranks_that_matter(job: Job, blamed: Iterable[int], allowed: int) -> list[int
     return [rank for rank in dict.fromkeys(wanted) if rank in job.ranks][:allowed]
 
 
-def _add_health(families: _Families, monitor: Monitor) -> None:
+def _add_health(text: Exposition, monitor: Monitor) -> None:
     for result in _REPORT_RESULTS:
-        families.add("reports_total", monitor.counts[result], result=result)
-    families.add("report_interval_seconds", monitor.interval_s)
-    families.add("lag_seconds", monitor.lag_s)
-    families.add("diagnoses_total", monitor.counts["diagnoses"])
-    families.add("diagnosis_seconds_total", monitor.diagnosis_s)
-    families.add("diagnosis_errors_total", monitor.counts["diagnosis_errors"])
+        text.add("reports_total", monitor.counts[result], labelled(result=result))
+    text.add("report_interval_seconds", monitor.interval_s)
+    text.add("lag_seconds", monitor.lag_s)
+    text.add("diagnoses_total", monitor.counts["diagnoses"])
+    text.add("diagnosis_seconds_total", monitor.diagnosis_s)
+    text.add("diagnosis_errors_total", monitor.counts["diagnosis_errors"])
     for name, lane in monitor.outbox.lanes.items():
         for result in ("delivered", "retried", "failed", "shadow"):
-            families.add("deliveries_total", lane.outcomes[result], receiver=name, result=result)
-        families.add("outbox_messages", sum(map(len, lane.queues.values())), receiver=name)
-    families.add("database_up", monitor.journal.fault is None)
-    families.add("database_errors_total", monitor.journal.failures)
-    families.add("database_backlog_rows", monitor.journal.backlog)
-    families.add("silences", len(monitor.silences.current(utc_now())))
+            text.add(
+                "deliveries_total", lane.outcomes[result], labelled(receiver=name, result=result)
+            )
+        text.add("outbox_messages", sum(map(len, lane.queues.values())), labelled(receiver=name))
+    text.add("database_up", monitor.journal.fault is None)
+    text.add("database_errors_total", monitor.journal.failures)
+    text.add("database_backlog_rows", monitor.journal.backlog)
+    text.add("silences", len(monitor.silences.current(utc_now())))

@@ -2,21 +2,20 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
-from datetime import datetime
+from concurrent.futures import Executor
 from functools import partial
 
 from stallwatch_agent.wire.report import Reply, Report
 from stallwatch_server.access import proven_user
 from stallwatch_server.clock import utc_now
-from stallwatch_server.diagnosis.model import STALL, Diagnosis, Finding, Job, Options
-from stallwatch_server.diagnosis.verdict import Auditor, diagnose
+from stallwatch_server.diagnosis.model import Diagnosis, Job
+from stallwatch_server.diagnosis.verdict import diagnose
 from stallwatch_server.document import Delivery
 from stallwatch_server.errors import Refusal
+from stallwatch_server.examination import Diagnose, Examination
 from stallwatch_server.headlines import headline
 from stallwatch_server.incidents import Record
 from stallwatch_server.paging.outbox import Outbox
@@ -35,23 +34,10 @@ _SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 2.0, 30.0
 _HEALTHY_REPORTS_PER_S = 200
 _CHEAP_S = 0.02
 _SAVE_EVERY_S = 60.0
-_LONGEST_DOUBT_S = 60.0
-_LATE_S = 3.0
 
 
 def _taken(job_id: str) -> Refusal:
     return Refusal(403, f"the job id {job_id} belongs to someone else: choose another")
-
-
-def _awaits_reports(job: WatchedJob, view: Job, stall: Finding, now: float) -> bool:
-    heard_s, nodes = now - view.heard_since, [node for node in view.nodes if not node.closed]
-    # A stall that began unheard shows its true cause once each node has reported twice.
-    if (stall.stalled_s or 0) > heard_s and any(heard_s < n.interval_s + _LATE_S for n in nodes):
-        is_unconfirmed = any(rank.ledger and not rank.confirmed for rank in view.ranks.values())
-        if is_unconfirmed or len(view.ranks) < view.world_size:
-            return True
-    unheard = (node for node in nodes if node.seen_at < job.deaf_at)
-    return any(now < job.deaf_at + node.interval_s + _LATE_S for node in unheard)
 
 
 class Monitor:
@@ -61,7 +47,7 @@ class Monitor:
         journal: Journal,
         *,
         is_central: bool = True,
-        diagnose: Callable[[Job, float, Options, Auditor], Diagnosis] = diagnose,
+        diagnose: Diagnose = diagnose,
     ) -> None:
         self.settings = settings
         self.jobs: dict[str, WatchedJob] = {}
@@ -138,24 +124,18 @@ class Monitor:
         return Reply(interval_s=self.interval_s, end=order)
 
     def examine(self, job: WatchedJob, now: float) -> None:
-        """Diagnose one job and act on it. A fault here touches no other job."""
-        began, audited_s = time.thread_time(), job.audit.total_s
-        job.pacing.begin(now)
-        try:
-            self._examine(job, now, utc_now())
-            job.failure = None
-        except Exception as error:
-            self.counts["diagnosis_errors"] += 1
-            if job.failure != type(error).__name__:
-                _log.exception("diagnosing %s failed", job.id)
-            job.failure, job.order = type(error).__name__, None
-        spent_s = time.thread_time() - began
-        # An audit has a pace of its own, and must not put off the next look for a stall.
-        job.pacing.cost_s = max(spent_s - (job.audit.total_s - audited_s), 0.0)
-        self.diagnosis_s += spent_s
-        self.counts["diagnoses"] += 1
-        job.diagnosed.set()
-        job.diagnosed.clear()
+        """Diagnose one job and act on it."""
+        examination = Examination(job, now, self._all_audits_s)
+        examination.run(self._diagnose, self.settings.options)
+        self._finish(examination)
+
+    async def examine_aside(self, job: WatchedJob, threads: Executor) -> None:
+        """The same, while reports are heard and other jobs are paged for."""
+        examination = Examination(job, time.monotonic(), self._all_audits_s)
+        run = partial(examination.run, self._diagnose, self.settings.options)
+        await asyncio.wrap_future(threads.submit(run))
+        if self.jobs.get(job.id) is job and not job.is_leaving:
+            self._finish(examination)
 
     def review(self, job: WatchedJob, changed: list[Record], now: float) -> None:
         """Page for what is due, and store the incidents together with their messages."""
@@ -184,21 +164,31 @@ class Monitor:
         wanted = nodes / _HEALTHY_REPORTS_PER_S + 2 * self.lag_s
         self.interval_s = float(round(min(max(wanted, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S)))
 
-    def _examine(self, job: WatchedJob, now: float, at: datetime) -> None:
-        view = job.current_view()
-        if view is None:
-            self.review(job, [], now)
-            return
-        options = self.settings.options.chosen_by(view.info.options)
-        audit = partial(
-            job.audit.findings, all_audits_s=self._all_audits_s, is_waiting=job.pacing.is_waiting
-        )
-        diagnosis = self._diagnose(view, now, options, audit)
-        if self._is_in_doubt(job, view, diagnosis, now):
-            diagnosis = dataclasses.replace(job.diagnosis, findings=(), conclusive=False)
+    def _finish(self, examination: Examination) -> None:
+        job = examination.job
+        if examination.error is None:
+            with examination.step():
+                if view := examination.view:
+                    self._act(job, view, examination.verdict(view), examination.now)
+                else:
+                    self.review(job, [], examination.now)
+        failure = examination.error and type(examination.error).__name__
+        if failure:
+            self.counts["diagnosis_errors"] += 1
+            job.order = None
+            if job.failure != failure:
+                _log.error("diagnosing %s failed", job.id, exc_info=examination.error)
+        job.failure, job.pacing.cost_s = failure, examination.cost_s
+        self.diagnosis_s += examination.spent_s
+        self.counts["diagnoses"] += 1
+        job.diagnosed_as_of = examination.now
+        job.diagnosed.set()
+        job.diagnosed.clear()
+
+    def _act(self, job: WatchedJob, view: Job, diagnosis: Diagnosis, now: float) -> None:
         has_turned = job.view is None or diagnosis.state != job.diagnosis.state
         job.conclude(view, diagnosis)
-        changed = job.book.update(view, diagnosis, now, at)
+        changed = job.book.update(view, diagnosis, now, utc_now())
         for record in changed:
             if record.is_page:
                 incident = record.incident.model_dump(exclude={"ranks", "waiting", "evidence"})
@@ -210,24 +200,17 @@ class Monitor:
         self.review(job, changed, now)
         job.order = job.decide_order()
 
-    def _is_in_doubt(self, job: WatchedJob, view: Job, diagnosis: Diagnosis, now: float) -> bool:
-        """After the server was deaf, a stall is believed once every node has had time to speak."""
-        stall = next((f for f in diagnosis.findings if f.topic == STALL), None)
-        if not stall or stall.certainty == "proven" or not _awaits_reports(job, view, stall, now):
-            job.doubted_since = None
-            return False
-        if job.doubted_since is None:
-            job.doubted_since = now
-        return now - job.doubted_since < _LONGEST_DOUBT_S
-
     async def _await_diagnosis(self, job: WatchedJob) -> None:
-        if job.pacing.cost_s < _CHEAP_S and job.nodes <= 32:
+        is_small = job.pacing.cost_s < _CHEAP_S and job.nodes <= 32
+        if is_small and not (job.is_costly or job.is_examined):
             self.examine(job, time.monotonic())
             return
         # The many nodes of a large job end together, and share the next pass.
+        heard_at = job.heard_at
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(3):
-                await job.diagnosed.wait()
+                while job.diagnosed_as_of < heard_at:
+                    await job.diagnosed.wait()
 
     async def _find_or_make(self, job_id: str, owner: str) -> WatchedJob:
         is_confirmed = True

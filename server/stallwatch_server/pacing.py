@@ -9,6 +9,8 @@ from stallwatch_server.diagnosis.model import Finding, Job, Options
 _CHANGED_S, _UNCHANGED_S, _CALM_S = 0.2, 1.0, 3.0
 _RIPE_REST, _WAITING_REST, _USUAL_REST = 0.5, 3.0, 9.0
 """Seconds of rest for each second that the last diagnosis took."""
+_BURST_TAKES = 15.0
+"""Two reports from every node take at most this many times as long as a diagnosis."""
 
 _AUDITS_SHARE = 0.1
 _SHORTEST_AUDIT_GAP_S = 0.5
@@ -26,38 +28,46 @@ class Pacing:
         self.cost_s = 0.0
         self.has_news = False
         self.is_ripe = False
-        """The last of the nodes whose ranks wait has just confirmed that."""
+        """The last of the nodes whose ranks wait has just settled."""
         self._waiting: set[str] = set()
-        self._unconfirmed: set[str] = set()
+        self._unsettled: set[str] = set()
+        self._burst_at: float | None = None
+        """When ranks began to wait, if that was after the last diagnosis."""
 
     @property
     def is_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def hear(self, node: str, waits: bool, is_confirmed: bool) -> None:
+    def hear(self, node: str, waits: bool, has_settled: bool, now: float) -> None:
         self.has_news = True
-        was_unconfirmed = node in self._unconfirmed
+        if waits and not self._waiting and self._burst_at is None:
+            self._burst_at = now
+        was_unsettled = node in self._unsettled
         (self._waiting.add if waits else self._waiting.discard)(node)
-        (self._unconfirmed.add if waits and not is_confirmed else self._unconfirmed.discard)(node)
-        if self._unconfirmed:
+        (self._unsettled.add if waits and not has_settled else self._unsettled.discard)(node)
+        if self._unsettled:
             self.is_ripe = False
-        elif waits and was_unconfirmed:
+        elif waits and was_unsettled:
             self.is_ripe = True
 
     def forget_nodes(self) -> None:
         self._waiting.clear()
-        self._unconfirmed.clear()
+        self._unsettled.clear()
 
     def begin(self, now: float) -> None:
-        self.diagnosed_at, self.has_news, self.is_ripe = now, False, False
+        self.diagnosed_at, self.has_news, self.is_ripe, self._burst_at = now, False, False, None
 
-    def due_at(self, has_incident: bool) -> float:
+    def due_at(self, has_incident: bool, interval_s: float) -> float:
+        """Without news, all that can befall a calm job is that a report fails to come."""
         if self.is_ripe:
             return self.diagnosed_at + (1 + _RIPE_REST) * self.cost_s
-        rest = _WAITING_REST if self._waiting and not self._unconfirmed else _USUAL_REST
-        idle_s = _UNCHANGED_S if self._waiting or has_incident else _CALM_S
+        rest = _WAITING_REST if self._waiting and not self._unsettled else _USUAL_REST
+        idle_s = _UNCHANGED_S if self._waiting or has_incident else max(_CALM_S, interval_s + 1)
         pause = _CHANGED_S if self.has_news else idle_s
-        return self.diagnosed_at + max(pause, (1 + rest) * self.cost_s)
+        due_at = self.diagnosed_at + max(pause, (1 + rest) * self.cost_s)
+        if self._unsettled and self._burst_at is not None:
+            return max(due_at, self._burst_at + _BURST_TAKES * self.cost_s)
+        return due_at
 
 
 class Audit:

@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 
 from stallwatch_server.monitor import Monitor
 from stallwatch_server.watched import WatchedJob
@@ -18,6 +19,7 @@ _REST = 3.0
 """Seconds of rest for each second of routine diagnosis. Reports need most of the time."""
 _PLAN_HOLDS_S = 0.3
 _SLICE_S = 0.01
+_RANKS_FREED_AT_ONCE = 1024
 _DEAF_S = 2.0
 _WARN_EVERY_S = 600.0
 _DRAIN_S = 5.0
@@ -33,7 +35,8 @@ async def running(monitor: Monitor, *more: Coroutine[None, None, None]) -> Async
         yield
         tasks[0].cancel()
         for job in monitor.jobs.values():
-            if not job.is_leaving and (job.pacing.has_news or not monitor.is_central):
+            is_behind = job.pacing.has_news or job.is_examined
+            if not job.is_leaving and (is_behind or not monitor.is_central):
                 monitor.examine(job, time.monotonic())
         await monitor.outbox.drain(_DRAIN_S)
         await monitor.journal.flushed(2.0)
@@ -41,10 +44,12 @@ async def running(monitor: Monitor, *more: Coroutine[None, None, None]) -> Async
             task.cancel()
 
 
-def _due_at(job: WatchedJob) -> float:
+def _due_at(job: WatchedJob, interval_s: float) -> float:
+    if job.is_leaving or job.is_examined:
+        return math.inf
     if job.is_over and not job.pacing.has_news:
         return job.pacing.diagnosed_at + max(_OVER_S, 50 * job.pacing.cost_s)
-    return job.pacing.due_at(job.book.has_open)
+    return job.pacing.due_at(job.book.has_open, interval_s)
 
 
 class _Diagnoser:
@@ -52,16 +57,23 @@ class _Diagnoser:
         self._monitor = monitor
         self._awake_at = time.monotonic()
         self._warned_at = -math.inf
+        self._threads = ThreadPoolExecutor(2, "diagnosis")
+        self._tasks = asyncio.TaskGroup()
 
     async def run(self) -> None:
+        async with self._tasks:
+            await self._keep_planning()
+
+    async def _keep_planning(self) -> None:
         monitor, tidied_at = self._monitor, 0.0
         while True:
             now = self._awake_at  # Any leap since then has yet to be allowed for.
             if now - tidied_at >= 1.0:
                 tidied_at = now
                 monitor.tidy(now)
-            due = [j for j in monitor.jobs.values() if not j.is_leaving and _due_at(j) <= now]
-            due.sort(key=lambda job: (not job.pacing.is_ripe, _due_at(job)))
+            times = {job: _due_at(job, monitor.interval_s) for job in monitor.jobs.values()}
+            due = [job for job, due_at in times.items() if due_at <= now]
+            due.sort(key=lambda job: (not job.pacing.is_ripe, times[job]))
             if await self._work_through(due, now + _PLAN_HOLDS_S):
                 await self._pause(_TICK_S)
 
@@ -71,6 +83,10 @@ class _Diagnoser:
         for job in due:
             if monitor.jobs.get(job.id) is not job or job.is_leaving:
                 continue
+            if job.is_costly:
+                job.is_examined = True
+                self._tasks.create_task(self._examine_aside(job))
+                continue
             rest = 0.0 if job.pacing.is_ripe else _REST
             monitor.examine(job, time.monotonic())
             if (spent := time.monotonic() - rested_at) > _SLICE_S:
@@ -78,6 +94,14 @@ class _Diagnoser:
                 if (rested_at := time.monotonic()) > until:
                     return False
         return True
+
+    async def _examine_aside(self, job: WatchedJob) -> None:
+        outdated = list(job.view.ranks.values()) if job.view else []
+        await self._monitor.examine_aside(job, self._threads)
+        job.is_examined = False
+        while outdated:  # Freeing them all at once would hold up the page.
+            await asyncio.sleep(_SLICE_S)
+            del outdated[-_RANKS_FREED_AT_ONCE:]
 
     async def _pause(self, seconds: float) -> None:
         """Sleep, and notice if the process was stopped or too busy to hear reports meanwhile."""

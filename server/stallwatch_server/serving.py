@@ -9,6 +9,7 @@ import contextlib
 import gc
 import resource
 import socket
+import sys
 from collections.abc import Iterator
 
 import uvicorn
@@ -76,5 +77,7 @@ def prepare_process() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # Every read and write lets go of the GIL, and waits this long for it while a thread diagnoses.
+    sys.setswitchinterval(0.0002)
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)

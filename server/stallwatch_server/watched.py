@@ -10,7 +10,7 @@ import msgspec
 from stallwatch_agent.wire.report import EndOrder, Report
 from stallwatch_server.access import proven_user
 from stallwatch_server.describe import rank_table, stalled_stacks, summarize
-from stallwatch_server.diagnosis.model import STALL, Diagnosis, Job
+from stallwatch_server.diagnosis.model import Diagnosis, Job
 from stallwatch_server.document import Document, Incident, JobSummary
 from stallwatch_server.errors import Refusal
 from stallwatch_server.histories import History, compare_histories
@@ -21,6 +21,7 @@ from stallwatch_server.settings import Limits
 from stallwatch_server.stacks import MergedStack
 from stallwatch_server.thrift import Thrifty
 
+_COSTLY_RANKS, _COSTLY_S = 2048, 0.05
 _RANKS_AT_ONCE = 1024
 _RANKS_STORED = 4096
 
@@ -59,6 +60,9 @@ class WatchedJob:
         """When the server last missed or refused reports, which is no silence of the job's."""
         self.doubted_since: float | None = None
         self.diagnosed = asyncio.Event()
+        self.diagnosed_as_of = -math.inf
+        self.is_examined = False
+        """On another thread, at this moment."""
         self._state: JobState | None = None
         self._summary = remembered
         self._is_summary_stale = False
@@ -81,6 +85,11 @@ class WatchedJob:
         return len(self._sizes)
 
     @property
+    def is_costly(self) -> bool:
+        """Its diagnosis would keep reports and other jobs waiting."""
+        return self._ranks >= _COSTLY_RANKS or self.pacing.cost_s > _COSTLY_S
+
+    @property
     def user(self) -> str:
         return self._state.info.user if self._state else self._summary.user
 
@@ -101,7 +110,8 @@ class WatchedJob:
         sizes = {} if is_restart else self._sizes
         old_ranks, old_bytes = sizes.get(report.node, (0, 0))
         ranks = (self._ranks if sizes else 0) + len(report.ranks) - old_ranks
-        held = (self._bytes if sizes else 0) + size - old_bytes
+        others = (self._bytes if sizes else 0) - old_bytes
+        shared = self._state.ledgers.size_without(report.node) if self._state and sizes else 0
         claimed = max((rank.world_size for rank in report.ranks), default=0)
         if max(ranks, claimed) > limits.ranks_per_job:
             raise Refusal(
@@ -111,7 +121,7 @@ class WatchedJob:
             raise Refusal(
                 422, f"a job may have {limits.nodes_per_job} nodes (limits.nodes_per_job)"
             )
-        if held > limits.job_bytes:
+        if others + shared + size > limits.job_bytes:
             raise Refusal(
                 413, f"a job's reports may fill {limits.job_bytes} bytes (limits.job_bytes)"
             )
@@ -127,14 +137,15 @@ class WatchedJob:
                 return False
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise Refusal(422, f"a ledger is malformed: {error}") from None
-        sizes[report.node] = len(report.ranks), size
-        self._state, self._sizes, self._ranks, self._bytes = state, sizes, ranks, held
+        own = size - sum(map(len, report.ledgers))
+        sizes[report.node] = len(report.ranks), own
+        self._state, self._sizes, self._ranks, self._bytes = state, sizes, ranks, others + own
         self.heard_at, self.is_leaving = now, False
         if is_restart:
             self.order = None
             self.pacing.forget_nodes()
-        is_confirmed = report.last or state.is_confirmed(report.node)
-        self.pacing.hear(report.node, bool(report.ledgers), is_confirmed)
+        has_settled = report.last or state.has_settled(report.node)
+        self.pacing.hear(report.node, bool(report.ledgers), has_settled, now)
         return True
 
     def remember(self, summary: JobSummary) -> None:
@@ -147,14 +158,14 @@ class WatchedJob:
     def conclude(self, view: Job, diagnosis: Diagnosis) -> None:
         self._is_summary_stale |= view is not self.view or diagnosis.state != self.diagnosis.state
         self.view, self.diagnosis = view, diagnosis
-        is_stalled = any(f.topic == STALL and f.stalled_s is not None for f in diagnosis.findings)
+        stall = diagnosis.stall
+        is_stalled = stall is not None and stall.stalled_s is not None
         if is_stalled and any(rank.report.process for rank in view.ranks.values()):
             # Kept when the job is ended, and merged only if someone asks.
             self._stacks.set(lambda: stalled_stacks(view, diagnosis))
         elif diagnosis.state == "running" and not self.book.stall() and not ender(view):
             self._stacks.clear()
             self._histories.clear()
-        stall = next((f for f in diagnosis.findings if f.topic == STALL), None)
         if stall and (is_stalled or not self._histories.is_set):
             self._histories.set(lambda: compare_histories(view, stall.ranks))
 
@@ -199,8 +210,7 @@ class WatchedJob:
         """Only for a job that opted in, and only while it is found to stand still."""
         if self.order and self.view and ender(self.view) == "stallwatch":
             return self.order  # One node has obeyed, and the others have yet to hear of it.
-        finding = next((f for f in self.diagnosis.findings if f.topic == STALL), None)
-        record = self.book.stall()
+        finding, record = self.diagnosis.stall, self.book.stall()
         if not (self.view and finding and record):
             return None
         if finding.severity != "page" or finding.stalled_s is None:

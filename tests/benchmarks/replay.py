@@ -7,6 +7,7 @@ import gzip
 import json
 import re
 import signal
+import struct
 import time
 import zlib
 from dataclasses import dataclass
@@ -100,8 +101,26 @@ def _resized(value, size, key=None):
     return size if is_size else value
 
 
+class Template:
+    """A report with blanks. What all nodes share is packed once, or the simulator would lag."""
+
+    def __init__(self, shared, own):
+        self._shared, self._own, self._checksum = shared, own, zlib.crc32(shared)
+        packer = zlib.compressobj(1, wbits=31)
+        self._packed = packer.compress(shared) + packer.flush(zlib.Z_FULL_FLUSH)
+
+    def filled(self, values):
+        """The body, and whether it is gzip."""
+        own = self._own % values
+        size = len(self._shared) + len(own)
+        if size <= _COMPRESS_ABOVE:
+            return self._shared + own, False
+        trailer = struct.pack("<II", zlib.crc32(own, self._checksum), size)
+        return self._packed + zlib.compress(own, 1, wbits=-15) + trailer, True
+
+
 def template(report, size, has_culprit):
-    """A format for ``%``. Copies of the healthy ranks, reading other data, fill the node."""
+    """Copies of the healthy ranks, reading other data, fill the node."""
     report = _resized(report, size)
     real = sorted(report["ranks"], key=lambda rank: rank["rank"])
     culprit = real.pop(SHORT)
@@ -110,14 +129,15 @@ def template(report, size, has_culprit):
         ranks[SHORT] = culprit
     ranks = [rank | {"pid": 10_000 + place} for place, rank in enumerate(ranks)]
     used = sorted({rank["ledger"] for rank in ranks if "ledger" in rank})
-    report["ledgers"] = [report["ledgers"][index] for index in used]
-    for key in ("ranks", "node", "host", "number", "interval_s"):
+    ledgers = json.dumps([report["ledgers"][index] for index in used], separators=(",", ":"))
+    for key in ("ledgers", "ranks", "node", "host", "number", "interval_s"):
         report.pop(key, None)
     report |= {"node": "n<node>", "host": "h<host>", "number": "<number>", "interval_s": "<gap>"}
     report["ranks"] = [_placed(rank, place, used) for place, rank in enumerate(ranks)]
     text = json.dumps(report, separators=(",", ":")).replace("%", "%%")
     text = re.sub(r'"(\d*)<(number|gap|rank\d|salt\d)>"', r"\1%(\2)a", text)
-    return re.sub(r"<(node|host)>", r"%(\1)d", text).encode()
+    text = re.sub(r"<(node|host)>", r"%(\1)d", text)
+    return Template(f'{{"ledgers":{ledgers},'.encode(), text[1:].encode())
 
 
 def _placed(rank, place, ledgers):
@@ -148,10 +168,9 @@ class Connection:
         self._reader, self._writer = await asyncio.open_connection("127.0.0.1", port)
         return self
 
-    async def request(self, line, body=b""):
+    async def request(self, line, body=b"", is_packed=False):
         head = b"%s HTTP/1.1\r\nHost: monitor\r\n" % line
-        if len(body) > _COMPRESS_ABOVE:
-            head, body = head + b"Content-Encoding: gzip\r\n", zlib.compress(body, 1, wbits=31)
+        head += b"Content-Encoding: gzip\r\n" * is_packed
         self._writer.write(b"%sContent-Length: %d\r\n\r\n%s" % (head, len(body), body))
         head = await self._reader.readuntil(b"\r\n\r\n")
         answer = await self._reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
@@ -165,10 +184,10 @@ class Connection:
         self._writer.close()
 
 
-async def play_node(port, job_id, node, host, formats, moments, begin_at):
+async def play_node(port, job_id, node, host, templates, moments, begin_at):
     """As a sidecar does: news at once, else at the server's interval, and one at a time.
 
-    ``formats[0]`` is the healthy report, and ``formats[n + 1]`` is due at ``moments[n]``.
+    ``templates[0]`` is the healthy report, and ``templates[n + 1]`` is due at ``moments[n]``.
     """
     await asyncio.sleep(begin_at - time.monotonic())
     connection = await Connection.open(port)
@@ -179,8 +198,8 @@ async def play_node(port, job_id, node, host, formats, moments, begin_at):
             now = time.monotonic()
             stage, number = bisect.bisect(moments, now + 0.002), number + 1
             interval_s = max(asked_s / 5, 1) if stage else asked_s
-            body = formats[stage] % (values | {b"number": number, b"gap": interval_s})
-            asked_s = json.loads(await connection.request(line, body)).get("interval_s", 5.0)
+            body = templates[stage].filled(values | {b"number": number, b"gap": interval_s})
+            asked_s = json.loads(await connection.request(line, *body)).get("interval_s", 5.0)
             await asyncio.sleep(min(now + interval_s, *moments[stage:], 1e18) - time.monotonic())
     finally:
         connection.close()

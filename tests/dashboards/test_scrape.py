@@ -68,6 +68,7 @@ def test_a_larger_job_has_no_more_series_and_still_shows_the_blamed_rank(tmp_pat
     with Server(tmp_path) as server:
         for nodes in (2, 128):
             job = SimulatedJob([f"node-{number}" for number in range(nodes)], per_host=128)
+            job.interval_s = 120  # On a busy machine one round of reports takes long.
             culprit = nodes * 128 - 3
             job.deadlock(culprit)
             wait_for(lambda job=job: job.send(server) and server.incidents(job.id), "an incident")

@@ -23,6 +23,7 @@ class SimulatedJob:
         self.info = JobInfo(**{"name": "train", "user": "alice"} | info)
         self.hosts = hosts
         self.where = "train.py:58"
+        self.interval_s = 5.0
         self._per_host = per_host
         self._size = len(hosts) * per_host
         self._numbers = itertools.count(1)
@@ -85,6 +86,7 @@ class SimulatedJob:
             host=self.hosts[node],
             sidecar=1,
             number=next(self._numbers),
+            interval_s=self.interval_s,
             last=state == "finished",
             ending=Ending(status=0) if state == "finished" else None,
             ranks=tuple(self._rank(number, state, culprit) for number in numbers),

@@ -77,10 +77,10 @@ class Rank:
     """Ranks with equal ledgers share one object, so ``id`` groups them."""
     confirmed: bool = False
     """Its operations were the same in two reports in a row."""
+    number: int = field(init=False)
 
-    @property
-    def number(self) -> int:
-        return self.report.rank
+    def __post_init__(self) -> None:
+        self.number = self.report.rank
 
 
 @dataclass(slots=True)
@@ -134,6 +134,10 @@ class Diagnosis:
     findings: tuple[Finding, ...] = ()
     conclusive: bool = True
     """False when reports are too old to say. Open incidents then stay as they are."""
+
+    @property
+    def stall(self) -> Finding | None:
+        return next((finding for finding in self.findings if finding.topic == STALL), None)
 
 
 @dataclass(frozen=True, slots=True)

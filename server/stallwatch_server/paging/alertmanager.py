@@ -43,6 +43,7 @@ def _alert(message: Message, severity: str, ends: datetime) -> Json:
 
 
 class Alertmanager(HttpReceiver):
+    at_once = 8
     repeat_s = 60.0
     takes_any_date = True
 

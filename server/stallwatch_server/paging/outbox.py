@@ -44,6 +44,8 @@ class Lane:
     """By incident, since the messages about one keep their order."""
     standing: dict[str, _Entry] = field(default_factory=dict)
     """By incident, for a receiver that must be told again and again."""
+    sending: set[str] = field(default_factory=set)
+    """The jobs of the messages that are on their way."""
     paused_until: float = 0.0
     stored_until: float = 0.0
     """What was queued before this has had its chance to reach the database."""
@@ -59,6 +61,8 @@ class Lane:
         repeats = (entry for key, entry in self.standing.items() if key not in self.queues)
         soonest, now = None, time.monotonic()
         for entry in itertools.chain(heads, repeats):
+            if entry.message.job["id"] in self.sending:
+                continue
             if entry.due <= now:
                 return entry
             if soonest is None or entry.due < soonest.due:
@@ -120,8 +124,9 @@ class Outbox:
         return any(key in lane.queues for key in incident_ids for lane in self.lanes.values())
 
     async def run(self) -> None:
+        lanes = [lane for lane in self.lanes.values() for _ in range(lane.receiver.at_once)]
         try:
-            await asyncio.gather(*map(self._serve, self.lanes.values()))
+            await asyncio.gather(*map(self._serve, lanes))
         finally:
             for lane in self.lanes.values():
                 await lane.receiver.close()
@@ -135,7 +140,8 @@ class Outbox:
                 entry.due = 0.0
             lane.wake.set()
         while time.monotonic() < deadline and any(
-            lane.queues and lane.next_due() < deadline for lane in self.lanes.values()
+            lane.queues and (lane.sending or lane.next_due() < deadline)
+            for lane in self.lanes.values()
         ):
             await asyncio.sleep(0.02)
 
@@ -148,7 +154,10 @@ class Outbox:
             lane.wake.clear()
             delay = lane.next_due() - time.monotonic()
             if delay <= 0 and (entry := lane.next_entry()):
+                lane.sending.add(job_id := entry.message.job["id"])
                 await self._deliver(lane, entry)
+                lane.sending.remove(job_id)
+                lane.wake.set()
                 continue
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(min(delay, _LONGEST_BACKOFF_S)):
@@ -159,13 +168,14 @@ class Outbox:
         queue = lane.queues.get(key)
         if queue and entry.queued_at >= lane.stored_until:
             # Or a crash could leave a page that the restarted server knows nothing of.
-            lane.stored_until = time.monotonic()
+            began = time.monotonic()
             await self._journal.flushed(0.5)
+            lane.stored_until = max(lane.stored_until, began)
         error = await attempt(lane.receiver, message)
         now = time.monotonic()
         entry.attempts += 1
         pause = min((error and error.retry_after) or 0.0, _LONGEST_RETRY_AFTER_S)
-        lane.paused_until = now + max(pause, lane.receiver.gap_s)
+        lane.paused_until = max(lane.paused_until, now + max(pause, lane.receiver.gap_s))
         if queue is None:
             entry.due = now + (lane.receiver.repeat_s or 0)
             if message.event == "resolved" and now - entry.queued_at > _RESOLVED_REPEAT_S:

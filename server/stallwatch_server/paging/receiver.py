@@ -53,6 +53,8 @@ class Receiver(ABC):
     events: ClassVar[tuple[Event, ...]] = ("firing", "updated", "resolved")
     gap_s: ClassVar[float] = 0.0
     """The service's own rate limit."""
+    at_once: ClassVar[int] = 1
+    """How many messages may be on their way together, each about another job."""
     repeat_s: ClassVar[float | None] = None
     """It forgets what it is not told again."""
 

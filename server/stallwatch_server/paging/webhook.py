@@ -8,6 +8,8 @@ from stallwatch_server.settings import WebhookSettings
 
 
 class Webhook(HttpReceiver):
+    at_once = 8
+
     def __init__(self, settings: WebhookSettings) -> None:
         super().__init__(settings.ca_file)
         self._url = settings.url

@@ -42,14 +42,18 @@ def numbers_of(cohorts: Iterable[Cohort]) -> tuple[int, ...]:
     return tuple(sorted(rank.number for cohort in cohorts for rank in cohort.ranks))
 
 
+def has_settled(rank: Rank) -> bool:
+    report = rank.report
+    return rank.confirmed and report.silent_s >= (
+        _ELASTIC_SETTLED_S if report.elastic else SETTLED_S
+    )
+
+
 def _condition(rank: Rank, book: Book) -> Condition:
     report = rank.report
     if report.stage in ("exited", "finalizing") or book.is_leaving:
         return "gone"
-    settled_s = _ELASTIC_SETTLED_S if report.elastic else SETTLED_S
-    if not rank.confirmed or report.silent_s < settled_s or report.stopped:
-        return "moving"
-    if report.stage == "joining":
+    if not has_settled(rank) or report.stopped or report.stage == "joining":
         return "moving"
     return "ended" if report.stage == "script_ended" else "settled"
 

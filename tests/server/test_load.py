@@ -1,0 +1,108 @@
+"""What keeps a server prompt and small when jobs are large or many."""
+
+import asyncio
+import threading
+
+import msgspec
+import pytest
+
+from stallwatch_server.diagnosis.verdict import diagnose
+from stallwatch_server.errors import Refusal
+from stallwatch_server.ledgers import LedgerPool
+from stallwatch_server.monitor import Monitor
+from stallwatch_server.pacing import Pacing
+from stallwatch_server.schedule import running
+from stallwatch_server.settings import Limits, Settings
+from stallwatch_server.store.journal import Journal
+from tests.support.server import Server
+from tests.support.simulation import SimulatedJob
+from tests.support.tools import wait_for
+
+
+def test_a_long_diagnosis_holds_up_no_other_job(inbox):
+    large, small = SimulatedJob(per_host=1024), SimulatedJob()
+    entered, release = threading.Event(), threading.Event()
+
+    def held_diagnose(job, *arguments):
+        if job.id == large.id:
+            entered.set()
+            release.wait(120)
+        return diagnose(job, *arguments)
+
+    async def hang(monitor, job):
+        job.interval_s = 600
+        job.deadlock()
+        for report in job.reports() + job.reports():
+            await monitor.receive(job.id, "shared", report, 1)
+
+    async def play():
+        monitor = Monitor(Settings(webhook=inbox.url), Journal(), diagnose=held_diagnose)
+        async with running(monitor):
+            await hang(monitor, large)
+            await asyncio.to_thread(entered.wait, 120)
+            await hang(monitor, small)
+            await asyncio.to_thread(inbox.await_event, small.id, "firing")
+            assert not inbox.about(large.id)
+            release.set()
+            await asyncio.to_thread(inbox.await_event, large.id, "firing")
+
+    asyncio.run(play())
+
+
+def test_a_costly_diagnosis_waits_until_a_hung_job_has_settled():
+    pacing = Pacing()
+    pacing.begin(0)
+    pacing.cost_s = 1
+    for node in "ab":
+        pacing.hear(node, waits=True, has_settled=False, now=9)
+    pacing.hear("a", waits=True, has_settled=True, now=11)
+    assert 12 < pacing.due_at(has_incident=False, interval_s=2) < 60
+    pacing.hear("b", waits=True, has_settled=True, now=12)
+    assert pacing.due_at(has_incident=False, interval_s=2) <= 12
+
+
+def test_a_slow_answer_about_one_job_delays_no_other(tmp_path, inbox):
+    first, second, release = SimulatedJob(), SimulatedJob(), threading.Event()
+
+    def answer(post):
+        if post.json["job"]["id"] == first.id:
+            release.wait(120)
+        return 200, {}, ""
+
+    inbox.answer = answer
+    server = Server(tmp_path, f'webhook = "{inbox.url}"')
+    with server, first.reporting(server), second.reporting(server):
+        first.deadlock()
+        wait_for(lambda: inbox.attempts, "the first attempt")
+        second.deadlock()
+        inbox.await_event(second.id, "firing")
+        assert not server.metric("deliveries_total", result="retried")
+        release.set()
+        inbox.await_event(first.id, "firing")
+
+
+def test_a_ledger_that_all_nodes_share_counts_once():
+    async def report(job, limits):
+        monitor = Monitor(Settings(limits=limits), Journal())
+        for each in job.reports():
+            await monitor.receive(job.id, "shared", each, len(msgspec.json.encode(each)))
+
+    job = SimulatedJob(hosts=list("abcdefgh"))
+    job.where = "x" * 1000
+    job.deadlock()
+    reports = job.reports()
+    shared = sum(map(len, reports[0].ledgers))
+    own = sum(len(msgspec.json.encode(each)) - shared for each in reports)
+    asyncio.run(report(job, Limits(job_bytes=own + 3 * shared)))
+    with pytest.raises(Refusal, match="job_bytes"):
+        asyncio.run(report(job, Limits(job_bytes=own)))
+
+
+def test_a_ledger_is_kept_while_a_node_holds_it():
+    pool, old, new = LedgerPool(), msgspec.Raw(b"{}"), msgspec.Raw(b'{"calls":[]}')
+    [ledger] = pool.hold("a", [old])
+    assert pool.hold("b", [old, new])[0] is ledger
+    with pytest.raises(msgspec.DecodeError):
+        pool.hold("a", [new, msgspec.Raw(b'{"calls":5}')])
+    pool.hold("b", [])
+    assert (pool.size_without("a"), pool.size_without("b")) == (0, len(old))
