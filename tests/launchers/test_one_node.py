@@ -38,6 +38,13 @@ def test_all_ranks_are_one_job(name, position, tmp_path):
         assert len(job.processes_running("stallwatch_server.embedded")) == 1
 
 
+def test_the_chatter_of_horovods_gloo_threads_is_no_work(tmp_path):
+    options, variables = ("--stall-after", "3"), {"CULPRIT": 1}
+    with jobs.start(tmp_path, "absent.py", "horovod-gloo", 2, ["lock"], options, variables) as job:
+        page = job.page()
+        assert (page["kind"], page["ranks"]) == ("blocked", [1]), job.story()
+
+
 def test_two_jobs_on_one_node_never_mix(tmp_path):
     same = {"XDG_STATE_HOME": tmp_path / "state", "STALLWATCH_JOB": "train"}
     steady = ("healthy.py", "steady")

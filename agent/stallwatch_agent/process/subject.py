@@ -39,6 +39,7 @@ _WRITTEN_PER_S = 2 * 1024
 _TRANSFERRED_PER_S = 8 * 1024
 _MAX_RESOLVED = 64
 _RESTLESS_WAKES = 10
+_CHATTER_BYTES = 256
 _CONDITION_BYTES = 8
 """A condition variable has two futexes, side by side."""
 _FRAMEWORK_THREAD = re.compile(r"gloo|nccl|tcpstore|^cuda|^ucx|^async$|^ZMQ|^jemalloc", re.I)
@@ -219,6 +220,8 @@ class Subject:
         if self._horovod and native:
             # Horovod's background thread has no name, but no other is switched as often.
             native.remove(max(native, key=lambda t: threads[t].sleeps + threads[t].preemptions))
+            # Over Gloo, further threads carry its chatter, which would pass for writing.
+            native = [tid for tid in native if not _chatters(self.efforts.get(tid))]
         return list({self.pid, *python, *native} & self.efforts.keys())
 
     def _is_monitor(self, tid: int) -> bool:
@@ -305,6 +308,10 @@ class Subject:
 
 def _is_restless(effort: Effort) -> bool:
     return effort.wakes >= _RESTLESS_WAKES or effort.ready >= 0.5
+
+
+def _chatters(effort: Effort | None) -> bool:
+    return bool(effort and effort.polls and 0 < effort.written < effort.wakes * _CHATTER_BYTES)
 
 
 def _moves_data(effort: Effort) -> bool:

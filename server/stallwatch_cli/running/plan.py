@@ -6,6 +6,7 @@ import secrets
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 import stallwatch
@@ -18,6 +19,7 @@ from stallwatch_server.headlines import printable
 
 BOOT_FOLDER = str(Path(stallwatch.__file__).resolve().parent / "_boot")
 
+_HOST_FINDER = "--host-discovery-script"
 # Launchers put the environment on ssh's command line, where all users can read it.
 _KEPT_FROM_RANKS = re.compile(r"STALLWATCH_.*(WEBHOOK|TOKEN|SECRET|KEY|PASSWORD|DATABASE|URL).*")
 
@@ -45,7 +47,8 @@ class Plan:
 
 def _name_of(command: Sequence[str]) -> str:
     """After the script, never after an argument, which may be a secret."""
-    scripts = [word for word in command if word.endswith((".py", ".sh")) and "=" not in word]
+    words = (word for before, word in pairwise(["", *command]) if before != _HOST_FINDER)
+    scripts = [word for word in words if word.endswith((".py", ".sh")) and "=" not in word]
     if scripts and not any(character.isspace() for character in scripts[0]):
         return Path(scripts[0]).stem
     return Path(command[0]).name or "job"

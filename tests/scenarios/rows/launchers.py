@@ -55,6 +55,12 @@ def part_nodes(cluster, name):
     cluster.drop_packets(name, "ip saddr != 10.99.0.1 iifname eth0")
 
 
+def pages_for_the_last_attempt_alone(job, draw):
+    assert job.finish() == 1, job.story()
+    assert [page["attempt"] for page in job.pages()] == [1], job.story()
+    assert job.document()["job"]["state"] == "failed"
+
+
 joining = partial(Scenario, script="joining.py", kind="startup_stall")
 unwatched = partial(Scenario, script="unwatched.py", variables={"PAUSE": "7"})
 restarted = partial(
@@ -86,6 +92,14 @@ SCENARIOS = [
     unwatched("one_rank_is_not_watched", args=("exec",)),
     unwatched("only_a_ranks_wrapper_is_watched", args=("child",)),
     restarted("torchrun_restarts", args=("1",)),
+    restarted(
+        "torchrun_uses_up_its_restarts",
+        args=("2",),
+        kind="rank_failed",
+        line="raise",
+        act=pages_for_the_last_attempt_alone,
+        in_ci=False,
+    ),
     node_lost("link_is_cut", act=once_training(Cluster.cut_link)),
     node_lost("node_dies", act=once_training(Cluster.kill_everything_on)),
     on_two_nodes(
