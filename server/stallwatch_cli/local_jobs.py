@@ -5,9 +5,9 @@ import json
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
 
-Json = dict[str, Any]
+from stallwatch_cli.errors import UserError
+from stallwatch_server.headlines import Json, printable
 
 _KEPT = 50
 
@@ -33,6 +33,14 @@ def write_atomically(path: Path | str, text: str) -> None:
         with contextlib.suppress(OSError):
             os.unlink(draft)
         raise
+
+
+def save_as(path: Path, text: str) -> None:
+    """For ``--save``."""
+    try:
+        write_atomically(path, text + "\n")
+    except OSError as error:
+        raise UserError(f"cannot write {printable(str(path))}: {error.strerror}") from None
 
 
 def _write(name: str, value: Json) -> None:

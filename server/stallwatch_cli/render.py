@@ -8,8 +8,6 @@ from stallwatch_cli.figures import rank_cells
 from stallwatch_server.headlines import Json, evidence_rows, facts, headline, printable, title
 from stallwatch_server.words import counted, format_ranges, name_ranks
 
-__all__ = ["paint", "printable", "render_document", "render_incident", "table", "wants_color"]
-
 _STYLES = {"red": "1;31", "yellow": "1;33", "green": "32", "bold": "1", "dim": "2"}
 _WIDEST_PADDING = 72
 _EARLIER_SHOWN = 5

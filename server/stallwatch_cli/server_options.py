@@ -25,6 +25,7 @@ Token = Annotated[str | None, option("token", "Your token; prefer --token-file."
 TokenFile = Annotated[Path | None, option("token-file", "A file that holds your token.", "FILE")]
 CaFile = Annotated[Path | None, option("ca-file", "Who signed the server's certificate.", "FILE")]
 AsJson = Annotated[bool, option("json", "Print JSON.")]
+Save = Annotated[Path | None, option("save", "Also write the document here.", "FILE")]
 Config = Annotated[Path | None, option("config", "The server's settings, in TOML.", "FILE")]
 
 

@@ -13,15 +13,17 @@ from stallwatch_agent.wire.base import MAX_RANKS, clip
 from stallwatch_agent.wire.logs import LogReport
 from stallwatch_agent.wire.report import JobInfo
 from stallwatch_cli.errors import UserError
-from stallwatch_cli.local_jobs import write_atomically
-from stallwatch_cli.render import printable, render_incident, table, wants_color
+from stallwatch_cli.local_jobs import save_as
+from stallwatch_cli.render import render_incident, table, wants_color
+from stallwatch_cli.server_options import AsJson, Save, command
 from stallwatch_server.describe import incident_from
 from stallwatch_server.diagnosis.from_log import Explanation, explain_log, least_world_size
 from stallwatch_server.diagnosis.model import Job, Kind
 from stallwatch_server.document import Document, JobSummary, Model
+from stallwatch_server.headlines import printable
 from stallwatch_server.words import counted, name_ranks
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = command()
 
 _STDIN = "-"
 
@@ -55,13 +57,8 @@ def explain(
             help="How many ranks the job had. A log rarely says.",
         ),
     ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", envvar="STALLWATCH_JSON", help="Print the job document.")
-    ] = False,
-    save: Annotated[
-        Path | None,
-        typer.Option(envvar="STALLWATCH_SAVE", metavar="FILE", help="Save the job document."),
-    ] = None,
+    as_json: AsJson = False,
+    save: Save = None,
 ) -> None:
     """Say which ranks to suspect, from Horovod's stall warnings or PyTorch's timeouts."""
     name = "stdin" if log == _STDIN else clip(Path(log).name)
@@ -76,10 +73,7 @@ def explain(
     text = document.model_dump_json(indent=2)
     print(text if as_json else _render(document, report.lines))
     if save:
-        try:
-            write_atomically(save, text + "\n")
-        except OSError as error:
-            raise UserError(f"cannot write {printable(str(save))}: {error.strerror}.") from None
+        save_as(save, text)
 
 
 def _read(log: str) -> LogReport:

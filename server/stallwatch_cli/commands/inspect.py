@@ -2,7 +2,6 @@
 
 import sys
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,13 +10,15 @@ from stallwatch_agent.process.discovery import NotInspectable, find_ranks, is_sa
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.inspection.survey import Sighting, is_alive, make_report, survey
 from stallwatch_cli.inspection.verdict import diagnose_from_outside
-from stallwatch_cli.local_jobs import write_atomically
-from stallwatch_cli.render import printable, render_document, wants_color
+from stallwatch_cli.local_jobs import save_as
+from stallwatch_cli.render import render_document, wants_color
+from stallwatch_cli.server_options import AsJson, Save, command
 from stallwatch_server.describe import build_document, incident_from
 from stallwatch_server.document import Document
+from stallwatch_server.headlines import printable
 from stallwatch_server.jobs import JobState
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = command()
 
 _MAX_PID = 2**22
 
@@ -30,13 +31,8 @@ def inspect(
             metavar="PID...", min=1, max=_MAX_PID, help="The job's launcher, or its ranks."
         ),
     ],
-    as_json: Annotated[
-        bool, typer.Option("--json", envvar="STALLWATCH_JSON", help="Print the job document.")
-    ] = False,
-    save: Annotated[
-        Path | None,
-        typer.Option(envvar="STALLWATCH_SAVE", metavar="FILE", help="Save the job document."),
-    ] = None,
+    as_json: AsJson = False,
+    save: Save = None,
 ) -> None:
     """Say why a running job stands still. It is only read: never paused or signalled."""
     try:
@@ -55,10 +51,7 @@ def inspect(
     plain = document.model_dump(mode="json")
     print(text if as_json else render_document(plain, wants_color(sys.stdout)))
     if save:
-        try:
-            write_atomically(save, text + "\n")
-        except OSError as error:
-            raise UserError(f"cannot write {printable(str(save))}: {error.strerror}.") from None
+        save_as(save, text)
 
 
 def _document(pid: int, sightings: list[Sighting], seconds: float) -> Document:

@@ -8,8 +8,9 @@ import typer
 from stallwatch_cli import local_jobs, lookup
 from stallwatch_cli.client import ServerError
 from stallwatch_cli.errors import UserError
-from stallwatch_cli.render import page_link, printable
+from stallwatch_cli.render import page_link
 from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect
+from stallwatch_server.headlines import printable
 
 app = command()
 

@@ -9,10 +9,10 @@ import typer
 
 from stallwatch_cli.commands.serve import Text, setting
 from stallwatch_cli.errors import UserError
-from stallwatch_cli.render import printable
 from stallwatch_cli.server_options import Config, command, option
 from stallwatch_server.configuration import load_settings
 from stallwatch_server.errors import SetupError
+from stallwatch_server.headlines import printable
 from stallwatch_server.paging.receiver import make_receivers
 from stallwatch_server.paging.trial import send_trial
 

@@ -8,9 +8,9 @@ import typer
 from stallwatch_cli import local_jobs, lookup
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.options import seconds_in
-from stallwatch_cli.render import moment, printable, table
+from stallwatch_cli.render import moment, table
 from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect, option
-from stallwatch_server.headlines import Json
+from stallwatch_server.headlines import Json, printable
 
 app = command()
 

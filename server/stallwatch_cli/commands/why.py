@@ -13,6 +13,7 @@ from stallwatch_cli.render import render_document, wants_color
 from stallwatch_cli.server_options import (
     AsJson,
     CaFile,
+    Save,
     Server,
     Token,
     TokenFile,
@@ -32,7 +33,7 @@ def why(
         typer.Argument(help="An id, a name or the scheduler's id. Default: the latest job."),
     ] = None,
     source: Annotated[Path | None, option("from", "Read a saved document.", "FILE")] = None,
-    save: Annotated[Path | None, option("save", "Also write the document here.", "FILE")] = None,
+    save: Save = None,
     as_json: AsJson = False,
     server: Server = None,
     token: Token = None,
@@ -57,7 +58,4 @@ def why(
     text = json.dumps(document, indent=2)
     print(text if as_json else render_document(document, wants_color(sys.stdout)))
     if save:
-        try:
-            local_jobs.write_atomically(save, text + "\n")
-        except OSError as error:
-            raise UserError(f"cannot write {save}: {error.strerror}") from None
+        local_jobs.save_as(save, text)
