@@ -14,7 +14,7 @@ from stallwatch import _layout as layout
 from stallwatch_agent.process import procfs
 from stallwatch_agent.process.python_stacks import StacksUnavailable, py_spy, take_stacks
 from stallwatch_cli.checkup.result import Result
-from stallwatch_cli.running.session import BOOT_FOLDER
+from stallwatch_cli.running.plan import BOOT_FOLDER
 
 _START_AWAITED_S = 60.0
 _MARK = b"stallwatch-doctor "
