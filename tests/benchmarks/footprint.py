@@ -1,4 +1,7 @@
-"""Start-up and the sidecar. Targets: 10 ms a Python process; 1 s a run; 0.5% of a core, 50 MB."""
+"""Start-up, and what watching a healthy job costs its node.
+
+Targets: 10 ms a Python process; 1 s a run; for the sidecar 0.5% of a core and 50 MB.
+"""
 
 import statistics
 import subprocess
@@ -7,14 +10,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 import stallwatch
 from tests.support import jobs
 from tests.support.tools import STALLWATCH
 
 _BOOT = Path(stallwatch.__file__).parent / "_boot"
-_SIDECAR_WATCHED_S = 40
+_EARLY_S, _LATER_S = 30, 60
 _BUSY_RANKS = """
-import array
+import array, os, time
 from mpi4py import MPI
 
 values = array.array("d", [0] * 1000)
@@ -22,6 +27,9 @@ while True:
     for _ in range(60):
         MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, values)
     sum(range(100_000))
+    if MPI.COMM_WORLD.rank == 1 and os.path.exists("hang"):
+        os.write(1, str(time.monotonic()).encode())
+        MPI.COMM_WORLD.Recv(values, source=0)
     MPI.COMM_WORLD.Barrier()
 """
 
@@ -49,23 +57,55 @@ def start_up(folder):
     print(f"run, in all, for an empty script  {whole:6.2f} s")
 
 
-def sidecar(folder):
+def shares_of_a_core(processes, seconds):
+    def used():
+        return [sum(process.cpu_times()[:4]) for process in processes]
+
+    before, began = used(), time.monotonic()
+    time.sleep(seconds)
+    return [(b - a) / (time.monotonic() - began) for a, b in zip(before, used(), strict=True)]
+
+
+def steady_state(folder):
     (folder / "busy.py").write_text(_BUSY_RANKS)
     with jobs.start(folder, folder / "busy.py", ranks=8) as job:
         job.await_watching()
-        (process,) = [p for p in job.processes_running("agent.sidecar") if "-m" in p.cmdline()]
+        (sidecar,) = [p for p in job.processes_running("agent.sidecar") if "-m" in p.cmdline()]
+        (server,) = job.processes_running("stallwatch_server.embedded")
+        watchers = {
+            "sidecar of 8 busy ranks": sidecar,
+            "run itself": psutil.Process(job.process.pid),
+            "embedded server": server,
+        }
         time.sleep(5)
-        before = sum(process.cpu_times()[:4])
-        time.sleep(_SIDECAR_WATCHED_S)
-        share = (sum(process.cpu_times()[:4]) - before) / _SIDECAR_WATCHED_S
-        megabytes = process.memory_info().rss / 1e6
-    print(f"sidecar of 8 busy ranks           {share:6.2%} of a core, {megabytes:.0f} MB")
+        early, later = (shares_of_a_core(watchers.values(), s) for s in (_EARLY_S, _LATER_S))
+        for (name, process), first, share in zip(watchers.items(), early, later, strict=True):
+            megabytes = process.memory_info().rss / 1e6
+            print(
+                f"{name:<33} {share:6.2%} of a core, {megabytes:.0f} MB "
+                f"({first:.2%} in the first {_EARLY_S} s)"
+            )
+        hang(job)
+
+
+def hang(job):
+    """What the watchers save on a healthy job must not delay the news of its deadlock."""
+    (job.folder / "hang").touch()
+    paged_at = shown_at = None
+    while not (paged_at and shown_at):
+        job.wait_for(lambda: job.stdout, "the hang")
+        paged_at = paged_at or (job.pages() and time.monotonic())
+        shown_at = shown_at or ("(proven" in job.stderr and time.monotonic())
+        assert time.monotonic() < float(job.stdout) + 60, job.story()
+        time.sleep(0.02)
+    print(f"from a deadlock to its page       {paged_at - float(job.stdout):6.2f} s")
+    print(f"from a deadlock to the terminal   {shown_at - float(job.stdout):6.2f} s")
 
 
 def main():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         start_up(Path(folder))
-        sidecar(Path(folder))
+        steady_state(Path(folder))
 
 
 if __name__ == "__main__":

@@ -88,7 +88,8 @@ class RecordReader:
 
     def count(self, index: int) -> int:
         """A word that is to go into a report."""
-        return self._within(index, _LARGEST_COUNT)
+        word = self._words[index] if 0 <= index < len(self._words) else 0  # The hottest path.
+        return word if 0 <= word <= _LARGEST_COUNT else self._within(index, _LARGEST_COUNT)
 
     def slots(self) -> range:
         used = max(self._within(layout.SLOTS_USED, layout.SLOT_COUNT), 1)
@@ -100,13 +101,17 @@ class RecordReader:
         return text.decode("utf-8", "ignore") or None
 
     def _within(self, index: int, limit: int) -> int:
-        return min(max(self.word(index), 0), limit)
+        word = self.word(index)
+        return 0 if word < 0 else limit if word > limit else word
+
+    def _fresh_word(self, index: int) -> int:
+        return int.from_bytes(self.read(index, 1), "little", signed=True)
 
     def _read_facts(self, snapshot: bytes) -> None:
         sequence = self.word(layout.FACTS_SEQUENCE)
         if sequence == self._facts_sequence or sequence % 2:
             return
-        if memoryview(self.read(layout.FACTS_SEQUENCE, 1)).cast("q")[0] == sequence:
+        if self._fresh_word(layout.FACTS_SEQUENCE) == sequence:
             start = layout.FACTS * WORD
             text = snapshot[start : start + self._within(layout.FACTS_LENGTH, layout.FACTS_BYTES)]
             self.facts = msgspec.json.decode(text, type=Facts)
@@ -114,7 +119,7 @@ class RecordReader:
 
     def _read_definitions(self) -> None:
         # The length is read afresh, so that every cell in the snapshot that counts has its meaning.
-        length = memoryview(self.read(layout.DEFINITIONS_LENGTH, 1)).cast("q")[0]
+        length = self._fresh_word(layout.DEFINITIONS_LENGTH)
         missing = min(length, layout.DEFINITIONS_BYTES) - self._definitions_read
         if missing > 0:
             offset = layout.DEFINITIONS * WORD + self._definitions_read

@@ -26,6 +26,9 @@ class Command(Watched):
     def __init__(self, record: RecordReader, runner: Handle, pid: int, now: float) -> None:
         super().__init__(record, Handle(pid), now)
         self.runner = runner
+        folder = mount.beside(record.path)
+        self.mount = folder if os.path.isdir(folder) else None
+        """What it shares with a container, which ``run`` has furnished before starting it."""
 
     @property
     def told(self) -> CommandFact:
@@ -80,7 +83,8 @@ class Census:
         except OSError:
             names = set()
         for command in self.commands:
-            names.update(mount.files_written_in(mount.beside(command.record.path)))
+            if command.mount:
+                names.update(mount.files_written_in(command.mount))
         for name in sorted(names - self._seen):
             if name.endswith(layout.RECORD_SUFFIX):
                 with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The sidecar's life: sample four times a second, report, and leave nothing behind."""
+"""The sidecar's life: sample, report, and leave nothing behind."""
 
 import contextlib
 import errno
@@ -18,7 +18,10 @@ from stallwatch_agent.sidecar.settings import Settings
 from stallwatch_agent.sidecar.watched import Watched
 
 _TICK_S = 0.25
-_LONGEST_TICK_S = 2.0
+_CALM_TICK_S = 0.5
+"""While every rank steps. On a full node, the cost of a tick comes out of the training step."""
+_SHORTEST_TICK_S = 0.05
+_LONGEST_TICK_S = 2.25
 _PATIENCE_S = 3.0
 _STRAGGLERS_S = 2.0
 
@@ -67,7 +70,7 @@ class Sidecar:
             if self._is_over(now) and self._finish():
                 self._observer.close()
                 return
-            self._sleep()
+            self._sleep(now)
 
     def _tick(self, now: float) -> None:
         self._keep_folder()
@@ -122,11 +125,18 @@ class Sidecar:
                 f"{self.census.folder} was deleted; processes that had started are still watched"
             )
 
-    def _sleep(self) -> None:
-        census = self.census
+    def _sleep(self, now: float) -> None:
+        census, ranks = self.census, self._ranks
         self._exits.follow([*census.processes, *census.commands])
-        is_ending = any(command.exited_at is not None for command in census.commands)
-        self._exits.sleep(_TICK_S / 5 if is_ending else _TICK_S)
+        if any(command.exited_at is not None for command in census.commands):
+            tick_s = _SHORTEST_TICK_S
+        elif ranks and all(rank.under_way_s(now) and not rank.quiet_s(now) for rank in ranks):
+            tick_s = _CALM_TICK_S
+        else:
+            # Waking just when a report falls due makes up for the calm tick before a hang.
+            due_s = self._reporter.next_due_at(ranks, now) - now
+            tick_s = min(max(due_s, _SHORTEST_TICK_S), _TICK_S)
+        self._exits.sleep(tick_s)
 
     def _is_over(self, now: float) -> bool:
         census = self.census

@@ -1,5 +1,6 @@
 """Decides when a report is due, and makes it."""
 
+import math
 import time
 
 import msgspec
@@ -11,9 +12,12 @@ from stallwatch_agent.wire.base import MAX_TEXT, clip
 from stallwatch_agent.wire.report import VERSION, Ending, Report
 
 _INTERVAL_BOUNDS_S = (1.0, 60.0)
+_SETTLED_AFTER_S, _SETTLED_INTERVAL_S = 30.0, 4.0
+"""A job that has stepped for this long is worth fewer reports, whose cost it bears itself."""
 _CONFIRM_AFTER_S = 0.45
 _RETRY_S = 1.0
 _FINDING_TAKES_S = 1.0
+_DATA_ASKED_EVERY_S = 4.5
 
 
 class Reporter:
@@ -26,15 +30,28 @@ class Reporter:
         self._node = node
         self._life = time.time_ns() // 1000
         self._situation: object = None
-        self._sent_at = self._due_at = self._data_news_at = float("-inf")
+        self._sent_at = self._due_at = self._asked_at = self._data_news_at = -math.inf
 
     def is_due(self, ranks: list[Watched], now: float, has_failed: bool) -> bool:
         if has_failed:
             return now >= self._sent_at + _RETRY_S
-        if any(rank.data.is_news() for rank in ranks):
+        if self._has_data_news(ranks, now):
             self._data_news_at = now
             return True
         return now >= self._due_at or self._situation_of(ranks, now) != self._situation
+
+    def _has_data_news(self, ranks: list[Watched], now: float) -> bool:
+        """Asking costs as much as a report, so a rank that is under way is seldom asked."""
+        if now < max(self._sent_at, self._asked_at) + _DATA_ASKED_EVERY_S:
+            ranks = [rank for rank in ranks if not rank.under_way_s(now)]
+        else:
+            self._asked_at = now
+        return any(rank.data.is_news() for rank in ranks)
+
+    def next_due_at(self, ranks: list[Watched], now: float) -> float:
+        """If no rank moves until then."""
+        moments = (self._due_at, *(rank.silent_at for rank in ranks))
+        return min((moment for moment in moments if moment > now), default=math.inf)
 
     def is_eventful(self, ranks: list[Watched], now: float) -> bool:
         """Whether the server may be about to find something, for all that this node can tell."""
@@ -68,6 +85,8 @@ class Reporter:
         is_silent = any(rank.is_silent(now) or rank.has_ended() for rank in ranks)
         is_quiet = is_silent or any(r.is_unusually_quiet(now) or _is_starved(r) for r in ranks)
         shortest, longest = _INTERVAL_BOUNDS_S
+        if not is_quiet and ranks and all(r.under_way_s(now) > _SETTLED_AFTER_S for r in ranks):
+            shortest = _SETTLED_INTERVAL_S
         interval_s = min(max(asked_s / 5 if is_quiet else asked_s, shortest), longest)
         # A wait counts once it is the same in two reports, so the second follows soon.
         needs_confirming = is_silent and situation != self._situation

@@ -21,6 +21,7 @@ from stallwatch_agent.wire.report import Failure, RankReport, Stage, StepSource
 SILENT_AFTER_S = 0.7
 _UNUSUAL_BOUNDS_S = (0.7, 5.0)
 _OUTPUT_CHECKED_EVERY_S = 1.0
+_FIRST_STEPS = 16
 _ENDED = ("script_ended", "finalizing", "exited")
 
 
@@ -46,6 +47,7 @@ class Watched:
         self.steps = 0
         self._step_source: StepSource | None = None
         self._born_at = self._read_at = now - self._age_at_discovery()
+        self._under_way_at: float | None = None
         self._snapshot = b""
         self._operations = self._outputs = 0
         self._activity_mark: object = None
@@ -88,11 +90,21 @@ class Watched:
         return now - self._changed_at
 
     def is_silent(self, now: float) -> bool:
-        return bool(self.facts.framework) and now - self._communicated_at >= SILENT_AFTER_S
+        return bool(self.facts.framework) and now >= self.silent_at
+
+    @property
+    def silent_at(self) -> float:
+        """When it is silent, unless it communicates before."""
+        return self._communicated_at + SILENT_AFTER_S
 
     def is_unusually_quiet(self, now: float) -> bool:
         shortest, longest = _UNUSUAL_BOUNDS_S
-        return self.quiet_s(now) >= min(max(2 * (self.pace.usual_s or 0), shortest), longest)
+        quiet_s = now - self._changed_at
+        return quiet_s >= shortest and quiet_s >= min(2 * (self.pace.usual_s or 0), longest)
+
+    def under_way_s(self, now: float) -> float:
+        """Since its first steps, which tell most about its data; 0 until those are behind it."""
+        return 0.0 if self._under_way_at is None else now - self._under_way_at
 
     def is_worth_observing(self, now: float) -> bool:
         if self.is_unusually_quiet(now) or self.pace.is_crawling():
@@ -118,10 +130,11 @@ class Watched:
     def _take_in(self, now: float) -> None:
         record = self.record
         self.data.update(now)
-        counts = list(map(record.count, record.calls))
-        self._operations = sum(counts)
+        self._operations = sum(map(record.count, record.calls))
         self.steps, self._step_source = self._count_steps()
         self.pace.update(self.steps, now, now - self._read_at)
+        if self._under_way_at is None and self.steps >= _FIRST_STEPS:
+            self._under_way_at = now
 
         slots = self._snapshot[layout.SLOTS * layout.WORD : layout.CELLS * layout.WORD]
         communication = (self._operations, slots, self.facts.stage, self.facts.generation)

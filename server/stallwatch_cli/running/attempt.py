@@ -19,6 +19,8 @@ from stallwatch_cli.running import launchers
 from stallwatch_cli.running.child import Supervisor
 from stallwatch_cli.running.progress import StepCounter, Tap
 
+_REVIVE_EVERY_S = 2.0
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -50,6 +52,7 @@ class Attempt:
         self._audience = audience
         self._folder = _node.folder_for(environment)
         self._nudged_ns = 0
+        self._revive_at = 0.0
         launched_as = _launch.identify(environment)
         self._leads = launched_as is None or launched_as[0] == 0
         self._command: dict[str, object] = {"whole_job": is_whole_job}
@@ -128,7 +131,9 @@ class Attempt:
 
     def _on_tick(self) -> None:
         self._prepare_ending()
-        self._revive_sidecar()
+        if time.monotonic() > self._revive_at:
+            self._revive_at = time.monotonic() + _REVIVE_EVERY_S
+            self._revive_sidecar()
         if self._was_nudged():
             self._audience.look_closely()
 
