@@ -7,7 +7,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import ContextManager, Iterable, TypeVar
+    from typing import Callable, ContextManager, Iterable, TypeVar
 
     _Batch = TypeVar("_Batch")
 del TYPE_CHECKING
@@ -15,6 +15,7 @@ del TYPE_CHECKING
 __all__ = ["phase", "step", "track"]
 
 _watched = False
+_count_step: Callable[[int | None, int | None], None] | None = None
 
 
 def _watch() -> None:
@@ -26,10 +27,13 @@ def _watch() -> None:
 
 def step(samples: int | None = None, tokens: int | None = None) -> None:
     """Count one training step, and the samples and tokens that this rank had in it."""
+    global _count_step
     if _watched:
-        from stallwatch._data.steps import count_step
+        if _count_step is None:
+            from stallwatch._data.steps import count_step
 
-        count_step(samples, tokens)
+            _count_step = count_step
+        _count_step(samples, tokens)
 
 
 def track(batches: Iterable[_Batch]) -> Iterable[_Batch]:

@@ -6,10 +6,8 @@ import atexit
 import builtins
 import os
 import sys
-import threading
 import time
 
-from stallwatch import _waits
 from stallwatch._files import is_user_file, place
 from stallwatch._guard import Hook, hide_wrapper
 from stallwatch._record import record
@@ -21,11 +19,15 @@ if TYPE_CHECKING:
 
 HOOK = Hook("the end of the script", communicates=False)
 _MOST_PROFILED_EVENTS = 5000
+# The instructions that return, without the time that importing ``opcode`` takes.
+_RETURNS = [function.__code__.co_code[-2] for function in (lambda: None, lambda value: value)]
+_register = atexit.register
 
 _main_frame: FrameType | None = None
 _exit_status: int | None = None
 _exit_site: int | None = None
 _framework_error = ""
+_has_ended = False
 
 
 def raised_by_framework(error: BaseException) -> None:
@@ -59,7 +61,9 @@ def failed(error: BaseException) -> None:
         if is_user_file(filename):
             where = place(filename, traceback.tb_lineno, os.getcwd())
         traceback = traceback.tb_next
-    in_collective = _waits.abandon_main_wait() or (
+    from stallwatch._waits import abandon_main_wait
+
+    in_collective = abandon_main_wait() or (
         bool(_framework_error) and any(_message(e) == _framework_error for e in _causes(error))
     )
     failure = {
@@ -140,15 +144,20 @@ def _await_main_frame() -> None:
 
 
 def _main_returned() -> bool:
-    if _main_frame is None:
-        return False
-    from opcode import opname
-
-    return opname[_main_frame.f_code.co_code[_main_frame.f_lasti]].startswith("RETURN_")
+    return _main_frame is not None and _main_frame.f_code.co_code[_main_frame.f_lasti] in _RETURNS
 
 
-def _script_ended() -> None:
-    global _main_frame
+def _outliving_threads() -> list[str]:
+    threading = sys.modules.get("threading")
+    if threading is None:
+        return []
+    names = {each.name[:40] for each in threading.enumerate() if not each.daemon}
+    return sorted(names - {threading.main_thread().name})[:8]
+
+
+def script_ended() -> None:
+    global _main_frame, _has_ended
+    _has_ended = True
     if "asked_status" not in record.facts:
         error = getattr(sys, "last_value", None)
         if _main_returned():
@@ -158,9 +167,24 @@ def _script_ended() -> None:
         elif error is not None:
             failed(error)
     _main_frame = None
-    main = threading.main_thread()
-    outliving = {each.name[:40] for each in threading.enumerate() if not each.daemon} - {main.name}
-    record.state(stage="script_ended", outliving=sorted(outliving)[:8])
+    record.state(stage="script_ended", outliving=_outliving_threads())
+
+
+def _before_exit_handlers() -> None:
+    if not _has_ended:
+        HOOK.attempt(script_ended)
+
+
+def _register_behind_ours(handler: Any, /, *arguments: Any, **options: Any) -> Any:
+    """The last to be registered runs first."""
+    _register(handler, *arguments, **options)
+    _register(_before_exit_handlers)
+    return handler
+
+
+def leave_atexit_alone() -> None:
+    if atexit.register is _register_behind_ours:
+        atexit.register = _register
 
 
 def _finalizing() -> None:
@@ -168,15 +192,10 @@ def _finalizing() -> None:
 
 
 def watch_ending() -> None:
-    # Python calls this first when the script is over, before it joins threads and runs atexit.
-    shutdown = threading._shutdown  # type: ignore[attr-defined]
-
-    def _shutdown() -> None:
-        HOOK.attempt(_script_ended)
-        shutdown()
-
-    threading._shutdown = _shutdown  # type: ignore[attr-defined]
-    atexit.register(HOOK.attempt, _finalizing)  # The first to be registered runs last.
+    """Importing ``threading`` would double the probe's start, so atexit serves until then."""
+    _register(HOOK.attempt, _finalizing)
+    _register(_before_exit_handlers)
+    atexit.register = _register_behind_ours
     _await_main_frame()
     sys.exit = _witnessed(sys.exit)
     quitter = type(getattr(builtins, "exit", None))

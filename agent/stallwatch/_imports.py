@@ -29,7 +29,9 @@ _HOOKS = {
     "keras.src.engine.data_adapter": ["keras_data"],
     "keras.engine.data_adapter": ["keras_data"],
     "tf_keras.src.engine.data_adapter": ["keras_data"],
+    "keras.src.backend.tensorflow.trainer": ["keras_data"],
     "multiprocessing.process": ["multiprocessing"],
+    "threading": ["threading"],
 }
 """For each of the job's modules, the modules in ``_hooks`` that wrap it.
 

@@ -12,12 +12,15 @@ from stallwatch._record import RecordFull, record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from stallwatch._groups import Call, Group
 
     Key = tuple[Group, str, str]
 
 _cells: dict[Key, int] = {}
 _keys: list[Key] = []
+_recurring: dict[Call, dict[Any, Any]] = {}
 _stamps = itertools.count(1)
 _hand = itertools.cycle(range(layout.NAME_COUNT))
 
@@ -60,19 +63,48 @@ def _add(key: Key) -> int:
         return cell
 
 
+def _take_turn(call: Call) -> None:
+    words, own = record.words, call.cell
+    if own != call.group.latest or words[own] == words[own + layout.CALL_COMPLETED]:
+        call.group.turn_to(own)
+
+
 def submit(call: Call, op: str, name: str) -> int:
     """Count it, and return the cell that ``complete`` and ``_waits.begin`` take."""
     key = (call.group, op, name)
     cell = _cells.get(key) or _add(key)
     words = record.words
+    if words[cell + NAME_CALL] != call.cell and words[cell] > 1:
+        _forget_recurring()
     words[cell + NAME_CALL] = call.cell
     words[cell + NAME_STAMP] = next(_stamps)
     words[cell] += 1
-    own = call.cell
-    if own != call.group.latest or words[own] == words[own + layout.CALL_COMPLETED]:
-        call.group.turn_to(own)
+    _take_turn(call)
     call.submit()
     return cell
+
+
+def submit_again(call: Call, cells: list[int]) -> None:
+    """As ``submit`` for each of them, where all are among ``recurring(call)``."""
+    words = record.words
+    for cell in cells:
+        words[cell] += 1
+    _take_turn(call)
+    words[call.cell] = number = next(call.submissions) + len(cells) - 1
+    call.submissions = itertools.count(number + 1)
+
+
+def recurring(call: Call) -> dict[Any, Any]:
+    """Where a hot path may keep the cells of names that ``call`` has submitted more than once.
+
+    It is emptied when one of them may mean something else.
+    """
+    return _recurring.setdefault(call, {})
+
+
+def _forget_recurring() -> None:
+    while _recurring:
+        _recurring.popitem()[1].clear()
 
 
 def complete(call: Call, cell: int) -> None:
@@ -80,8 +112,17 @@ def complete(call: Call, cell: int) -> None:
     call.complete()
 
 
+def complete_all(call: Call, cells: list[int]) -> None:
+    words = record.words
+    for cell in cells:
+        words[cell + NAME_COMPLETED] += 1
+    words[call.cell + layout.CALL_COMPLETED] = number = next(call.completions) + len(cells) - 1
+    call.completions = itertools.count(number + 1)
+
+
 def withdraw(call: Call, cell: int) -> None:
     """It was counted in advance, and then never submitted."""
+    _forget_recurring()
     words = record.words
     words[cell] -= 1
     words[call.cell] -= 1
@@ -90,6 +131,7 @@ def withdraw(call: Call, cell: int) -> None:
 
 def start_over(group: Group, keep_pending: bool = True) -> None:
     """After a join, ranks that rightly submitted different numbers are level again."""
+    _forget_recurring()
     words = record.words
     for (owner, op, _), cell in list(_cells.items()):
         if owner is group and op != "join":
@@ -99,6 +141,7 @@ def start_over(group: Group, keep_pending: bool = True) -> None:
 
 
 def _forget_names() -> None:
+    _forget_recurring()
     _cells.clear()
     _keys.clear()
 

@@ -32,7 +32,7 @@ def _encode(value: object) -> str:
 class Record:
     """Private memory until it is published.
 
-    Always reach the counters through ``words``: a forked child is given others.
+    Always reach the counters through ``words`` or ``memory``: a forked child is given others.
     """
 
     def __init__(self) -> None:
@@ -79,8 +79,8 @@ class Record:
     def _move_to(self, memory: mmap.mmap) -> None:
         if self._defined:
             span = slice(layout.DEFINITIONS * WORD, layout.DEFINITIONS * WORD + self._defined)
-            memory[span] = self._memory[span]
-        self._memory: mmap.mmap = memory
+            memory[span] = self.memory[span]
+        self.memory: mmap.mmap = memory
         self.words = memoryview(memory).cast("q")
         self.words[layout.DEFINITIONS_LENGTH] = self._defined
         self.words[layout.CELLS_USED] = self._cells_used
@@ -137,7 +137,7 @@ class Record:
             words[layout.FACTS_SEQUENCE] = sequence + 1
 
     def write(self, offset: int, data: bytes) -> None:
-        self._memory[offset : offset + len(data)] = data
+        self.memory[offset : offset + len(data)] = data
 
 
 record = Record()

@@ -101,6 +101,21 @@ def test_the_end_of_the_script_is_recorded(script, expected, tmp_path):
     assert expected in facts(record)
 
 
+@pytest.mark.parametrize("imports", ["atexit, os", "atexit, os, threading"])
+def test_the_script_has_ended_before_its_exit_handlers_run(imports, tmp_path):
+    _, (record,) = run_probed(tmp_path, f"import {imports}\natexit.register(os._exit, 0)")
+    assert '"stage":"script_ended"' in facts(record)
+
+
+def test_the_start_imports_no_slow_module(tmp_path):
+    script = "import sys; print(*sys.modules)"
+    plain, _ = run_probed(tmp_path, script, STALLWATCH_DISABLE="1")
+    probed, _ = run_probed(tmp_path, script)
+    added = set(probed.stdout.split()).difference(plain.stdout.split())
+    assert "stallwatch._record" in added
+    assert not added & {"threading", "functools", "importlib", "json", "re", "typing"}
+
+
 @pytest.mark.parametrize(
     "variables", [{"STALLWATCH_DISABLE": "1"}, {"STALLWATCH_SHM_DIR": os.devnull}]
 )

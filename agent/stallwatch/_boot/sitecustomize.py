@@ -12,7 +12,7 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 def _start_probe():
     # type: () -> None
-    from importlib.machinery import PathFinder
+    from _frozen_importlib_external import PathFinder  # importlib itself is slow to import
 
     spec = PathFinder.find_spec("stallwatch", [os.path.dirname(os.path.dirname(_FOLDER))])
     if spec is None or spec.loader is None or spec.submodule_search_locations is None:

@@ -14,6 +14,7 @@ OTHER, ARRAY, SEQUENCE, MAPPING, USER_DICT, DATACLASS, SCALAR = range(7)
 
 _ARRAY_LIBRARIES = ("torch", "numpy", "tensorflow", "jax", "jaxlib", "cupy", "pandas")
 _PLAIN = frozenset((int, float, str, bytes))
+_PLAIN_SEQUENCES = (list, tuple)
 _MOST_FIELDS = 8
 _MOST_KEYS = 32
 _DEEPEST = 4
@@ -88,9 +89,15 @@ def _measure(batch: Any, depth: int) -> tuple[int, int]:
     return samples, elements
 
 
-def measure(batch: object) -> tuple[int, int]:
+def measure(batch: Any) -> tuple[int, int]:
     """Its samples and its elements, each 0 where that cannot be told."""
     try:
+        if type(batch) in _PLAIN_SEQUENCES and len(batch) == 2:
+            inputs, targets = batch  # The commonest batch is worth a short cut.
+            if _kinds.get(type(inputs)) == ARRAY and type(targets) is type(inputs):
+                shape = inputs.shape
+                if len(shape) and shape[0]:
+                    return int(shape[0]), int(prod(shape) + prod(targets.shape))
         samples, elements = _measure(batch, 0)
         return int(samples), int(elements)
     except Exception:

@@ -67,7 +67,8 @@ class Fingerprints:
         self._lowest: list[int] = []
         self._bound = _LARGEST_INDEX
 
-    def add(self, batch: object, indices: list[int] | None) -> None:
+    def add(self, batch: object, indices: list[int] | None) -> bool:
+        """Say whether a later batch could add anything."""
         if self._batches < layout.BATCH_FINGERPRINTS:
             digest = _digest(batch)
             record.words[self._cell + self._batches] = digest and self._batches << 32 | digest
@@ -76,6 +77,8 @@ class Fingerprints:
             for index in sorted(set(indices))[: layout.ROW_FINGERPRINTS]:
                 if 0 <= index < self._bound and index not in self._lowest:
                     self._add_row(index, _digest(batch, indices.index(index), len(indices)))
+        can_be_lower = self._rows_read < _MOST_ROWS_READ and self._bound >= layout.ROW_FINGERPRINTS
+        return self._batches < layout.BATCH_FINGERPRINTS or (can_be_lower and bool(indices))
 
     def _add_row(self, index: int, digest: int) -> None:
         self._rows_read += 1

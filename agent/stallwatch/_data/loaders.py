@@ -138,10 +138,8 @@ class Pass:
             samples = len(indices)  # Which is right for a batch that has time first, too.
             if self._first_indices is not None:
                 self._note_order(meter, self._first_indices + indices)
-        if self._fingerprints is not None:
-            self._fingerprints.add(batch, indices)
-            if not indices and self._batches >= layout.BATCH_FINGERPRINTS:
-                self._fingerprints = None
+        if self._fingerprints is not None and not self._fingerprints.add(batch, indices):
+            self._fingerprints = None
         self._batches += 1
         meter.begin(now, 1, samples, elements, now - self._asked_ns)
 

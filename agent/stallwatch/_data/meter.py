@@ -24,7 +24,7 @@ class Meter:
         self.cell = record.allocate(words)
         record.define("meter", cell=self.cell, source=source, site=site.number)
         self.rhythms = Rhythms(self.cell)
-        self._offset = self.cell * WORD
+        self._span = slice(self.cell * WORD, (self.cell + layout.TOTALS_WORDS) * WORD)
         # Sums are floats, which are quicker to pack.
         self.count = self._input_ns = self._compute_ns = self._last_compute_ns = 0.0
         self._samples = self._elements = self._samples_squared = self._elements_squared = 0.0
@@ -74,7 +74,7 @@ class Meter:
 
     def publish(self) -> None:
         self._stamp = stamp = self._stamp + 1.0
-        totals = _pack_totals(
+        record.memory[self._span] = _pack_totals(
             stamp,
             self.count,
             self._samples,
@@ -90,4 +90,3 @@ class Meter:
             self._last_cycle_ns,
             stamp,
         )
-        record.write(self._offset, totals)

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
     from stallwatch._groups import Call
 
-    Entered = list[tuple[Call, int]]
-    """Each operation's call and its name's cell."""
+    Entered = list[tuple[Call, list[int]]]
+    """Each call, with the cells of its names."""
 
 HOOK = Hook("horovod.tensorflow")
 
@@ -83,30 +83,46 @@ class GraphCollectives:
         entered: Entered = []
         if not self._names or not HOOK.on:
             return entered
-        site = site_of(frame)
-        order: list[tuple[bool, int, int]] = []
+        site, sure = site_of(frame), 0
         for (soft, op, process_set, root), names in self._names.items():
             group = horovod.group_of(process_set)
             if group is not None:
                 call = group.call(site, op, _needs(op), root, soft=soft, computes=True)
-                cells = [_names.submit(call, op, name) for name in names]
-                entered += [(call, cell) for cell in cells]
-                order += [(soft, record.words[cell], cell) for cell in cells]
+                entered.insert(
+                    len(entered) if soft else sure, (call, self._submit(call, op, names))
+                )
+                sure += not soft
                 if op == "join":
                     _joins.add(call)
-        if order:
+        if entered:
             # Only a few can be shown: those that are sure to run, and of them the rarest, which
             # are the likeliest to be missing from another rank's graph.
-            first, *more = [cell for _, _, cell in sorted(order)]
+            first, *more = _rarest_first(entered[:sure]) + _rarest_first(entered[sure:])
             _waits.begin(first, more)
         return entered
+
+    def _submit(self, call: Call, op: str, names: dict[str, None]) -> list[int]:
+        known = _names.recurring(call)
+        cells: list[int] | None = known.get(self)
+        if cells:
+            _names.submit_again(call, cells)
+            return cells
+        cells = [_names.submit(call, op, name) for name in names]
+        if all(record.words[cell] > 1 for cell in cells):
+            known[self] = cells
+        return cells
+
+
+def _rarest_first(entered: Entered) -> list[int]:
+    return sorted((cell for _, cells in entered for cell in cells), key=record.words.__getitem__)
 
 
 def leave_graph(entered: Entered) -> None:
     if entered:
         _waits.end(monotonic_ns())  # Its time is not counted as waiting, since most is work.
-    for call, cell in entered:
-        _names.complete(call, cell)
+    for call, cells in entered:
+        _names.complete_all(call, cells)
+    for call, _ in entered:
         if call in _joins:
             _names.start_over(call.group)
 
@@ -117,11 +133,12 @@ def graph_raised(entered: Entered, error: BaseException) -> bool:
         _waits.end(monotonic_ns())
     # Keras finds the end of its data by a step that fails to read a batch, and so reduces nothing.
     found_no_batch = type(error).__name__ == "OutOfRangeError"
-    for call, cell in entered:
+    for call, cells in entered:
         if found_no_batch:
-            _names.withdraw(call, cell)
+            for cell in cells:
+                _names.withdraw(call, cell)
         else:
-            _names.complete(call, cell)
+            _names.complete_all(call, cells)
             call.group.doubt()
     return bool(entered) and "horovod" in str(error).lower()
 

@@ -10,6 +10,8 @@ from stallwatch._groups import describe
 from stallwatch._guard import Hook, blind, hide_wrapper
 from stallwatch._hooks import horovod
 from stallwatch._hooks.torch_compiler import uncompiled
+from stallwatch._layout import CALL_COMPLETED, NAME_COMPLETED
+from stallwatch._record import record
 from stallwatch._sites import site_of
 
 TYPE_CHECKING = False
@@ -34,6 +36,7 @@ _POSITIONS = {
     "reducescatter": (2, 4),
 }
 _ROOT_POSITION = 2
+_OPTIMIZERS_METHOD = "_allreduce_grad_async"
 _pending: dict[int, Pending] = {}
 os.register_at_fork(after_in_child=_pending.clear)
 
@@ -56,30 +59,40 @@ def _submitted(op: str, arguments: tuple[Any, ...], handle: int, frame: FrameTyp
         _pending[handle] = call, _names.submit(call, op, name), op, tensor
 
 
-class _Gradients:
+class _BackwardPass:
     """The optimizer submits all of one backward pass from one site, so that is found once."""
 
-    def __init__(self) -> None:
-        self._backward_pass = getattr(sys.modules["torch"]._C, "_current_graph_task_id", lambda: -1)
-        self._latest: tuple[int, int] | None = None
-        self._call: Any = None
-
-    def submitted(self, op: str, arguments: tuple[Any, ...], handle: int, frame: FrameType) -> None:
-        name, backward_pass = arguments[3], self._backward_pass()
-        caller = frame.f_back and frame.f_back.f_back
-        if backward_pass < 0 or not caller or caller.f_code.co_name != "_allreduce_grad_async":
-            _submitted(op, arguments, handle, frame)
-        elif (backward_pass, arguments[7]) == self._latest and name:
-            cell = _names.submit(self._call, op, name.decode("utf-8", "replace"))
-            _pending[handle] = self._call, cell, op, arguments[0]
-        else:
-            _submitted(op, arguments, handle, frame)
-            if handle in _pending:
-                self._latest, self._call = (backward_pass, arguments[7]), _pending[handle][0]
+    number = process_set = -1
+    call: Any = None
+    cells: dict[Any, int] = {}  # noqa: RUF012 - replaced, never filled
 
 
-def _watch_submission(real: Callable[..., int], op: str) -> Callable[..., int]:
-    submitted = _Gradients().submitted if op == "allreduce" else _submitted
+_latest = _BackwardPass()
+
+
+def _gradient_submitted(
+    arguments: tuple[Any, ...], handle: int, backward_pass: int, frame: FrameType
+) -> None:
+    name, caller = arguments[3], frame.f_back and frame.f_back.f_back
+    if backward_pass < 0 or not name or not caller or caller.f_code.co_name != _OPTIMIZERS_METHOD:
+        _submitted("allreduce", arguments, handle, frame)
+        return
+    if (backward_pass, arguments[7]) == (_latest.number, _latest.process_set):
+        cell = _names.submit(_latest.call, "allreduce", name.decode("utf-8", "replace"))
+        _pending[handle] = _latest.call, cell, "allreduce", arguments[0]
+    else:
+        _submitted("allreduce", arguments, handle, frame)
+    if handle in _pending:
+        call, cell, _, _ = _pending[handle]
+        _latest.number, _latest.process_set = backward_pass, arguments[7]
+        _latest.call, _latest.cells = call, _names.recurring(call)
+        if record.words[cell] > 1:
+            _latest.cells[name] = cell
+
+
+def _watch_allreduce(real: Callable[..., int]) -> Callable[..., int]:
+    """It runs for every gradient, so ``_names.submit`` is written out for those seen before."""
+    current_pass = getattr(sys.modules["torch"]._C, "_current_graph_task_id", lambda: -1)
 
     def submit(*arguments: Any) -> int:
         try:
@@ -88,7 +101,34 @@ def _watch_submission(real: Callable[..., int], op: str) -> Callable[..., int]:
             _ending.raised_by_framework(error)
             hide_wrapper(error)
             raise
-        HOOK.attempt(submitted, op, arguments, handle, sys._getframe(1))
+        backward_pass, call = current_pass(), _latest.call
+        cell = _latest.cells.get(arguments[3])
+        if (
+            cell
+            and backward_pass == _latest.number
+            and arguments[7] == _latest.process_set
+            and call.cell == call.group.latest
+        ):
+            words = record.words
+            words[cell] += 1
+            words[call.cell] = next(call.submissions)
+            _pending[handle] = call, cell, "allreduce", arguments[0]
+        else:
+            HOOK.attempt(_gradient_submitted, arguments, handle, backward_pass, sys._getframe(1))
+        return handle
+
+    return uncompiled(submit)
+
+
+def _watch_submission(real: Callable[..., int], op: str) -> Callable[..., int]:
+    def submit(*arguments: Any) -> int:
+        try:
+            handle = real(*arguments)
+        except Exception as error:
+            _ending.raised_by_framework(error)
+            hide_wrapper(error)
+            raise
+        HOOK.attempt(_submitted, op, arguments, handle, sys._getframe(1))
         return handle
 
     return uncompiled(submit)
@@ -123,8 +163,12 @@ def _watch_wait(real: Callable[[int], Any], is_done: Callable[[int], int]) -> Ca
             hide_wrapper(error)
             raise
         finally:
-            if pending:
+            if pending and (began or pending[2] == "join"):
                 HOOK.attempt(_completed, pending, began)
+            elif pending:
+                call, words = pending[0], record.words
+                words[pending[1] + NAME_COMPLETED] += 1
+                words[call.cell + CALL_COMPLETED] = next(call.completions)
 
     return uncompiled(wait_and_clear)
 
@@ -148,6 +192,8 @@ class _Library:
             function = _watch_wait(function, self._real.horovod_torch_poll)
         elif op == "reset":
             function = _watch_reset(function)
+        elif op == "allreduce" and "grouped_" not in name:
+            function = _watch_allreduce(function)
         elif op in _POSITIONS or op in ("join", "barrier"):
             function = _watch_submission(function, op)
         elif is_async:

@@ -1,4 +1,4 @@
-"""The loop of Keras 2's ``fit``. Its graph fetches the batches, so only their number is seen."""
+"""The loop of ``fit`` on TensorFlow. Its graph fetches the batches, so only their number is seen."""
 
 from __future__ import annotations
 
@@ -13,50 +13,82 @@ from stallwatch._guard import Hook, hide_wrapper
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
-    from typing import Any, Iterator
+    from typing import Any, Callable, Iterator
+
+    Shape = tuple[int, int]
+    """The samples and elements of a full batch, each 0 where it is not declared."""
 
 HOOK = Hook("Keras fit", communicates=False)
 
 
-def _batch_size(handler: Any) -> int:
-    size, dataset = handler._adapter.batch_size(), handler._dataset
-    while size is None and dataset is not None:
-        size = getattr(dataset, "_batch_size", None)
-        dataset = getattr(dataset, "_input_dataset", None)
-    return int(size or 0)
+class _Keras2:
+    owner, loop = "DataHandler", "steps"
+
+    @staticmethod
+    def length(handler: Any) -> Any:
+        return handler._inferred_steps
+
+    @staticmethod
+    def source(handler: Any) -> tuple[Any, Any]:
+        return handler._dataset, handler._adapter.batch_size()
+
+    @staticmethod
+    def batches_in_step(handler: Any) -> Any:
+        return handler._step_increment + 1
 
 
-def _amounts(handler: Any) -> tuple[int, int]:
-    """The samples and elements of a full batch, each 0 where it is not declared."""
+class _Keras3:
+    owner, loop = "TFEpochIterator", "_enumerate_iterator"
+
+    @staticmethod
+    def length(handler: Any) -> Any:
+        # The length that it learns of a stream counts the step that found no batch.
+        return handler.steps_per_epoch or handler.data_adapter.num_batches
+
+    @staticmethod
+    def source(handler: Any) -> tuple[Any, Any]:
+        return handler._distributed_dataset, handler.data_adapter.batch_size
+
+    @staticmethod
+    def batches_in_step(handler: Any) -> Any:
+        return handler.steps_per_execution
+
+
+def _shape(keras: Any, handler: Any) -> Shape:
     try:
-        samples = _batch_size(handler)
-        specs = sys.modules["tensorflow"].nest.flatten(handler._dataset.element_spec)
+        dataset, samples = keras.source(handler)
+        specs = sys.modules["tensorflow"].nest.flatten(dataset.element_spec)
         rows = [spec.shape.as_list()[1:] for spec in specs]
+        while samples is None and dataset is not None:
+            samples = getattr(dataset, "_batch_size", None)
+            dataset = getattr(dataset, "_input_dataset", None)
+        samples = int(samples or 0)
     except Exception:
         return 0, 0
     return samples, 0 if any(None in row for row in rows) else samples * sum(map(prod, rows))
 
 
-def _begin(handler: Any, frame: FrameType) -> Pass:
-    current = Pass(handler, frame, handler._inferred_steps, trusted=True, is_loop=True)
-    vars(handler)[PASS] = current
-    return current
+class _Epoch:
+    def __init__(self, keras: Any, handler: Any, frame: FrameType) -> None:
+        self._left, self._promised = keras.length(handler), 0
+        self._pass = Pass(handler, frame, self._left, trusted=True, is_loop=True)
+        self._shape = _shape(keras, handler)
+        vars(handler)[PASS] = self
 
+    def hand(self, batches: int) -> None:
+        if self._left is not None:
+            batches = max(min(batches, self._left), 1)
+            self._left -= batches
+        self._promised = batches
+        self._pass.asked()
+        self._pass.handed_unseen(batches, *self._shape)
 
-def _hand(current: Pass, handler: Any, amounts: tuple[int, int]) -> None:
-    current.asked()
-    current.handed_unseen(handler._step_increment + 1, *amounts)
+    def finish(self) -> None:
+        self._pass.asked()
+        self._pass.ran_out()
 
-
-def _finish(current: Pass) -> None:
-    current.asked()
-    current.ran_out()
-
-
-def _found_empty(handler: Any) -> None:
-    current = vars(handler).get(PASS)
-    if current is not None:
-        current.ran_out(never_came=handler._step_increment + 1)
+    def found_empty(self) -> None:
+        self._pass.ran_out(never_came=self._promised)
 
 
 class _Catcher:
@@ -70,31 +102,39 @@ class _Catcher:
         return self._real.__enter__()
 
     def __exit__(self, *failure: Any) -> Any:
-        was_caught = self._real.__exit__(*failure)
-        if was_caught:
-            HOOK.attempt(_found_empty, self._handler)
+        was_caught, epoch = self._real.__exit__(*failure), vars(self._handler).get(PASS)
+        if was_caught and epoch is not None:
+            HOOK.attempt(epoch.found_empty)
         return was_caught
 
 
-def install(module: Any) -> None:
-    handlers = module.DataHandler
-    real_steps, real_catch = handlers.steps, handlers.catch_stop_iteration
+def _watch_loop(real: Callable[[Any], Iterator[Any]], keras: Any) -> Callable[[Any], Iterator[Any]]:
+    def hand(epoch: _Epoch, handler: Any) -> None:
+        epoch.hand(keras.batches_in_step(handler))
 
-    @functools.wraps(real_steps)
-    def steps(self: Any) -> Iterator[Any]:
-        current = HOOK.attempt(_begin, self, sys._getframe())
-        amounts = _amounts(self)
+    @functools.wraps(real)
+    def loop(self: Any) -> Iterator[Any]:
+        epoch = HOOK.attempt(_Epoch, keras, self, sys._getframe())
         try:
-            for step in real_steps(self):
-                HOOK.attempt(_hand, current, self, amounts)
+            for step in real(self):
+                HOOK.attempt(hand, epoch, self)
                 yield step
         except Exception as error:
             hide_wrapper(error)
             raise
-        HOOK.attempt(_finish, current)
+        HOOK.attempt(_Epoch.finish, epoch)
+
+    return loop
+
+
+def install(module: Any) -> None:
+    keras: Any = _Keras3 if hasattr(module, _Keras3.owner) else _Keras2
+    handlers = getattr(module, keras.owner)
+    real_catch = handlers.catch_stop_iteration
 
     @functools.wraps(real_catch)
     def catch_stop_iteration(self: Any) -> _Catcher:
         return _Catcher(real_catch(self), self)
 
-    handlers.steps, handlers.catch_stop_iteration = steps, catch_stop_iteration
+    setattr(handlers, keras.loop, _watch_loop(getattr(handlers, keras.loop), keras))
+    handlers.catch_stop_iteration = catch_stop_iteration

@@ -70,14 +70,12 @@ def _watch_iter(real: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return __iter__
 
 
-def _queue(iterator: Any, indices: Any) -> None:
+def _new_queue(iterator: Any) -> deque[Any]:
     # With workers, indices are drawn some batches ahead.
-    state = iterator.__dict__
-    if _INDICES not in state:
-        is_known = iterator._auto_collation and iterator._dataset_kind != _ITERABLE_KIND
-        state[_INDICES] = deque(maxlen=_MOST_AHEAD if is_known and state.get("_in_order", 1) else 0)
-    is_plain = type(indices) is list and indices and type(indices[0]) is type(indices[-1]) is int
-    state[_INDICES].append(indices[:] if is_plain else None)
+    state = vars(iterator)
+    is_known = iterator._auto_collation and iterator._dataset_kind != _ITERABLE_KIND
+    state[_INDICES] = deque(maxlen=_MOST_AHEAD if is_known and state.get("_in_order", 1) else 0)
+    return state[_INDICES]  # type: ignore[no-any-return]
 
 
 def _watch_next_index(real: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -87,7 +85,13 @@ def _watch_next_index(real: Callable[[Any], Any]) -> Callable[[Any], Any]:
         except BaseException as error:
             hide_wrapper(error)
             raise
-        HOOK.attempt(_queue, self, indices)
+        queue = self.__dict__.get(_INDICES)
+        if queue is None:
+            queue = HOOK.attempt(_new_queue, self)
+        if queue is not None:
+            is_list = type(indices) is list and indices
+            is_plain = is_list and type(indices[0]) is type(indices[-1]) is int
+            queue.append(indices[:] if is_plain else None)
         return indices
 
     return _next_index

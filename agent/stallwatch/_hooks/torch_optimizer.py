@@ -18,11 +18,12 @@ _torch: Any = None
 _is_stepping = False
 
 
-def _is_traced() -> Any:
-    """Counting would break the graph, so a step that is compiled whole is not counted."""
-    if hasattr(_torch, "compiler") and hasattr(_torch.compiler, "is_dynamo_compiling"):
-        return _torch.compiler.is_dynamo_compiling()
-    return hasattr(_torch._utils, "is_compiling") and _torch._utils.is_compiling()
+def _is_dynamo_compiling() -> Any:
+    return _torch.compiler.is_dynamo_compiling()
+
+
+_is_traced = _is_dynamo_compiling
+"""Counting would break the graph, so a step that is compiled whole is not counted."""
 
 
 def _before_step(optimizer: Any, arguments: Any, options: Any) -> None:
@@ -40,8 +41,10 @@ def _after_step(optimizer: Any, arguments: Any, options: Any) -> None:
 
 
 def install(module: Any) -> None:
-    global _torch
+    global _torch, _is_traced
     _torch = sys.modules["torch"]
     if hasattr(module, "register_optimizer_step_post_hook"):
+        if str(_torch.__version__).startswith(("2.0.", "2.1.", "2.2.")):
+            _is_traced = _torch._utils.is_compiling
         module.register_optimizer_step_pre_hook(run_as_written(_before_step))
         module.register_optimizer_step_post_hook(run_as_written(_after_step))
