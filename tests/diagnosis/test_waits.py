@@ -93,6 +93,13 @@ def test_an_unwatched_rank_is_never_blamed():
     assert (finding.severity, finding.ranks) == ("notice", ())
 
 
+@pytest.mark.parametrize(("since_s", "kind"), [(0.8, None), (4, None), (70, "transport_stall")])
+def test_a_long_wait_for_a_latecomer_is_not_held_against_the_network(since_s, kind):
+    step, _ = world_of(2)
+    finding = stall_of([([step], {"silent_s": 600.0}), ([step], {"silent_s": since_s})])
+    assert (finding and finding.kind) == kind
+
+
 def test_the_rank_that_raised_first_is_blamed_and_not_those_it_struck():
     step, _ = world_of(3)
     own = Failure(type="KeyError", where="train.py:5", age_s=3)

@@ -5,11 +5,12 @@ from dataclasses import replace
 from stallwatch_server.diagnosis.absence.explain import explain_holdup
 from stallwatch_server.diagnosis.absence.timing import Timing
 from stallwatch_server.diagnosis.course import Course
+from stallwatch_server.diagnosis.divergence.graphs import explain_idle_graphs
 from stallwatch_server.diagnosis.divergence.sides import positions, waiting_side
 from stallwatch_server.diagnosis.model import Evidence, Finding, Holdup, Job, Options, Rank
 from stallwatch_server.diagnosis.node_lost import describe_lost_nodes
 from stallwatch_server.diagnosis.transport_stall import find_transport_stall, works_inside
-from stallwatch_server.diagnosis.waits.cohorts import Cohort, numbers_of
+from stallwatch_server.diagnosis.waits.cohorts import Cohort, Ranks, numbers_of
 from stallwatch_server.diagnosis.waits.graph import WaitGraph
 
 
@@ -30,6 +31,9 @@ def find_holdup(
         for rank in ranks
     ]
     served = [cohort for cohort in graph.waiters if not graph.closed_gates(cohort)]
+    peers = _peers(graph, served)
+    if any(cohort.condition == "moving" and cohort.book.main.waits for cohort in peers):
+        return None  # It has only just come, however long the others have waited for it.
     absent += [rank for cohort in served for rank in cohort.ranks if works_inside(cohort, rank)]
     in_graphs = _in_graphs(graph)
     if any(cohort in served for cohort in in_graphs):
@@ -41,7 +45,7 @@ def find_holdup(
         return _explain_absence(job, graph, absent, waited_s, options)
     if lost := [cohort for cohort in graph.cohorts.all if cohort.condition == "lost"]:
         return _explain_lost_nodes(job, course, graph, lost, timing)
-    if distracted := _distracted_peers(graph, served):
+    if distracted := _distracted(peers):
         return _explain_absence(job, graph, distracted, waited_s, options)
     return find_transport_stall(job, graph, timing) if len(held) == len(graph.waiters) else None
 
@@ -52,18 +56,21 @@ def _only_listens(graph: WaitGraph, cohort: Cohort) -> bool:
     return any(sender.condition == "moving" for gate in gates for sender in gate.absent)
 
 
-def _distracted_peers(graph: WaitGraph, served: list[Cohort]) -> list[Rank]:
-    """MPI moves a rank's share of an operation only while that rank is inside some MPI call."""
-    books = (cohort.book for cohort in served)
+def _peers(graph: WaitGraph, waiters: list[Cohort]) -> Ranks:
+    """The members of the groups that they wait in."""
+    books = (cohort.book for cohort in waiters)
     groups = (book.group_of(book.call_of(book.main.waits[0])) for book in books)
-    peers = {
-        rank: None
-        for group in {group.key: group for group in groups}.values()
-        for cohort, ranks in graph.cohorts.members(group)[0].items()
-        if cohort.condition == "settled" and not cohort.waits
-        for rank in ranks
-    }
-    return list(peers)
+    peers: dict[Cohort, dict[Rank, None]] = {}
+    for group in {group.key: group for group in groups}.values():
+        for cohort, ranks in graph.cohorts.members(group)[0].items():
+            peers.setdefault(cohort, {}).update(dict.fromkeys(ranks))
+    return {cohort: list(ranks) for cohort, ranks in peers.items()}
+
+
+def _distracted(peers: Ranks) -> list[Rank]:
+    """MPI moves a rank's share of an operation only while that rank is inside some MPI call."""
+    idle = (cohort for cohort in peers if cohort.condition == "settled" and not cohort.waits)
+    return [rank for cohort in idle for rank in peers[cohort]]
 
 
 def _explain_absence(
@@ -78,14 +85,10 @@ def _explain_absence(
     waiting = tuple(number for number in numbers_of(graph.waiters) if number not in blamed)
     evidence = tuple(positions(map(waiting_side, waiters)))
     finding = explain_holdup(job, Holdup(absent, waiting, evidence, stalled_s), options)
-    inside = set(numbers_of(_in_graphs(graph)))
-    if finding and finding.kind == "blocked" and inside.issuperset(finding.ranks):
-        return replace(
-            finding,
-            summary="The ranks are idle inside their graphs, and no collective completes.",
-            advice="look at the input pipeline that the graph reads, and at the network. Make "
-            "every rank trace the same graph: names inside one depend on all else that it holds.",
-        )
+    inside = _in_graphs(graph)
+    if finding and finding.kind == "blocked" and set(numbers_of(inside)).issuperset(finding.ranks):
+        all_submitted = not any(map(graph.closed_gates, inside))
+        return explain_idle_graphs(finding, list(map(waiting_side, inside)), all_submitted)
     return finding
 
 

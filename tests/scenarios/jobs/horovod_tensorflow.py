@@ -1,7 +1,9 @@
 """Horovod with TensorFlow 2. Data comes from generators, so no length predicts anything."""
 
+import hashlib
 import os
 import sys
+import time
 
 import horovod.tensorflow as hvd
 import horovod.tensorflow.keras as hvd_keras
@@ -37,6 +39,42 @@ def tape_with_fewer_batches():
         for inputs, targets in shard(moment + 3 - is_culprit):
             loss = train_step(inputs, targets)
         print(hvd.allreduce(loss))
+
+
+def step_with_an_expert():
+    """The branch is Python's, so ranks that take it trace another graph."""
+    expert = tf.keras.layers.Dense(2, name="expert")
+    expert.build((1, 2))
+
+    @tf.function
+    def step(inputs, targets, uses_expert):
+        with tf.GradientTape() as tape:
+            outputs = expert(model(inputs)) if uses_expert else model(inputs)
+            loss = tf.reduce_mean(tf.square(outputs - targets))
+        variables = model.trainable_variables + expert.trainable_variables * uses_expert
+        gradients = hvd.DistributedGradientTape(tape).gradient(loss, variables)
+        optimizer.apply_gradients(zip(gradients, variables))
+
+    for index, (inputs, targets) in enumerate(shard(moment + 5)):
+        step(inputs, targets, is_culprit and index == moment)
+
+
+def long_steps_that_one_rank_enters_late():
+    def work(seconds):
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            hashlib.pbkdf2_hmac("sha256", b"", b"", 2_000)
+
+    @tf.function
+    def step(inputs, targets, seconds):
+        with tf.control_dependencies([tf.numpy_function(work, [seconds], [])]):
+            return train_step(tf.identity(inputs), targets)
+
+    inputs = targets = tf.ones((1, 2))
+    for index in range(4):
+        pause = 6.0 * is_culprit
+        work(pause * (index == 2))
+        step(inputs, targets, tf.constant(pause * (index >= 2)))
 
 
 def keras_with_fewer_batches():

@@ -23,7 +23,7 @@ elif why == "alone" and FRAMEWORK == "torch":
 
     options = {"init_method": f"file://{OUT}/store{rank}", "rank": 0, "world_size": 1}
     connect = torch.distributed.init_process_group
-    torch.distributed.init_process_group = lambda backend: connect(backend, **options)
+    torch.distributed.init_process_group = lambda backend, **_: connect(backend, **options)
 elif why == "alone":
     del environment["PMI_FD"]  # As under the launcher of another MPI.
 elif why == "lock" and rank == CULPRIT:

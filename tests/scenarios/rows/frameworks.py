@@ -36,6 +36,8 @@ gloo_first = partial(in_script, "horovod_optimizer.py", ("horovod-gloo", "horovo
 SCENARIOS = [
     tensorflow("athena_with_uneven_batches", "tape_with_fewer_batches", **UNEVEN),
     tensorflow("keras_with_uneven_batches", "keras_with_fewer_batches", **UNEVEN),
+    tensorflow("graphs_differ", "step_with_an_expert", in_ci=False, **MISMATCH),
+    tensorflow("graph_is_entered_late", "long_steps_that_one_rank_enters_late", in_ci=False),
     ddp("ddp_with_uneven_batches", "fewer_batches", **UNEVEN),
     ddp("ddp_evaluates_on_one_rank", "evaluates_through_the_wrapper", line="evaluate", **MISMATCH),
     ddp("group_is_made_by_one_rank", "makes_a_group_alone", line="group", **MISMATCH),
