@@ -11,9 +11,8 @@ TOPIC = "uneven_batches"
 
 _COUNTS_LISTED = 6
 _FIXES = {
-    "horovod.torch": "give every rank the same number of batches, or end the loop with hvd.join().",
-    "horovod": "give every rank the same number of batches: pass steps_per_epoch to fit, or cut "
-    "each shard to the shortest with dataset.take().",
+    "horovod": "give every rank the same number of batches, or end the loop with hvd.join(). "
+    "With Keras, pass steps_per_epoch to fit.",
     "torch": "give every rank the same number of batches, as DistributedSampler does, or run the "
     "loop inside `with Join([model]):`.",
     "": "give every rank the same number of batches, or end the loop at the shortest: "
