@@ -1,11 +1,13 @@
-"""Real PyTorch training, with and without stallwatch."""
+"""Real training, with and without stallwatch."""
 
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import jobs
-from tests.support.tools import STALLWATCH
+from tests.support.tools import STALLWATCH, slow, tool_environment
 
 SCRIPT = Path(__file__).with_name("odd_training.py")
 
@@ -31,6 +33,27 @@ def test_training_is_bit_identical_and_its_figures_are_shown(tmp_path):
     assert figures == [(epoch, 10, 10, 40, 240) for epoch in (1, 2, 3)]
     assert row["input_seconds"] > 0
     command = [STALLWATCH, "why", "--from", tmp_path / "watched/saved.json"]
-    heading, cells = subprocess.check_output(command, text=True).split("\n\n")[1].splitlines()
+    paragraphs = subprocess.check_output(command, text=True).split("\n\n")
+    heading, cells = next(each for each in paragraphs if " epoch " in each).splitlines()
     table = dict(zip(heading.split(), cells.split(), strict=False))
     assert (table["epoch"], table["batch"], table["samples"]) == ("3", "10/10", "120")
+
+
+@pytest.mark.parametrize(
+    ("version", "source", "lengths"),
+    [
+        (3, "stream", (None, None)),
+        pytest.param(3, "sized", (10, 10), marks=slow),
+        pytest.param(2, "stream", (None, 10), marks=slow),
+    ],
+)
+def test_the_batches_of_keras_fit_are_counted(version, source, lengths, tmp_path):
+    python = tool_environment("keras3" if version == 3 else "horovod-mpi") / "bin/python"
+    with jobs.Job(tmp_path, [python, SCRIPT.with_name("keras_training.py"), source]) as job:
+        assert job.finish() == 0, job.story()
+        assert f"Keras {version}." in job.stdout
+        assert "the probe failed" not in job.stderr
+        (row,) = job.document()["ranks"]
+    figures = [(each["epoch"], each["length"], each["batches"]) for each in row["passes"]]
+    assert figures == [(1, lengths[0], 10), (2, lengths[1], 10)]
+    assert row["passes"][1]["samples"] == 40
