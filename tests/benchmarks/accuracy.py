@@ -1,12 +1,59 @@
 """Right rank and kind in real runs drawn from the scenarios. Targets: 99%; proven in 3 s (p95)."""
 
 import argparse
+import json
+import os
 import random
 import statistics
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from tests.benchmarks.playing import play, random_draw
 from tests.scenarios.scenario import catalog
+
+
+def drawn(runs, seed):
+    chance = random.Random(seed)
+    faults = [scenario for scenario in catalog() if scenario.kind]
+    chance.shuffle(faults)
+    chosen = (faults[run % len(faults)] for run in range(runs))
+    return [(scenario, random_draw(scenario, chance)) for scenario in chosen]
+
+
+def read(log):
+    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+
+def play_the_rest(plan, log, at_once):
+    def play_one(run):
+        result = play(*plan[run])
+        row = {"run": run, "what": str(result), "kind": result.scenario.kind, "error": result.error}
+        row |= {"proven_after_s": result.proven_after_s, "load": os.getloadavg()[0]}
+        with log.open("a") as file:
+            print(json.dumps(row), file=file)
+
+    done = {row["run"] for row in read(log)}
+    with ThreadPoolExecutor(at_once) as pool:
+        list(pool.map(play_one, [run for run in range(len(plan)) if run not in done]))
+
+
+def show(rows):
+    print(f"{'kind':<22}{'runs':>6}{'right':>7}")
+    for kind in [*sorted({row["kind"] for row in rows}), "all"]:
+        own = [row for row in rows if kind in (row["kind"], "all")]
+        print(f"{kind:<22}{len(own):>6}{sum(not row['error'] for row in own):>7}")
+    delays = sorted(row["proven_after_s"] for row in rows if row["proven_after_s"] is not None)
+    if len(delays) > 1:
+        print(
+            f"proven faults paged after {statistics.median(delays):.1f} s (median), "
+            f"{statistics.quantiles(delays, n=20, method='inclusive')[-1]:.1f} s (95th percentile) "
+            f"and {delays[-1]:.1f} s (slowest of {len(delays)}), "
+            f"at a median load of {statistics.median(row['load'] for row in rows):.0f}"
+        )
+    for row in rows:
+        if row["error"]:
+            print(f"wrong: {row['what']}")
 
 
 def main():
@@ -14,30 +61,12 @@ def main():
     parser.add_argument("--runs", type=int, default=300)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--at-once", type=int, default=2)
+    parser.add_argument("--log", type=Path, help="keeps each run, and goes on from those it holds")
     arguments = parser.parse_args()
-
-    chance = random.Random(arguments.seed)
-    faults = [scenario for scenario in catalog() if scenario.kind]
-    chance.shuffle(faults)
-    chosen = [faults[run % len(faults)] for run in range(arguments.runs)]
-    draws = [random_draw(scenario, chance) for scenario in chosen]
-    with ThreadPoolExecutor(arguments.at_once) as pool:
-        results = list(pool.map(play, chosen, draws))
-
-    print(f"{'kind':<22}{'runs':>6}{'right':>7}")
-    for kind in [*sorted({scenario.kind for scenario in chosen}), "all"]:
-        own = [result for result in results if kind in (result.scenario.kind, "all")]
-        print(f"{kind:<22}{len(own):>6}{sum(not result.error for result in own):>7}")
-    delays = sorted(r.proven_after_s for r in results if r.proven_after_s is not None)
-    if len(delays) > 1:
-        print(
-            f"proven faults paged after {statistics.median(delays):.1f} s (median), "
-            f"{statistics.quantiles(delays, n=20, method='inclusive')[-1]:.1f} s (95th percentile) "
-            f"and {delays[-1]:.1f} s (slowest of {len(delays)})"
-        )
-    for result in results:
-        if result.error:
-            print(f"wrong: {result}")
+    with tempfile.TemporaryDirectory() as folder:
+        log = arguments.log or Path(folder, "log")
+        play_the_rest(drawn(arguments.runs, arguments.seed), log, arguments.at_once)
+        show(read(log))
 
 
 if __name__ == "__main__":
