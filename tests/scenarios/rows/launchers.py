@@ -108,7 +108,7 @@ SCENARIOS = [
     on_two_nodes(
         "one_node_cannot_report",
         act=once_training(silence_sidecar),
-        options=("--stall-after", "3", "--listen", "8642"),
+        options=("--stall-after", "3", "--listen", "0.0.0.0:8642"),
         variables={"PAUSE": "12"},
     ),
 ]
