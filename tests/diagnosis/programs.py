@@ -37,11 +37,11 @@ class Op:
 
 
 def ledger_of(ops, waits):
-    """Of a rank that has submitted ``ops``, and ``waits`` in the last."""
+    """Of a rank that has submitted ``ops``, and ``waits`` in the last, or "to submit" another."""
     counts = Counter(ops)
     index = {op: number for number, op in enumerate(counts)}
     keys = list({op.group: None for op in ops})
-    waited = ops[-1] if waits else None
+    waited = ops[-1] if waits is True else None
 
     def group(key):
         own = [op for op in ops if op.group == key and op.needs not in ("send", "recv")]
@@ -75,7 +75,7 @@ def ledger_of(ops, waits):
         for op, count in counts.items()
         if op.name
     )
-    blocked = ()
+    blocked = (Wait(call=index[ops[-1]]),) if waits == "to submit" else ()
     if waited:
         number = groups[keys.index(waited.group)].submitted if waited.is_ordered else counts[waited]
         blocked = (Wait(call=index[waited], number=number, name=waited.name),)
@@ -100,7 +100,7 @@ def report_of(rank, size, number, ops, waits=True, **fields):
         sidecar=1,
         number=number,
         ranks=(entry,),
-        ledgers=(msgspec.Raw(msgspec.json.encode(ledger_of(ops, waits and bool(ops)))),),
+        ledgers=(msgspec.Raw(msgspec.json.encode(ledger_of(ops, bool(ops) and waits))),),
     )
 
 

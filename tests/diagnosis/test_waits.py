@@ -100,6 +100,12 @@ def test_a_long_wait_for_a_latecomer_is_not_held_against_the_network(since_s, ki
     assert (finding and finding.kind) == kind
 
 
+def test_a_rank_that_cannot_hand_its_operation_to_the_framework_is_not_blamed():
+    step, long = Op("allreduce", range(2), name="gradients"), {"silent_s": 70.0}
+    finding = stall_of([([step] * 3, long), ([step] * 2, {**long, "waits": "to submit"})])
+    assert (finding.kind, finding.ranks) == ("transport_stall", ())
+
+
 def test_the_rank_that_raised_first_is_blamed_and_not_those_it_struck():
     step, _ = world_of(3)
     own = Failure(type="KeyError", where="train.py:5", age_s=3)

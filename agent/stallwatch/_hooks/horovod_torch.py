@@ -41,21 +41,27 @@ _pending: dict[int, Pending] = {}
 os.register_at_fork(after_in_child=_pending.clear)
 
 
-def _submitted(op: str, arguments: tuple[Any, ...], handle: int, frame: FrameType) -> None:
-    root = tensor = None
+def _call_of(op: str, arguments: tuple[Any, ...], frame: FrameType) -> Call | None:
     if op in _POSITIONS:
-        name_at, set_at = _POSITIONS[op]
-        tensor, given, process_set = arguments[0], arguments[name_at], arguments[set_at]
+        process_set = arguments[_POSITIONS[op][1]]
+    else:
+        process_set = arguments[0] if op == "barrier" else 0
+    root = arguments[_ROOT_POSITION] if op == "broadcast" else None
+    group = horovod.group_of(process_set)
+    if group is None or (root is not None and root not in group.members):
+        return None
+    return group.call(site_of(frame), op, "join" if op == "join" else "all", root)
+
+
+def _submitted(op: str, arguments: tuple[Any, ...], handle: int, frame: FrameType) -> None:
+    name, tensor = op, None
+    if op in _POSITIONS:
+        tensor, given = arguments[0], arguments[_POSITIONS[op][0]]
         name = given.decode("utf-8", "replace") if given else f"noname.{handle}"
         if isinstance(tensor, (list, tuple)):
             tensor, name = tensor[0], f"{name}_1of{len(tensor)}"
-        if op == "broadcast":
-            root = arguments[_ROOT_POSITION]
-    else:
-        name, process_set = op, arguments[0] if op == "barrier" else 0
-    group = horovod.group_of(process_set)
-    if group is not None and (root is None or root in group.members):
-        call = group.call(site_of(frame), op, "join" if op == "join" else "all", root)
+    call = _call_of(op, arguments, frame)
+    if call is not None:
         _pending[handle] = call, _names.submit(call, op, name), op, tensor
 
 
@@ -68,6 +74,10 @@ class _BackwardPass:
 
 
 _latest = _BackwardPass()
+
+
+def _pass_counter() -> Callable[[], int]:
+    return getattr(sys.modules["torch"]._C, "_current_graph_task_id", lambda: -1)
 
 
 def _gradient_submitted(
@@ -92,7 +102,7 @@ def _gradient_submitted(
 
 def _watch_allreduce(real: Callable[..., int]) -> Callable[..., int]:
     """It runs for every gradient, so ``_names.submit`` is written out for those seen before."""
-    current_pass = getattr(sys.modules["torch"]._C, "_current_graph_task_id", lambda: -1)
+    current_pass = _pass_counter()
 
     def submit(*arguments: Any) -> int:
         try:
@@ -132,6 +142,29 @@ def _watch_submission(real: Callable[..., int], op: str) -> Callable[..., int]:
         return handle
 
     return uncompiled(submit)
+
+
+def _watch_queueing(real: Callable[..., int], op: str) -> Callable[..., int]:
+    """With dynamic process sets, submitting takes a lock that Horovod holds while ranks talk."""
+    current_pass = _pass_counter()
+
+    def begin(arguments: tuple[Any, ...], frame: FrameType) -> int | None:
+        is_gradient = op == "allreduce" and current_pass() == _latest.number >= 0
+        call = _latest.call if is_gradient else _call_of(op, arguments, frame)
+        return _waits.begin(call.cell) if call else None
+
+    def queue(*arguments: Any) -> int:
+        began = HOOK.attempt(begin, arguments, sys._getframe(1))
+        try:
+            return real(*arguments)
+        except Exception as error:
+            hide_wrapper(error)
+            raise
+        finally:
+            if began:
+                HOOK.attempt(_waits.end, began)
+
+    return uncompiled(queue)
 
 
 def _completed(pending: Pending, began: int | None) -> None:
@@ -192,10 +225,11 @@ class _Library:
             function = _watch_wait(function, self._real.horovod_torch_poll)
         elif op == "reset":
             function = _watch_reset(function)
-        elif op == "allreduce" and "grouped_" not in name:
-            function = _watch_allreduce(function)
         elif op in _POSITIONS or op in ("join", "barrier"):
-            function = _watch_submission(function, op)
+            if os.environ.get("HOROVOD_DYNAMIC_PROCESS_SETS", "0") != "0":
+                function = _watch_queueing(function, op)
+            is_single = op == "allreduce" and "grouped_" not in name
+            function = _watch_allreduce(function) if is_single else _watch_submission(function, op)
         elif is_async:
             blind(f"horovod.torch: the probe does not know the operation {op}")
         setattr(self, name, function)

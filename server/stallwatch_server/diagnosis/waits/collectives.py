@@ -52,6 +52,8 @@ def _clashes(book: Book, key: str, call: Call, number: int) -> bool:
 
 
 def by_name(cohorts: Cohorts, book: Book, wait: Wait) -> Gate:
+    if wait.name is None:
+        return Gate()  # The framework has yet to take the operation, which needs no other rank.
     call = book.call_of(wait)
     group = book.group_of(call)
     members, unwatched = cohorts.members(group)
