@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from itertools import chain
 from time import monotonic_ns
 
 from stallwatch import _ending, _names, _waits
@@ -80,26 +81,24 @@ class GraphCollectives:
         self._names.setdefault(kind, {})[name] = None
 
     def enter(self, frame: FrameType | None) -> Entered:
-        entered: Entered = []
         if not self._names or not HOOK.on:
-            return entered
-        site, sure = site_of(frame), 0
+            return []
+        site = site_of(frame)
+        sure: Entered = []
+        unsure: Entered = []
         for (soft, op, process_set, root), names in self._names.items():
             group = horovod.group_of(process_set)
             if group is not None:
                 call = group.call(site, op, _needs(op), root, soft=soft, computes=True)
-                entered.insert(
-                    len(entered) if soft else sure, (call, self._submit(call, op, names))
-                )
-                sure += not soft
+                (unsure if soft else sure).append((call, self._submit(call, op, names)))
                 if op == "join":
                     _joins.add(call)
-        if entered:
+        if sure or unsure:
             # Only a few can be shown: those that are sure to run, and of them the rarest, which
             # are the likeliest to be missing from another rank's graph.
-            first, *more = _rarest_first(entered[:sure]) + _rarest_first(entered[sure:])
-            _waits.begin(first, more)
-        return entered
+            cells = _rarest_first(sure) + _rarest_first(unsure)
+            _waits.begin(cells[0], cells[1:])
+        return sure + unsure
 
     def _submit(self, call: Call, op: str, names: dict[str, None]) -> list[int]:
         known = _names.recurring(call)
@@ -114,7 +113,8 @@ class GraphCollectives:
 
 
 def _rarest_first(entered: Entered) -> list[int]:
-    return sorted((cell for _, cells in entered for cell in cells), key=record.words.__getitem__)
+    cells = chain.from_iterable(cells for _, cells in entered)
+    return sorted(cells, key=record.words.__getitem__)
 
 
 def leave_graph(entered: Entered) -> None:

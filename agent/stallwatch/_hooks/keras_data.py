@@ -1,4 +1,4 @@
-"""The loop of ``fit`` on TensorFlow. Its graph fetches the batches, so only their number is seen."""
+"""Keras's ``fit`` on TensorFlow. Its graph fetches the batches, so only their number is seen."""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from functools import partial
 
 from stallwatch import _ending, _waits
 from stallwatch._guard import hide_wrapper
@@ -81,11 +82,13 @@ def _await_after_backward(submissions: Sequence[Submission]) -> None:
     _by_backward_pass[backward_pass].extend(submissions)
 
 
-def _queue_callback(bookkeeping: Function, *arguments: Any) -> None:
-    def callback() -> None:
-        HOOK.attempt(bookkeeping, *arguments)
+def _callback(bookkeeping: Function, *arguments: Any) -> None:
+    HOOK.attempt(bookkeeping, *arguments)
 
-    _torch.autograd.Variable._execution_engine.queue_callback(uncompiled(callback))
+
+def _queue_callback(bookkeeping: Function, *arguments: Any) -> None:
+    engine = _torch.autograd.Variable._execution_engine
+    engine.queue_callback(partial(_callback, bookkeeping, *arguments))
 
 
 def _gradients_computed(backward_pass: int) -> None:
@@ -143,6 +146,7 @@ def install(torch: Any) -> None:
     global _torch
     _torch = torch
     distributed = torch.distributed
+    uncompiled(_callback)
     replace(distributed, "_broadcast_coalesced", _watch_enclosing)
     replace(distributed, "_verify_params_across_processes", _watch_enclosing)
     replace(distributed.Reducer, "_rebuild_buckets", _watch_enclosing)
