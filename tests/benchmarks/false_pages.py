@@ -13,7 +13,7 @@ from tests.scenarios.scenario import catalog
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=60, help="each runs at least once")
+    parser.add_argument("--minutes", type=float, default=0, help="each runs at least once")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--at-once", type=int, default=2)
     parser.add_argument("--spinners", type=int, default=os.cpu_count())

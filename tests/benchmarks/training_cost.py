@@ -2,7 +2,8 @@
 
 The same job runs twice at once, with and without ``stallwatch run``, and the two take turns step
 by step. Each step is filled up to 100 ms with arithmetic that is not timed, since its noise would
-hide the answer. Name frameworks as arguments to measure only those.
+hide the answer. Two starts of one job differ a little in speed, so both are started several times.
+Name frameworks as arguments to measure only those.
 """
 
 import contextlib
@@ -16,8 +17,13 @@ from pathlib import Path
 from tests.support import jobs
 
 SCRIPT = Path(__file__).parent / "jobs/training_step.py"
-LAUNCHERS = {"horovod.torch": "horovod", "horovod.tensorflow": "horovod", "DDP": "torch"}
-RANKS, PAIRS, STEP_S, LIMIT = 2, 250, 0.1, 0.005
+LAUNCHERS = {
+    "mpi4py": "mpi4py",
+    "horovod.torch": "horovod",
+    "horovod.tensorflow": "horovod",
+    "DDP": "torch",
+}
+RANKS, STARTS, PAIRS, STEP_S, LIMIT = 2, 4, 100, 0.1, 0.003
 
 
 @contextlib.contextmanager
@@ -48,19 +54,33 @@ def middle_mean(values):
     return statistics.fmean(sorted(values)[quarter : len(values) - quarter])
 
 
-def measure(framework, chance):
+def differences(framework, chance):
+    """The time of the model's own part of a step, and what stallwatch adds in each pair."""
     with stepper(framework, False) as plain, stepper(framework, True) as watched:
         model_s = statistics.median(plain(0) for _ in range(10))
         fill_s, added = max(STEP_S - model_s, 0), []
         for _ in range(PAIRS):
             taken = {job: job(fill_s) for job in chance.sample([plain, watched], 2)}
             added.append(taken[watched] - taken[plain])
-    resampled = sorted(middle_mean(chance.choices(added, k=PAIRS)) for _ in range(1000))
-    return model_s, middle_mean(added), resampled[25], resampled[-26]
+    return model_s, added
+
+
+def measure(framework, chance):
+    models_s, starts = zip(*(differences(framework, chance) for _ in range(STARTS)), strict=True)
+
+    def resample():
+        drawn = chance.choices(starts, k=STARTS)
+        return statistics.fmean(middle_mean(chance.choices(each, k=PAIRS)) for each in drawn)
+
+    resampled = sorted(resample() for _ in range(1000))
+    added_s = statistics.fmean(map(middle_mean, starts))
+    return statistics.median(models_s), added_s, resampled[25], resampled[-26]
 
 
 def main():
-    print(f"{PAIRS} pairs of {STEP_S * 1000:.0f} ms steps, {RANKS} ranks; the limit is {LIMIT:.1%}")
+    print(
+        f"{STARTS} starts of {RANKS} ranks, {PAIRS} pairs of steps each; the limit is {LIMIT:.1%}"
+    )
     print(f"{'framework':20}{'timed part':>12}{'added':>10}{'of a step':>11}  95% interval")
     for framework in sys.argv[1:] or LAUNCHERS:
         model_s, added_s, low_s, high_s = measure(framework, random.Random(0))

@@ -51,6 +51,18 @@ def tensorflow_step():
     return step
 
 
+def mpi_step():
+    from mpi4py import MPI
+
+    gradients = [numpy.ones((WIDTH, WIDTH)) for _ in range(2 * LAYERS)]
+
+    def step():
+        for gradient in gradients:
+            MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, gradient, MPI.MAX)
+
+    return step
+
+
 def compute_until(deadline):
     """Fills the step up, and leaves the caches as cold as a large model would."""
     while time.perf_counter() < deadline:
@@ -58,7 +70,8 @@ def compute_until(deadline):
 
 
 ballast = numpy.zeros(2**19)
-step = tensorflow_step() if sys.argv[1] == "horovod.tensorflow" else torch_step(sys.argv[1])
+make_step = {"mpi4py": mpi_step, "horovod.tensorflow": tensorflow_step}.get(sys.argv[1])
+step = make_step() if make_step else torch_step(sys.argv[1])
 for _ in range(10):
     step()
 with socket.create_connection(("127.0.0.1", int(os.environ["PORT"]))) as connection:
