@@ -5,7 +5,10 @@ import signal
 import pytest
 
 from stallwatch_agent.wire.report import Failure
-from tests.diagnosis.programs import ENDED, Op, stall_of
+from stallwatch_server.diagnosis.model import Options
+from stallwatch_server.diagnosis.verdict import diagnose
+from stallwatch_server.jobs import JobState
+from tests.diagnosis.programs import ENDED, INFO, Op, report_of, stall_of
 
 LOOP = ("for train.py:10",)
 
@@ -104,6 +107,23 @@ def test_a_rank_that_cannot_hand_its_operation_to_the_framework_is_not_blamed():
     step, long = Op("allreduce", range(2), name="gradients"), {"silent_s": 70.0}
     finding = stall_of([([step] * 3, long), ([step] * 2, {**long, "waits": "to submit"})])
     assert (finding.kind, finding.ranks) == ("transport_stall", ())
+
+
+@pytest.mark.parametrize(("waited_s", "severity"), [(70.0, "notice"), (210.0, "page")])
+def test_ranks_that_were_slow_to_start_get_longer_to_connect(waited_s, severity):
+    times = {"age_s": 100 + waited_s, "quiet_s": waited_s, "silent_s": waited_s}
+    finding = stall_of([([], {"stage": "joining", **times})] * 2)
+    assert (finding.kind, finding.severity) == ("startup_stall", severity)
+
+
+def test_a_node_that_was_last_heard_of_as_it_joined_can_be_lost():
+    step, _ = world_of(2)
+    state = JobState("job", INFO)
+    state.apply(report_of(1, 2, 1, [], stage="joining"), 0.0)
+    for number, now in enumerate(range(1, 100), 1):
+        state.apply(report_of(0, 2, number, [step], silent_s=now, quiet_s=now), now)
+    (finding,) = diagnose(state.view(), 99.0, Options()).findings
+    assert (finding.kind, finding.ranks, finding.severity) == ("node_lost", (1,), "page")
 
 
 def test_the_rank_that_raised_first_is_blamed_and_not_those_it_struck():

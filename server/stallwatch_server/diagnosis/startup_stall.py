@@ -23,6 +23,7 @@ from stallwatch_server.words import agree, counted, name_ranks, sentence
 
 _MOST_MISSING_NAMED = 65536
 _MOST_LINES = 4
+_CONNECTING_FACTOR = 2
 
 
 def _numbers(ranks: list[Rank]) -> tuple[int, ...]:
@@ -64,8 +65,12 @@ def find_lone_worlds(job: Job) -> Finding | None:
     return replace(finding, topic="lone worlds", fingerprint="lone worlds")
 
 
-def is_starting_up(job: Job) -> bool:
-    return any(rank.report.stage == "joining" for rank in chain(job.ranks.values(), job.doubles))
+def is_starting_up(job: Job, course: Course) -> bool:
+    """Ranks on a node that fell silent as they joined may long since have got through."""
+    return any(
+        rank.report.stage == "joining" and not rank.node.is_overdue(course.now)
+        for rank in chain(job.ranks.values(), job.doubles)
+    )
 
 
 def find_startup_stall(
@@ -101,6 +106,8 @@ def find_startup_stall(
             holdup = Holdup(late, waiting.ranks, (waiting,), stalled_s)
             return _as_startup_stall(explain_holdup(job, holdup, options))
         finding = _find_absentees(job, everyone)
+        if len(joining) == job.world_size and stalled_s < _time_to_connect(joining, timing):
+            severity = "notice"
     return replace(
         finding,
         severity=severity,
@@ -108,6 +115,12 @@ def find_startup_stall(
         evidence=(*finding.evidence, waiting),
         stalled_s=stalled_s,
     )
+
+
+def _time_to_connect(joining: list[Rank], timing: Timing) -> float:
+    """Where ranks were slow to start, on crowded nodes or in great number, that is slow too."""
+    started_in_s = max(rank.report.age_s - rank.report.quiet_s for rank in joining)
+    return min(_CONNECTING_FACTOR * started_in_s, timing.busy_s)
 
 
 def _describe_launchers(launchers: list[Rank]) -> Finding:

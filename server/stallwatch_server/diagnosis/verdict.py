@@ -63,7 +63,7 @@ def _find_stall(job: Job, course: Course, options: Options) -> Finding | None:
         return deadlock
     if stopped := [rank for rank in job.ranks.values() if rank.report.stopped]:
         return find_stopped_ranks(stopped, graph, timing)
-    if is_starting_up(job):
+    if is_starting_up(job, course):
         return find_startup_stall(job, course, options, timing)
     return find_holdup(job, course, graph, options, timing)
 

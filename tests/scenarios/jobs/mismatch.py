@@ -20,7 +20,7 @@ for step in range(MOMENT + 20):
     if odd and fault == "extra":
         world.broadcast("log", root=(CULPRIT + 1) % world.size)  # <- extra
     if fault == "root":
-        world.broadcast("seed", root=1 if odd else 0)  # <- root
+        world.broadcast("seed", root=(CULPRIT or 1) if odd else 0)  # <- root
     if fault == "shape" and step == MOMENT:
         world.allreduce("statistics", length=50_000 if odd else 4)  # <- shape
     if fault == "own_clock" and (odd or step % 2 == MOMENT % 2 ^ 1):
