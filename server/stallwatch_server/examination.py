@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,11 +14,12 @@ from stallwatch_server.watched import WatchedJob
 Diagnose = Callable[[Job, float, Options, Auditor], Diagnosis]
 
 _LONGEST_DOUBT_S = 60.0
+_LONGEST_LAG_S = 30
 _LATE_S = 3.0
 
 
 class Examination:
-    def __init__(self, job: WatchedJob, now: float, all_audits_s: float) -> None:
+    def __init__(self, job: WatchedJob, now: float, all_audits_s: float, lag_s: float) -> None:
         self.job = job
         self.now = now
         self.view: Job | None = None
@@ -25,12 +27,13 @@ class Examination:
         self.spent_s = 0.0
         self._diagnosis = job.diagnosis
         self._audited_s = job.audit.total_s
+        all_audits_s = max(all_audits_s, job.audit.cost_s * job.pacing.stretch)
         self._audit = partial(
             job.audit.findings, all_audits_s=all_audits_s, is_waiting=job.pacing.is_waiting
         )
         job.pacing.begin(now)
         with self.step():
-            self.view = job.current_view()
+            self.view = job.current_view(min(math.floor(lag_s), _LONGEST_LAG_S))
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from stallwatch_agent.wire.report import JobInfo, Report
 from stallwatch_server.diagnosis.model import Job, Node, Rank
 from stallwatch_server.diagnosis.waits.cohorts import has_settled
 from stallwatch_server.ledgers import LedgerPool
+from stallwatch_server.sharing import Sharer
 
 Identity = tuple[str, int, int]
 
@@ -61,6 +62,7 @@ class JobState:
         self._positions: dict[str, tuple[int, int]] = {}
         self._processes: dict[str, dict[Identity, Rank]] = {}
         self.ledgers = LedgerPool()
+        self._sharer = Sharer()
         self._heard_at = float("-inf")
         self._heard_interval = 0.0
         self._heard_since = 0.0
@@ -121,8 +123,9 @@ class JobState:
             earlier = before.get(identity)
             if earlier is None:
                 self._first_seen[identity] = now - entry.age_s
-            elif rank.ledger is not None:
-                rank.confirmed = rank.ledger is earlier.ledger
+            else:
+                rank.confirmed = rank.ledger is not None and rank.ledger is earlier.ledger
+                self._sharer.share(entry, earlier.report)
             processes[identity] = rank
         for identity in before.keys() - processes.keys():
             del self._first_seen[identity]
@@ -135,9 +138,9 @@ class JobState:
         """Whether its ledgers have stood still for long enough to prove something."""
         return all(has_settled(rank) or not rank.ledger for rank in self._processes[node].values())
 
-    def view(self) -> Job:
-        if self._view is None:
-            self._view = self._build_view()
+    def view(self, lag_s: float = 0.0) -> Job:
+        if self._view is None or self._view.lag_s != lag_s:
+            self._view = self._build_view(lag_s)
         return self._view
 
     def _is_overtaken(self, report: Report, now: float) -> bool:
@@ -154,12 +157,13 @@ class JobState:
         self._first_seen.clear()
         self._superseded.clear()
 
-    def _build_view(self) -> Job:
+    def _build_view(self, lag_s: float) -> Job:
         processes = [rank for node in self._processes.values() for rank in node.values()]
         if self._superseded:
             processes = [rank for rank in processes if _identity(rank) not in self._superseded]
         notes: list[str] = []
-        if silent := {node for node in self._nodes.values() if node.is_overdue(self._heard_at)}:
+        heard_up_to = self._heard_at - lag_s
+        if silent := {node for node in self._nodes.values() if node.is_overdue(heard_up_to)}:
             processes = _without_the_left_behind(processes, silent)
         if len({rank.report.launch for rank in processes}) > 1:
             processes, notes = self._latest_launch(processes)
@@ -180,6 +184,7 @@ class JobState:
             doubles=doubles,
             notes=notes,
             unprobed=shed,
+            lag_s=lag_s,
         )
 
     def _born(self, rank: Rank) -> float:

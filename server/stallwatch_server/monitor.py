@@ -125,17 +125,19 @@ class Monitor:
 
     def examine(self, job: WatchedJob, now: float) -> None:
         """Diagnose one job and act on it."""
-        examination = Examination(job, now, self._all_audits_s)
+        examination = Examination(job, now, self._all_audits_s, self.lag_s)
         examination.run(self._diagnose, self.settings.options)
         self._finish(examination)
 
     async def examine_aside(self, job: WatchedJob, threads: Executor) -> None:
         """The same, while reports are heard and other jobs are paged for."""
-        examination = Examination(job, time.monotonic(), self._all_audits_s)
+        examination = Examination(job, time.monotonic(), self._all_audits_s, self.lag_s)
         run = partial(examination.run, self._diagnose, self.settings.options)
         await asyncio.wrap_future(threads.submit(run))
         if self.jobs.get(job.id) is job and not job.is_leaving:
             self._finish(examination)
+        if job.is_large:
+            job.pacing.note_duration(time.monotonic() - examination.now, examination.spent_s)
 
     def review(self, job: WatchedJob, changed: list[Record], now: float) -> None:
         """Page for what is due, and store the incidents together with their messages."""

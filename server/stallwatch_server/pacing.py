@@ -11,6 +11,7 @@ _RIPE_REST, _WAITING_REST, _USUAL_REST = 0.5, 3.0, 9.0
 """Seconds of rest for each second that the last diagnosis took."""
 _BURST_TAKES = 15.0
 """Two reports from every node take at most this many times as long as a diagnosis."""
+_LONGEST_STRETCH = 10.0
 
 _AUDITS_SHARE = 0.1
 _SHORTEST_AUDIT_GAP_S = 0.5
@@ -26,6 +27,8 @@ class Pacing:
     def __init__(self) -> None:
         self.diagnosed_at = -math.inf
         self.cost_s = 0.0
+        self.stretch = 1.0
+        """How many times its CPU time the last diagnosis lasted. Only a large job's is measured."""
         self.has_news = False
         self.is_ripe = False
         """The last of the nodes whose ranks wait has just settled."""
@@ -57,16 +60,21 @@ class Pacing:
     def begin(self, now: float) -> None:
         self.diagnosed_at, self.has_news, self.is_ripe, self._burst_at = now, False, False, None
 
+    def note_duration(self, wall_s: float, cpu_s: float) -> None:
+        """Bounded, since the server may have been frozen meanwhile."""
+        self.stretch = min(wall_s / max(cpu_s, 1e-3), _LONGEST_STRETCH)
+
     def due_at(self, has_incident: bool, interval_s: float) -> float:
         """Without news, all that can befall a calm job is that a report fails to come."""
+        cost_s = self.cost_s * self.stretch
         if self.is_ripe:
-            return self.diagnosed_at + (1 + _RIPE_REST) * self.cost_s
+            return self.diagnosed_at + (1 + _RIPE_REST) * cost_s
         rest = _WAITING_REST if self._waiting and not self._unsettled else _USUAL_REST
         idle_s = _UNCHANGED_S if self._waiting or has_incident else max(_CALM_S, interval_s + 1)
         pause = _CHANGED_S if self.has_news else idle_s
-        due_at = self.diagnosed_at + max(pause, (1 + rest) * self.cost_s)
+        due_at = self.diagnosed_at + max(pause, (1 + rest) * cost_s)
         if self._unsettled and self._burst_at is not None:
-            return max(due_at, self._burst_at + _BURST_TAKES * self.cost_s)
+            return max(due_at, self._burst_at + _BURST_TAKES * cost_s)
         return due_at
 
 
@@ -83,7 +91,7 @@ class Audit:
         self, job: Job, now: float, options: Options, *, all_audits_s: float, is_waiting: bool
     ) -> list[Finding]:
         """The earlier ones, while all jobs' audits would take more than their share of the time."""
-        gap_s = max(all_audits_s, self.cost_s) / _AUDITS_SHARE
+        gap_s = all_audits_s / _AUDITS_SHARE
         if gap_s < _SHORTEST_AUDIT_GAP_S:
             gap_s = 0.0
         elif is_waiting:

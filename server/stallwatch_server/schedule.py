@@ -84,7 +84,7 @@ class _Diagnoser:
             if monitor.jobs.get(job.id) is not job or job.is_leaving:
                 continue
             if job.is_costly:
-                job.is_examined = True
+                job.is_examined, job.may_page = True, job.pacing.is_ripe
                 self._tasks.create_task(self._examine_aside(job))
                 continue
             rest = 0.0 if job.pacing.is_ripe else _REST
@@ -98,7 +98,7 @@ class _Diagnoser:
     async def _examine_aside(self, job: WatchedJob) -> None:
         outdated = list(job.view.ranks.values()) if job.view else []
         await self._monitor.examine_aside(job, self._threads)
-        job.is_examined = False
+        job.is_examined = job.may_page = False
         while outdated:  # Freeing them all at once would hold up the page.
             await asyncio.sleep(_SLICE_S)
             del outdated[-_RANKS_FREED_AT_ONCE:]

@@ -21,7 +21,8 @@ from stallwatch_server.settings import Limits
 from stallwatch_server.stacks import MergedStack
 from stallwatch_server.thrift import Thrifty
 
-_COSTLY_RANKS, _COSTLY_S = 2048, 0.05
+_LARGE = 2048
+_COSTLY_S = 0.05
 _RANKS_AT_ONCE = 1024
 _RANKS_STORED = 4096
 
@@ -63,6 +64,8 @@ class WatchedJob:
         self.diagnosed_as_of = -math.inf
         self.is_examined = False
         """On another thread, at this moment."""
+        self.may_page = False
+        """That examination is the first since all its nodes have settled in their waits."""
         self._state: JobState | None = None
         self._summary = remembered
         self._is_summary_stale = False
@@ -85,9 +88,13 @@ class WatchedJob:
         return len(self._sizes)
 
     @property
+    def is_large(self) -> bool:
+        return self._ranks >= _LARGE
+
+    @property
     def is_costly(self) -> bool:
         """Its diagnosis would keep reports and other jobs waiting."""
-        return self._ranks >= _COSTLY_RANKS or self.pacing.cost_s > _COSTLY_S
+        return self.is_large or self.pacing.cost_s > _COSTLY_S
 
     @property
     def user(self) -> str:
@@ -152,8 +159,8 @@ class WatchedJob:
         """For a job that reports to another server."""
         self._summary = summary
 
-    def current_view(self) -> Job | None:
-        return self._state.view() if self._state else None
+    def current_view(self, lag_s: float) -> Job | None:
+        return self._state.view(lag_s) if self._state else None
 
     def conclude(self, view: Job, diagnosis: Diagnosis) -> None:
         self._is_summary_stale |= view is not self.view or diagnosis.state != self.diagnosis.state

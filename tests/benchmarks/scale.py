@@ -132,7 +132,7 @@ def check_pages(case, inbox, verdict):
 
 
 async def play(case, recording, server, inbox):
-    joining_s = max(2, case.jobs * case.ranks / RANKS / 400)
+    joining_s = max(2, case.jobs / 100, case.jobs * case.ranks / RANKS / 400)
     healthy_s = max(10, joining_s)
     began = time.monotonic()
     hang = began + joining_s + 5 + healthy_s

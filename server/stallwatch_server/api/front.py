@@ -19,6 +19,7 @@ from stallwatch_server.api.gate import Gate
 from stallwatch_server.api.reports import read_report
 from stallwatch_server.errors import Refusal
 from stallwatch_server.headlines import printable
+from stallwatch_server.watched import WatchedJob
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -30,6 +31,7 @@ SMALL_BODY = 64 * 1024
 _REPORTS_PER_TURN = 24
 _POLLS_PER_S = 100
 _BODY_AWAITED_S = 30.0
+_HELD_S = 5.0
 _JOB_PATH = re.compile(r"/api/v1/jobs/([^/]+)(/reports)?")
 _is_job_id = re.compile(JOB_ID_PATTERN).fullmatch
 _POLLS = {b"": True, b"ranks=true": True, b"ranks=false": False}
@@ -76,9 +78,13 @@ class Front:
         async with self._loading:
             return self._api or await asyncio.to_thread(self.load_api)
 
-    async def _await_turn(self) -> None:
+    async def _await_turn(self, job: WatchedJob | None = None) -> None:
         """Sending a page takes dozens of turns of the loop, so each must stay short."""
         began, monitor = time.monotonic(), self._gate.monitor
+        if job and job.may_page:  # Its own reports would only slow that diagnosis down.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_HELD_S):
+                    await job.diagnosed.wait()
         async with self._turns:
             await asyncio.sleep(0)
         monitor.queued_s = max(monitor.queued_s, time.monotonic() - began)
@@ -98,7 +104,7 @@ class Front:
             if not _is_job_id(job_id):
                 raise Refusal(422, "a job id is 1 to 128 letters, digits, dots, dashes or _")
             body = await _read_body(headers, receive, limit, " (limits.report_bytes)")
-            await self._await_turn()
+            await self._await_turn(monitor.jobs.get(job_id))
             report, size = read_report(body, headers.get("content-encoding", "").lower(), limit)
             return msgspec.json.encode(await monitor.receive(job_id, caller.owner, report, size))
         except Refusal as refusal:

@@ -39,7 +39,7 @@ class Course:
         endings = [(node, node.ending) for node in job.nodes if node.ending]
         statuses = [end.status for _, end in endings if end.whole_job and end.status is not None]
         expected = [node for node in job.nodes if not node.closed]
-        overdue = [node for node in expected if node.is_overdue(now)]
+        overdue = [node for node in expected if node.is_overdue(now - job.lag_s)]
         has_live_ranks = any(rank.report.stage != "exited" for rank in job.ranks.values())
         is_over = bool(statuses) or not expected
         is_over |= len(overdue) == len(expected) and (

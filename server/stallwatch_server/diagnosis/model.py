@@ -101,6 +101,8 @@ class Job:
     notes: list[str] = field(default_factory=list)
     unprobed: set[int] = field(default_factory=set)
     """Ranks whose node reports, but which joined without the probe."""
+    lag_s: float = 0.0
+    """How long reports now wait for a busy server, which is no silence of their nodes'."""
 
 
 @dataclass(frozen=True, slots=True)
