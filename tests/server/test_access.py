@@ -1,5 +1,6 @@
 """Who may report, read and administer."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -159,7 +160,7 @@ def test_the_ranks_token_lasts_as_long_as_their_run(is_away_at_first, tmp_path):
                 server.start()
             job.wait_for(is_good, "the claim")
             server.await_storage()
-            server.restart()  # Like another replica, it now knows the key and no lease.
+            server.restart()  # It now knows the key, and no lease.
             outlasted_at = time.monotonic() + TERM_S
             job.wait_for(lambda: time.monotonic() > outlasted_at and is_good(), "a renewal")
             assert not is_good(re.sub("~[0-9a-f]+", "", token))
@@ -175,6 +176,19 @@ def test_the_ranks_token_lasts_as_long_as_their_run(is_away_at_first, tmp_path):
                 return not is_good()
 
             wait_for(has_lapsed, "the token to lapse")
+
+
+def test_another_server_with_the_same_key_learns_of_a_lease_from_a_poll(server, tmp_path):
+    job, secret = SimulatedJob(), "stays-with-run"
+    path = f"/api/v1/jobs/{job.id}"
+    claim = {"lease": hashlib.sha256(secret.encode()).hexdigest()[:32]}
+    tokens = server.request("POST", f"{path}/token", ALICE, json=claim).json()
+    (tmp_path / "data").mkdir()
+    shutil.copy(server.folder / "data/token.key", tmp_path / "data")
+    with Server(tmp_path, CONFIG.replace("linger = 1", "linger = 600")) as other:
+        assert job.send(other, tokens["report_token"]).status_code == 401
+        other.request("GET", path, tokens["read_token"], {"Stallwatch-Lease": secret})
+        assert job.send(other, tokens["report_token"]).status_code == 200
 
 
 def test_a_leased_token_lapses_with_a_job_that_has_ended(server):
