@@ -46,6 +46,16 @@ def test_a_branch_after_the_loop_is_no_uneven_shard():
     assert "train.py:20" in finding.advice
 
 
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("batches", [5, 40])
+def test_a_rank_that_ran_on_in_its_own_branch_is_blamed(size, batches):
+    step, after = world_of(size)
+    buffers = Op("broadcast", range(size), peer=0, line=15, path=("if train.py:14",))
+    usual = [step] * batches + [after]
+    finding = stall_of([usual] * (size - 1) + [[step] * batches + [buffers] * 2])
+    assert (finding.kind, finding.ranks) == ("collective_mismatch", (size - 1,))
+
+
 def test_with_no_history_and_no_majority_all_are_blamed():
     world = range(2)
     assert stall_of([[Op("barrier", world)], [Op("scan", world)]]).ranks == (0, 1)

@@ -89,16 +89,18 @@ def _left_the_order(side: Side) -> bool:
     call = side.call
     if call is None:
         return False
-    if call.submitted == 1:
+    if call.submitted - sum(each is call for each in side.later) == 1:
         return True
     history = side.book.history(side.book.group_of(call).key)
+    is_whole = len(history) < _HISTORY_IS_WHOLE_BELOW
+    history = history[: len(history) - len(side.later)]
     places = [index for index, each in enumerate(history) if each is call]
     if not places or not places[-1]:
         return False
     *before, previous = history[: places[-1]]
-    if len(history) >= _HISTORY_IS_WHOLE_BELOW and not any(each is previous for each in before):
+    if not is_whole and not any(each is previous for each in before):
         return False  # What used to follow it is forgotten.
-    if len(history) >= _HISTORY_IS_WHOLE_BELOW and len(places) == 1:
+    if not is_whole and len(places) == 1:
         return False
     return not any(a is previous and b is call for a, b in pairwise([*before, previous]))
 
@@ -109,8 +111,17 @@ def _blame(camps: list[Camp]) -> list[Camp]:
         return strayed
     sizes = [sum(len(side.ranks) for side in camp) for camp in camps]
     if sizes.count(max(sizes)) > 1:
-        return camps
+        return _turned_off(camps) or camps
     return [camp for camp, size in zip(camps, sizes, strict=True) if size < max(sizes)] or camps
+
+
+def _turned_off(camps: list[Camp]) -> list[Camp]:
+    """Those inside a branch that no other took."""
+    return [
+        camp
+        for camp in camps
+        if all(_own_branch(camp[0], other[0]) for other in camps if other is not camp)
+    ]
 
 
 def _what_differs(odd: Side, usual: Side) -> str:
