@@ -174,7 +174,7 @@ class Monitor:
                     self._act(job, view, examination.verdict(view), examination.now)
                 else:
                     self.review(job, [], examination.now)
-        failure = examination.error and type(examination.error).__name__
+        failure = type(examination.error).__name__ if examination.error else None
         if failure:
             self.counts["diagnosis_errors"] += 1
             job.order = None

@@ -176,15 +176,14 @@ class Connection:
         answer = await self._reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
         pause = re.search(rb"poll-after: (\d+)", head, re.IGNORECASE)
         self.poll_after_s = int(pause[1]) if pause else 0
-        # A job may be asked for before its first report has had its turn.
-        assert head.startswith((b"HTTP/1.1 200", b"HTTP/1.1 404")), answer
+        assert head.startswith(b"HTTP/1.1 200"), answer
         return answer
 
     def close(self):
         self._writer.close()
 
 
-async def play_node(port, job_id, node, host, templates, moments, begin_at):
+async def play_node(port, job_id, node, host, templates, moments, begin_at, heard):
     """As a sidecar does: news at once, else at the server's interval, and one at a time.
 
     ``templates[0]`` is the healthy report, and ``templates[n + 1]`` is due at ``moments[n]``.
@@ -200,6 +199,7 @@ async def play_node(port, job_id, node, host, templates, moments, begin_at):
             interval_s = max(asked_s / 5, 1) if stage else asked_s
             body = templates[stage].filled(values | {b"number": number, b"gap": interval_s})
             asked_s = json.loads(await connection.request(line, *body)).get("interval_s", 5.0)
+            heard.set()
             await asyncio.sleep(min(now + interval_s, *moments[stage:], 1e18) - time.monotonic())
     finally:
         connection.close()

@@ -73,9 +73,10 @@ CASES = {
 }
 
 
-async def follow(port, job_id, begin_at):
+async def follow(port, job_id, begin_at, heard):
     """As the job's ``stallwatch run`` does."""
     await asyncio.sleep(begin_at - time.monotonic())
+    await heard.wait()
     while True:
         connection = await replay.Connection.open(port)
         await connection.request(f"GET /api/v1/jobs/{job_id}?ranks=false".encode())
@@ -108,15 +109,16 @@ def players_of(case, recording, port, began, joining_s, hang):
     templates = [[replay.template(r, case.ranks, is_odd) for r in reports] for is_odd in (0, 1)]
     players = []
     for job in range(case.jobs):
+        heard = asyncio.Event()
         for node in range(nodes):
             late = chance.uniform(0, _TICK_S)
             moments = [hang + late + offset for offset, _ in recording.stalled]
             moments *= job < case.hung
             begin_at = began + chance.uniform(0, joining_s)
             place = f"job-{job}", node, job * nodes + node, templates[node == culprit]
-            players.append(replay.play_node(port, *place, moments, begin_at))
+            players.append(replay.play_node(port, *place, moments, begin_at, heard))
         first_poll_at = began + joining_s + 2 + chance.uniform(0, max(1, case.jobs / 100))
-        players.append(follow(port, f"job-{job}", first_poll_at))
+        players.append(follow(port, f"job-{job}", first_poll_at, heard))
     return players, culprit * RANKS + SHORT
 
 
