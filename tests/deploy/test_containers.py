@@ -15,7 +15,7 @@ _SYSTEM = ("bin", "lib", "lib64", "sbin")
 def contents():
     """What the image holds, by where it lies in there."""
     python = tool_environment("horovod-mpi").resolve()
-    return {"/usr": "/usr", str(python): python, "/site-packages": LIBRARY, "/jobs-folder": JOBS}
+    return {"/usr": "/usr", str(python): python, "/site-packages": LIBRARY, "/jobs": JOBS}
 
 
 def image_variables():
@@ -45,7 +45,7 @@ def apptainer(folder):
         # The test's host has few of the usual files, and the checkout may lie in /tmp.
         "--no-mount=bind-paths,tmp",
         *(f"--bind={source}:{target}:ro" for target, source in contents().items()),
-        *("--pwd=/jobs-folder", "--bind", "{stallwatch}:/stallwatch", image),
+        *("--pwd=/jobs", "--bind", "{stallwatch}:/stallwatch", image),
     ]
 
 
@@ -57,15 +57,7 @@ def bubblewrap(_):
         *(word for name in _SYSTEM for word in ("--symlink", f"usr/{name}", f"/{name}")),
         *(word for target, source in contents().items() for word in ("--ro-bind", source, target)),
         *(word for pair in image_variables().items() for word in ("--setenv", *pair)),
-        *(
-            "--hostname",
-            "127.0.0.1",
-            "--chdir",
-            "/jobs-folder",
-            "--bind",
-            "{stallwatch}",
-            "/stallwatch",
-        ),
+        *("--hostname", "127.0.0.1", "--chdir", "/jobs", "--bind", "{stallwatch}", "/stallwatch"),
     ]
 
 
