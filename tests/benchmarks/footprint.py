@@ -18,6 +18,7 @@ from tests.support.tools import STALLWATCH
 
 _BOOT = Path(stallwatch.__file__).parent / "_boot"
 _EARLY_S, _LATER_S = 30, 60
+_PRINTS_THE_TIME = "import time; print(time.monotonic())"
 _BUSY_RANKS = """
 import array, os, time
 from mpi4py import MPI
@@ -47,11 +48,14 @@ def added(plain, watched, pairs):
 
 
 def start_up(folder):
-    python = [sys.executable, "-c", "import time; print(time.monotonic())"]
+    python = [sys.executable, "-c", _PRINTS_THE_TIME]
+    rank = [sys.executable, "-c", f"from mpi4py import MPI; {_PRINTS_THE_TIME}"]
     plain = jobs.job_environment(folder, PYTHONPATH="")
     probed = {"PYTHONPATH": str(_BOOT), "STALLWATCH_JOB_ID": "x", "STALLWATCH_SHM_DIR": str(folder)}
     _, whole = added((python, plain), (python, plain | probed), 100)
     print(f"added to each Python process      {whole * 1000:6.1f} ms")
+    _, whole = added((rank, plain), (rank, plain | probed), 100)
+    print(f"added to a rank of mpi4py         {whole * 1000:6.1f} ms")
     before, whole = added((python, plain), ([STALLWATCH, "run", "--", *python], plain), 20)
     print(f"run, until the command starts     {before:6.2f} s")
     print(f"run, in all, for an empty script  {whole:6.2f} s")
