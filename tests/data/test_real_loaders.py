@@ -56,4 +56,4 @@ def test_the_batches_of_keras_fit_are_counted(version, source, lengths, tmp_path
         (row,) = job.document()["ranks"]
     figures = [(each["epoch"], each["length"], each["batches"]) for each in row["passes"]]
     assert figures == [(1, lengths[0], 10), (2, lengths[1], 10)]
-    assert row["passes"][1]["samples"] == 40
+    assert [each["samples"] for each in row["passes"]] == [40, 40]

@@ -149,10 +149,12 @@ class Pass:
             self._batches += batches
             self._meter.begin(monotonic_ns(), batches, samples * batches, elements * batches, 0)
 
-    def ran_out(self, never_came: int = 0) -> None:
-        """``never_came`` takes back what ``handed_unseen`` promised."""
-        if self._meter is not None:
-            self._meter.count -= never_came
+    def take_back(self, batches: int, samples: int, elements: int) -> None:
+        """What ``handed_unseen`` promised never came."""
+        if self._meter is not None and batches:
+            self._meter.take_back(batches, samples * batches, elements * batches)
+
+    def ran_out(self) -> None:
         self._finish(layout.EXHAUSTED)
 
     def _note_order(self, meter: Meter, indices: list[int]) -> None:

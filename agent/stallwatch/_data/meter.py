@@ -52,6 +52,13 @@ class Meter:
         self._steps = words[OPTIMIZER_STEPS]
         self.publish()
 
+    def take_back(self, count: int, samples: float, elements: float) -> None:
+        self.count -= count
+        self._samples -= samples
+        self._elements -= elements
+        self._samples_squared -= samples * samples / count
+        self._elements_squared -= elements * elements / count
+
     def end(self, now: int, epoch: int, place: int) -> None:
         """The work on the latest is done. Waiting for other ranks is no part of it."""
         if self._began_ns:

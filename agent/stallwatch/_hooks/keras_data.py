@@ -88,7 +88,8 @@ class _Epoch:
         self._pass.ran_out()
 
     def found_empty(self) -> None:
-        self._pass.ran_out(never_came=self._promised)
+        self._pass.take_back(self._promised, *self._shape)
+        self._pass.ran_out()
 
 
 class _Catcher:
