@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from msgspec.structs import replace
 
 from stallwatch_agent.wire.report import Failure
 from stallwatch_server.diagnosis.model import Options
@@ -143,6 +144,28 @@ def test_the_rank_that_raised_first_is_blamed_and_not_those_it_struck():
     failures = (struck, struck, own)
     finding = stall_of([([step], {"waits": False, "failure": each}) for each in failures])
     assert (finding.kind, finding.ranks, finding.severity) == ("rank_failed", (2,), "page")
+
+
+@pytest.mark.parametrize(("is_last", "status"), [(True, None), (False, -signal.SIGKILL)])
+def test_a_rank_that_died_waiting_is_not_blamed_before_the_others_can_report(is_last, status):
+    step, after = world_of(3)
+    state = JobState("job", INFO)
+
+    def hear(rank, ops, now, **fields):
+        report = report_of(rank, 3, 1, ops, stage="exited", status=status, age_s=9, **fields)
+        state.apply(replace(report, last=is_last), now)
+
+    def verdicts(now):
+        findings = diagnose(state.view(), now, Options()).findings
+        return [(finding.kind, finding.ranks, finding.certainty) for finding in findings]
+
+    hear(0, [step, after], 100.0, waiting=True, exited_s=0.05)
+    hear(1, [step, after], 100.0, waiting=True)
+    assert verdicts(101.0) == []
+    assert verdicts(104.5) == [("rank_failed", (0,), "likely")]
+    hear(2, [step], 101.5, waits=False, exited_s=1.6)
+    assert verdicts(104.5) == [("rank_failed", (2,), "proven")]
+    assert diagnose(state.view(), 104.5, Options()).state == ("failed" if is_last else "stalled")
 
 
 def test_an_error_on_every_rank_is_a_notice():

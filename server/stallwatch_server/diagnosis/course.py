@@ -8,11 +8,22 @@ _LAST_REPORTS_S = 4.0
 _CANCELLING_TAKES_S = 60.0
 
 
+def _awaits_the_cause(job: Job, now: float) -> bool:
+    """All that have been heard of died as they waited, and the others have yet to report."""
+    return (
+        len(job.ranks) < job.world_size
+        and all(rank.report.waiting and not rank.report.failure for rank in job.ranks.values())
+        and any(now - node.seen_at < _LAST_REPORTS_S for node in job.nodes)
+    )
+
+
 def _awaits_other_nodes(job: Job, now: float) -> bool:
-    """A launcher returns before the other nodes have said what became of their ranks."""
+    """A job ends on one node before the others have said what became of their ranks."""
     ends = {node: node.ending for node in job.nodes if node.ending}
     launchers = [node for node, end in ends.items() if end.whole_job and end.status is not None]
-    if not launchers or len(job.nodes) == 1:
+    if not launchers:
+        return _awaits_the_cause(job, now)
+    if len(job.nodes) == 1:
         return False
     is_recent = now - launchers[0].seen_at < _LAST_REPORTS_S
     if all(node.closed or node in launchers or node.is_overdue(now) for node in job.nodes):

@@ -118,7 +118,7 @@ def _blame_first(
 def _may_follow_another_node(job: Job, first: Casualty, busy: set[Node]) -> bool:
     """That node's report of the real cause may still be on its way."""
     has_others = bool(busy - {first.rank.node}) or len(job.ranks) < job.world_size
-    return has_others and len(job.nodes) > 1 and _may_be_cleared_up(first)
+    return has_others and _may_be_cleared_up(first)
 
 
 def _may_be_cleared_up(casualty: Casualty) -> bool:

@@ -86,6 +86,11 @@ def _has_twin(first: Casualty, casualties: list[Casualty]) -> bool:
     )
 
 
+def _may_follow_the_unheard(job: Job, first: Casualty) -> bool:
+    is_bystander = first.manner == "killed" and first.rank.report.waiting
+    return is_bystander and len(job.ranks) < job.world_size
+
+
 def first_to_fall(casualties: list[Casualty]) -> Casualty | None:
     """Order is exact within a node. Between nodes, a near tie goes to the better evidence."""
     own = [casualty for casualty in casualties if casualty.manner != "struck"]
@@ -161,11 +166,12 @@ def describe_failure(job: Job, first: Casualty, casualties: list[Casualty]) -> F
     at = f" at {evidence.where}" if evidence.where else ""
     what, _, message = name_failure(first.rank.report).partition(": ")
     rest = ", and the other ranks cannot go on without it" if others else ""
+    is_doubtful = _has_twin(first, casualties) or _may_follow_the_unheard(job, first)
     return Finding(
         kind="rank_failed",
         # An error on every rank is a plain crash, and the job's own traceback says it all.
         severity="page" if len(ranks) < job.world_size else "notice",
-        certainty="likely" if _has_twin(first, casualties) else "proven",
+        certainty="likely" if is_doubtful else "proven",
         ranks=evidence.ranks,
         waiting=others,
         summary=sentence(f"{name_ranks(evidence.ranks)} {what}{at}{rest}.")

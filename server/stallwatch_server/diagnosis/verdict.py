@@ -87,7 +87,7 @@ def _fingerprint(job: Job) -> str:
 
 def _state(job: Job, course: Course, stall: Finding | None) -> State:
     if course.is_over:
-        return course.final_state(job)
+        return "failed" if stall else course.final_state(job)
     if stall and (stall.severity == "page" or stall.kind != "slow_phase"):
         return "stalled"
     reports = (rank.report for rank in job.ranks.values())
