@@ -38,10 +38,16 @@ def is_known_version() -> bool:
     return version.startswith("0.28.")
 
 
+def _members_of(process_set_id: int, world: _world.World) -> Any:
+    if process_set_id == 0:  # Asking takes a lock, which Horovod keeps while the network is stuck.
+        return range(world.size)
+    return _basics._get_process_set_ids_and_ranks().get(process_set_id, ())
+
+
 def group_of(process_set_id: int) -> Group | None:
     group = groups.get(process_set_id)
     if group is None and _world_now is not None:
-        members = _basics._get_process_set_ids_and_ranks().get(process_set_id, ())
+        members = _members_of(process_set_id, _world_now)
         if _world_now.rank not in members:
             return None  # Horovod is about to refuse it.
         label = f"process set {process_set_id}" if process_set_id else "world"
