@@ -92,7 +92,8 @@ class Scenario:
         return max(found, key=lambda each: each["ranks"] == self.blamed(draw), default=None)
 
     def check(self, job, draw, incident):
-        story = job.story()
+        # The terminal hears of a page later than the webhook does.
+        story = f"{job.story()}\n--- judged\n{incident['summary']}\n{incident['evidence']}"
         assert (incident["kind"], incident["ranks"]) == (self.kind, self.blamed(draw)), story
         assert self.certainty in (None, incident["certainty"]), story
         if self.line:

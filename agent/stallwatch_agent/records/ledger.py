@@ -36,10 +36,12 @@ class _LedgerBuilder:
             key=lambda group: group.key,
         )[: layout.MAX_GROUPS]
         self.group_index = {group.cell: index for index, group in enumerate(self.groups)}
+        # A thread may be held up in handing over a call's very first operation.
+        awaited = {record.word(slot + layout.SLOT_TARGET) for slot in record.slots()}
         self.calls = [
             call
             for call in record.calls.values()
-            if call.group in self.group_index and record.count(call.cell)
+            if call.group in self.group_index and (record.count(call.cell) or call.cell in awaited)
         ][: layout.MAX_CALLS]
         self.call_index = {call.cell: index for index, call in enumerate(self.calls)}
         self.submitted: Counter[int] = Counter()

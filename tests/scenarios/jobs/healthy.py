@@ -1,11 +1,12 @@
 """Jobs that look odd and are fine. The argument says in which way."""
 
 import hashlib
+import os
 import sys
 import time
 
 import anyframework
-from anyframework import CULPRIT, PAUSE
+from anyframework import CULPRIT, OUT, PAUSE
 
 way = sys.argv[1]
 world = anyframework.init()
@@ -42,6 +43,8 @@ elif way == "long_steps":
         world.allreduce("gradients")
 elif way == "steady":
     print("training", flush=True)
+    while "held" in sys.argv and not os.path.exists(os.path.join(OUT, "begin")):
+        compute(0.05)
     for _ in range(int(PAUSE * 20)):
         time.sleep(0.05)
         world.allreduce("gradients")

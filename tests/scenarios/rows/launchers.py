@@ -55,6 +55,11 @@ def part_nodes(cluster, name):
     cluster.drop_packets(name, "ip saddr != 10.99.0.1 iifname eth0")
 
 
+def part_nodes_and_begin(job, draw):
+    once_training(part_nodes)(job, draw)
+    (job.folder / "begin").touch()
+
+
 def pages_for_the_last_attempt_alone(job, draw):
     assert job.finish() == 1, job.story()
     assert [page["attempt"] for page in job.pages()] == [1], job.story()
@@ -104,6 +109,14 @@ SCENARIOS = [
     node_lost("node_dies", act=once_training(Cluster.kill_everything_on)),
     on_two_nodes(
         "packets_are_dropped", kind="transport_stall", blamed=nobody, act=once_training(part_nodes)
+    ),
+    on_two_nodes(
+        "packets_are_dropped_before_the_first_step",
+        args=("steady", "held"),
+        kind="transport_stall",
+        blamed=nobody,
+        act=part_nodes_and_begin,
+        in_ci=False,
     ),
     on_two_nodes(
         "one_node_cannot_report",
