@@ -168,6 +168,24 @@ def test_a_rank_that_died_waiting_is_not_blamed_before_the_others_can_report(is_
     assert diagnose(state.view(), 104.5, Options()).state == ("failed" if is_last else "stalled")
 
 
+@pytest.mark.parametrize(
+    ("gone_s", "verdict"),
+    [(3.01, (2, "proven")), (2.99, (2, "likely")), (2.0, (0, "proven"))],
+)
+def test_a_killed_rank_may_be_gone_later_than_those_killed_for_it(gone_s, verdict):
+    step, _ = world_of(3)
+    killed = {"stage": "exited", "status": -signal.SIGKILL, "ledger": None}
+    reports = [
+        report_of(0, 3, 1, [step] * 2, waiting=True, exited_s=3.0, **killed),
+        report_of(1, 3, 1, [step] * 2, waiting=True, exited_s=2.995, **killed),
+        report_of(2, 3, 1, [step], exited_s=gone_s, **killed),
+    ]
+    state = JobState("job", INFO)
+    state.apply(replace(reports[0], ranks=tuple(each.ranks[0] for each in reports)), 100.0)
+    (finding,) = diagnose(state.view(), 100.0, Options()).findings
+    assert (*finding.ranks, finding.certainty) == verdict
+
+
 def test_an_error_on_every_rank_is_a_notice():
     step, _ = world_of(2)
     crashed = {"waits": False, "failure": Failure(type="KeyError", where="train.py:5", age_s=3)}

@@ -1,6 +1,7 @@
 """A rank raised, was killed or left. Launchers then end the rest, so the first to go counts."""
 
 import signal
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,7 @@ from stallwatch_server.words import name_ranks, sentence
 
 _POLITE = (-signal.SIGHUP, -signal.SIGINT, -signal.SIGTERM)
 _NODES_DIFFER_BY_S = 0.3
+_EXITS_OVERLAP_S = 0.2
 _REPORTS_LAG_BY_S = 2.0
 _LONGEST_MESSAGE = 240
 _SIGNAL_ADVICE = {
@@ -77,13 +79,14 @@ def _ended_alike(one: Casualty, other: Casualty) -> bool:
 
 
 def _has_twin(first: Casualty, casualties: list[Casualty]) -> bool:
-    """A rank on another node may just as well have been the first."""
-    return any(
-        each.rank.node is not first.rank.node
-        and each.rank.report.waiting <= first.rank.report.waiting
-        and _ended_alike(each, first)
-        for each in casualties
-    )
+    """Another rank may just as well have been the first."""
+
+    def is_twin(other: Casualty) -> bool:
+        if other.rank.node is first.rank.node:
+            return other.at < first.at
+        return other.rank.report.waiting <= first.rank.report.waiting
+
+    return any(is_twin(each) and _ended_alike(each, first) for each in casualties)
 
 
 def _may_follow_the_unheard(job: Job, first: Casualty) -> bool:
@@ -91,13 +94,24 @@ def _may_follow_the_unheard(job: Job, first: Casualty) -> bool:
     return is_bystander and len(job.ranks) < job.world_size
 
 
+def _first_on_node(casualties: list[Casualty]) -> Casualty:
+    """A launcher hears a rank's files close, and may finish off the rest before that is gone."""
+    first = casualties[0]
+    awaited = [each for each in casualties if not each.rank.report.waiting]
+    if len(awaited) == 1 and _ended_alike(awaited[0], first):
+        return awaited[0] if awaited[0].at - first.at < _EXITS_OVERLAP_S else first
+    return first
+
+
 def first_to_fall(casualties: list[Casualty]) -> Casualty | None:
-    """Order is exact within a node. Between nodes, a near tie goes to the better evidence."""
+    """A near tie goes to the better evidence."""
     own = [casualty for casualty in casualties if casualty.manner != "struck"]
-    firsts = {casualty.rank.node.id: casualty for casualty in reversed(own)}
+    by_node: defaultdict[str, list[Casualty]] = defaultdict(list)
+    for casualty in own:
+        by_node[casualty.rank.node.id].append(casualty)
     near = [
         each
-        for each in firsts.values()
+        for each in map(_first_on_node, by_node.values())
         if each.at - own[0].at < _NODES_DIFFER_BY_S or _ended_alike(each, own[0])
     ]
 

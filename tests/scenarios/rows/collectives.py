@@ -81,7 +81,7 @@ SCENARIOS = [
     ),
     failing("raises", args=("raise",), line="raise", mentions=("ValueError: the label",)),
     failing("raises_and_lingers", args=("linger",), line="raise", frameworks=HOROVOD_FIRST),
-    failing("is_killed", args=("SIGKILL",)),
+    failing("is_killed", args=("SIGKILL",), certainty=None),  # Exits may overtake each other.
     failing("crashes", args=("SIGSEGV",), frameworks=TORCH_FIRST),
     failing("exits_early_with_0", args=("exit",), line="exit", mentions=("status 0",)),
     failing("is_stopped", args=("SIGSTOP",), kind="rank_stopped", certainty="likely"),
