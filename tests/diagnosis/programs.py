@@ -36,7 +36,7 @@ class Op:
         return self.name is None and self.needs not in ("send", "recv")
 
 
-def ledger_of(ops, waits):
+def ledger_of(ops, waits, exact=True):
     """Of a rank that has submitted ``ops``, and ``waits`` in the last, or "to submit" another."""
     counts = Counter(ops)
     index = {op: number for number, op in enumerate(counts)}
@@ -50,6 +50,7 @@ def ledger_of(ops, waits):
             label="world",
             pairing="name" if key[1] else "order",
             members=_runs(key[0]),
+            exact=exact,
             submitted=sum(op.is_ordered for op in own),
             recent=tuple(index[op] for op in own[-31:]),
         )
@@ -88,7 +89,7 @@ def _runs(members):
     return tuple((rank, rank + 1, 1) for rank in members)
 
 
-def report_of(rank, size, number, ops, waits=True, **fields):
+def report_of(rank, size, number, ops, waits=True, exact=True, **fields):
     """From a node of one rank, which has been silent for long enough to be judged."""
     fields = {"framework": "any", "silent_s": 4.0, "quiet_s": 4.0, "ledger": 0, **fields}
     entry = RankReport(rank=rank, world_size=size, pid=rank, operations=len(ops), **fields)
@@ -100,7 +101,7 @@ def report_of(rank, size, number, ops, waits=True, **fields):
         sidecar=1,
         number=number,
         ranks=(entry,),
-        ledgers=(msgspec.Raw(msgspec.json.encode(ledger_of(ops, bool(ops) and waits))),),
+        ledgers=(msgspec.Raw(msgspec.json.encode(ledger_of(ops, bool(ops) and waits, exact))),),
     )
 
 

@@ -186,6 +186,20 @@ def test_a_killed_rank_may_be_gone_later_than_those_killed_for_it(gone_s, verdic
     assert (*finding.ranks, finding.certainty) == verdict
 
 
+@pytest.mark.parametrize("last_rank", ["is behind", "was refused"])
+def test_a_job_that_its_library_kills_over_a_mismatch_has_no_failed_rank(last_rank):
+    step, _ = world_of(4)
+    usual, odd = (Op("allreduce", range(4), shape=shape, line=12) for shape in ("4", "900"))
+    killed = {"stage": "exited", "status": -signal.SIGKILL, "waiting": True, "exited_s": 3.0}
+    ranks = [([step, each], killed) for each in (usual, odd, usual)]
+    if last_rank == "is behind":
+        ranks.append(([step], {**killed, "exited_s": 3.1}))
+    else:
+        ranks.append(([step, usual], {**killed, "waiting": False, "waits": False, "exact": False}))
+    finding = stall_of(ranks)
+    assert (finding.kind, finding.ranks) == ("collective_mismatch", (1,))
+
+
 def test_an_error_on_every_rank_is_a_notice():
     step, _ = world_of(2)
     crashed = {"waits": False, "failure": Failure(type="KeyError", where="train.py:5", age_s=3)}

@@ -98,9 +98,8 @@ def _explain_sudden_end(job: Job, course: Course, fall: _Fall, graph: WaitGraph)
         return None
     if unheard and (first is None or _may_be_cleared_up(first)):
         return _blame_nodes(job, course, unheard)
-    # A library may also end the process from inside an operation that it cannot pair.
-    may_be_victim = first is None or first.rank.report.waiting or _follows_an_exit(job, first)
-    if may_be_victim and (finding := look_back(graph.cohorts, fall.struck or fall.casualties)):
+    victims = fall.struck or fall.casualties
+    if _may_be_a_victim(job, fall) and (finding := look_back(graph.cohorts, victims)):
         return finding
     if first is None:
         return _blame_the_absent(job, fall.struck, fall.casualties)
@@ -125,9 +124,21 @@ def _may_be_cleared_up(casualty: Casualty) -> bool:
     return casualty.rank.report.status in (None, -signal.SIGKILL, -signal.SIGTERM)
 
 
+def _may_be_a_victim(job: Job, fall: _Fall) -> bool:
+    """A library may also end the job from inside an operation that it cannot pair."""
+    first = fall.first
+    if first is None or first.rank.report.waiting:
+        return True
+    # The kill may come before the error is recorded. By then its group has been doubted.
+    ledgers = (each.rank.ledger for each in fall.casualties if each.manner == "killed")
+    was_refused = any(not group.exact for ledger in ledgers if ledger for group in ledger.groups)
+    was_struck = any(each.at <= first.at for each in fall.struck)
+    return _may_be_cleared_up(first) and (was_refused or was_struck or _follows_an_exit(job, first))
+
+
 def _follows_an_exit(job: Job, first: Casualty) -> bool:
     """Some launchers kill the rest when a rank leaves without a word to the framework."""
-    return _may_be_cleared_up(first) and any(
+    return any(
         rank.report.status == 0 and rank.node.seen_at - rank.report.exited_s <= first.at
         for rank in job.ranks.values()
     )

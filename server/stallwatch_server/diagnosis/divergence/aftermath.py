@@ -18,9 +18,9 @@ def look_back(cohorts: Cohorts, victims: list[Casualty]) -> Finding | None:
         return None
     if all(side.call for side in sides) and not cannot_pair(sides):
         # The error may have come before the slowest ranks had submitted their part.
-        reached = victims[0].rank.report.operations
-        sides = [side for side in sides if side.ranks[0].report.operations >= reached]
-        if not sides or not cannot_pair(sides):
+        counts = [victim.rank.report.operations for victim in victims]
+        leaders = (_that_reached(sides, count) for count in (counts[0], max(counts)))
+        if not (sides := next((each for each in leaders if each and cannot_pair(each)), [])):
             return None
     finding = explain_divergence(sides)
     first = victims[0].rank
@@ -32,6 +32,10 @@ def look_back(cohorts: Cohorts, victims: list[Casualty]) -> Finding | None:
         waiting=tuple(sorted(others.difference(finding.ranks))),
         evidence=(*finding.evidence, error),
     )
+
+
+def _that_reached(sides: list[Side], operations: int) -> list[Side]:
+    return [side for side in sides if side.ranks[0].report.operations >= operations]
 
 
 def _last_positions(cohorts: Cohorts, victims: set[int]) -> list[Side]:
