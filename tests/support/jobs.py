@@ -146,7 +146,9 @@ class Job:
         return found
 
     def shared_folders(self):
-        return list(Path("/dev/shm").glob(f"stallwatch-*-{self.document()['job']['id']}*"))
+        """Under SLURM the node's name follows the job's id."""
+        name = f"stallwatch-{os.getuid()}-{self.document()['job']['id']}"
+        return [path for end in ("", "-*") for path in Path("/dev/shm").glob(name + end)]
 
     def signal_group(self, number=signal.SIGINT):
         """As a terminal does."""
