@@ -25,7 +25,8 @@ _FAULTS = (
     "all_wait_for_a_lock",
 )
 _RANKS, _CULPRIT = 4, 2
-_HOROVOD_AWAITED_S = 135
+_HOROVOD_AWAITED_S = 260
+"""It looks once a minute, and a cached tensor must first be old enough to leave the cache."""
 _TORCH_TIMEOUT_S = 15
 # On gloo the recorder writes nothing by itself.
 _DUMPS_AND_RUNS = f"""
@@ -70,7 +71,7 @@ def flight_recorder(folder, scenario, draw):
     with unwatched(folder, scenario, draw, "dumps.py") as job:
         job.wait_for(lambda: last_call(folder), "its first call")
         while job.process.poll() is None:
-            if time.monotonic() - last_call(folder) > 2 * _TORCH_TIMEOUT_S:
+            if time.monotonic() - last_call(folder) > 4 * _TORCH_TIMEOUT_S:
                 return [], None  # No timeout, so nobody would have looked.
             time.sleep(0.2)
         after_s = time.monotonic() - last_call(folder)
@@ -110,7 +111,7 @@ def main():
     faults = [scenario for name in _FAULTS for scenario in catalog() if scenario.name == name]
     with ThreadPoolExecutor(len(faults)) as pool:  # They spend their minutes waiting.
         inspector = list(pool.map(lambda each: verdict(stall_inspector, each, "horovod"), faults))
-        recorder = list(pool.map(lambda each: verdict(flight_recorder, each, "torch"), faults))
+    recorder = [verdict(flight_recorder, each, "torch") for each in faults]
     row = "{:<29}{:<20}{:<26}{:<20}{}".format
     print(row("fault", "stall inspector", "stallwatch (Horovod)", "Flight Recorder", "stallwatch"))
     for fault, first, second in zip(faults, inspector, recorder, strict=True):
