@@ -114,6 +114,19 @@ def test_a_long_wait_for_a_latecomer_is_not_held_against_the_network(since_s, ki
     assert (finding and finding.kind) == kind
 
 
+@pytest.mark.parametrize("sender", [{"waits": False}, ENDED])
+@pytest.mark.parametrize(("sent_s", "severity"), [(0.1, None), (70.0, "page")])
+def test_a_message_that_was_long_awaited_gets_time_to_arrive(sender, sent_s, severity):
+    receive = Op("recv", range(2), needs="recv", peer=1, tag=0)
+    send = Op("send", range(2), needs="send", peer=0, tag=0)
+    since_sending = {"silent_s": sent_s, "quiet_s": sent_s}
+    finding = stall_of([([receive], {"silent_s": 99.0}), ([send], {**sender, **since_sending})])
+    if severity is None or "stage" in sender:
+        assert (finding and finding.severity) == severity
+    else:
+        assert finding.ranks == (1,)
+
+
 def test_a_rank_that_cannot_hand_its_operation_to_the_framework_is_not_blamed():
     step, long = Op("allreduce", range(2), name="gradients"), {"silent_s": 70.0}
     finding = stall_of([([step] * 3, long), ([step] * 2, {**long, "waits": "to submit"})])

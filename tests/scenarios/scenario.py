@@ -84,7 +84,7 @@ class Scenario:
         if self.kind and self.severity == "page":
             return job.page()
         job.wait_for(lambda: job.process.poll() is not None or job.pages(), "its end", 300)
-        assert not job.pages(), f"a false page\n{job.story()}"
+        assert not job.pages(), f"a false page: {job.pages()}\n{job.story()}"
         assert self.status in (None, job.finish()), job.story()
         found = [incident for incident in job.incidents() if incident["kind"] == self.kind]
         assert found or not self.kind, f"no {self.kind}\n{job.story()}"

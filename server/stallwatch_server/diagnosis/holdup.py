@@ -1,5 +1,6 @@
 """A job that stands still though it is not deadlocked: who is it waiting for?"""
 
+import math
 from dataclasses import replace
 
 from stallwatch_server.diagnosis.absence.explain import explain_holdup
@@ -47,7 +48,21 @@ def find_holdup(
         return _explain_lost_nodes(job, course, graph, lost, timing)
     if distracted := _distracted(peers):
         return _explain_absence(job, graph, distracted, waited_s, options)
-    return find_transport_stall(job, graph, timing) if len(held) == len(graph.waiters) else None
+    if len(held) < len(graph.waiters):
+        return None
+    return find_transport_stall(job, graph, timing, _since_the_last_came(peers, course.now))
+
+
+def _since_the_last_came(peers: Ranks, now: float) -> float:
+    """A sender or a root may have gone on at once, while the others have yet to wake."""
+    return min(
+        (
+            rank.report.silent_s + (now - rank.node.seen_at if rank.node.closed else 0.0)
+            for ranks in peers.values()
+            for rank in ranks
+        ),
+        default=math.inf,
+    )
 
 
 def _only_listens(graph: WaitGraph, cohort: Cohort) -> bool:

@@ -28,9 +28,11 @@ def works_inside(cohort: Cohort, rank: Rank) -> bool:
     return main.holds_gil or is_called_back
 
 
-def find_transport_stall(job: Job, graph: WaitGraph, timing: Timing) -> Finding | None:
+def find_transport_stall(
+    job: Job, graph: WaitGraph, timing: Timing, peers_silent_s: float
+) -> Finding | None:
     ranks = [rank for cohort in graph.waiters for rank in cohort.ranks]
-    stalled_s = min(rank.report.silent_s for rank in ranks)
+    stalled_s = min(peers_silent_s, *(rank.report.silent_s for rank in ranks))
     if stalled_s < timing.notice_s:
         return None
     waiting = numbers_of(graph.waiters)
