@@ -1,8 +1,11 @@
 """Ranks that part ways, fail or keep the others waiting, and their healthy look-alikes."""
 
+import contextlib
 import signal
 import time
 from functools import partial
+
+import psutil
 
 from tests.scenarios.scenario import Scenario, everyone, the_others
 
@@ -32,7 +35,8 @@ def cancel(job, draw):
     """As a scheduler does: every process gets the signal."""
     when_training(job, draw)
     for process in job.processes():
-        process.terminate()
+        with contextlib.suppress(psutil.NoSuchProcess):  # Its parent has ended it.
+            process.terminate()
 
 
 def suspend(job, draw):
