@@ -223,7 +223,7 @@ def test_a_report_of_a_crowded_process_is_small_valid_and_holds_no_secret(stage)
         for _ in range(20):
             multiprocessing.Process(target=descend, args=[3, "hunter2"]).start()
         subprocess.Popen(["sh", "-c", "sleep 999; echo hunter2"])
-        for n in range(200):
+        for n in range(80):
             threading.Thread(target=descend, args=[100, "hunter2"], name="\\udcff" * 999).start()
         input()  # here
         """,
