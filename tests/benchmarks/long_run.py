@@ -64,9 +64,7 @@ def run(folder, server, seconds):
                     time.sleep(_SAMPLED_EVERY_S)
                 assert short.finish() == 0, short.story()
         for job in long_jobs.values():
-            assert job.process.poll() is None, job.story()
-            if "not watched" in job.stderr:
-                print(job.story())
+            assert job.process.poll() is None and "not watched" not in job.stderr, job.story()
         return next(numbers), samples, server.get("/api/v1/incidents")["incidents"]
 
 
