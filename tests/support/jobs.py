@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from stallwatch._node import folder_name
 from tests.support.receivers import Inbox
 from tests.support.tools import BIN, ROOT, STALLWATCH, program, tool_environment, wait_for
 
@@ -147,7 +148,7 @@ class Job:
 
     def shared_folders(self):
         """Under SLURM the node's name follows the job's id."""
-        name = f"stallwatch-{os.getuid()}-{self.document()['job']['id']}"
+        name = folder_name({"STALLWATCH_JOB_ID": self.document()["job"]["id"]}, os.getuid())
         return [path for end in ("", "-*") for path in Path("/dev/shm").glob(name + end)]
 
     def signal_group(self, number=signal.SIGINT):
