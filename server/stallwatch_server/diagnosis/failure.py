@@ -129,11 +129,13 @@ def _may_be_a_victim(job: Job, fall: _Fall) -> bool:
     first = fall.first
     if first is None or first.rank.report.waiting:
         return True
+    if not _may_be_cleared_up(first):
+        return False
     # The kill may come before the error is recorded. By then its group has been doubted.
     ledgers = (each.rank.ledger for each in fall.casualties if each.manner == "killed")
     was_refused = any(not group.exact for ledger in ledgers if ledger for group in ledger.groups)
     was_struck = any(each.at <= first.at for each in fall.struck)
-    return _may_be_cleared_up(first) and (was_refused or was_struck or _follows_an_exit(job, first))
+    return was_refused or was_struck or _follows_an_exit(job, first)
 
 
 def _follows_an_exit(job: Job, first: Casualty) -> bool:

@@ -17,10 +17,8 @@ def look_back(cohorts: Cohorts, victims: list[Casualty]) -> Finding | None:
     if not any(side.call for side in sides):
         return None
     if all(side.call for side in sides) and not cannot_pair(sides):
-        # The error may have come before the slowest ranks had submitted their part.
-        counts = [victim.rank.report.operations for victim in victims]
-        leaders = (_that_reached(sides, count) for count in (counts[0], max(counts)))
-        if not (sides := next((each for each in leaders if each and cannot_pair(each)), [])):
+        sides = _parted_leaders(sides, victims)
+        if not sides:
             return None
     finding = explain_divergence(sides)
     first = victims[0].rank
@@ -34,8 +32,14 @@ def look_back(cohorts: Cohorts, victims: list[Casualty]) -> Finding | None:
     )
 
 
-def _that_reached(sides: list[Side], operations: int) -> list[Side]:
-    return [side for side in sides if side.ranks[0].report.operations >= operations]
+def _parted_leaders(sides: list[Side], victims: list[Casualty]) -> list[Side]:
+    """The error may have come before the slowest ranks had submitted their part."""
+    counts = [victim.rank.report.operations for victim in victims]
+    for reached in sorted({counts[0], max(counts)}):
+        leaders = [side for side in sides if side.ranks[0].report.operations >= reached]
+        if leaders and cannot_pair(leaders):
+            return leaders
+    return []
 
 
 def _last_positions(cohorts: Cohorts, victims: set[int]) -> list[Side]:
