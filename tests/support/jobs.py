@@ -23,6 +23,8 @@ _QUIET_AND_LOCAL = {
     "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
     "TF_CPP_MIN_LOG_LEVEL": "2",
     "PYTHONUNBUFFERED": "1",
 }
@@ -49,7 +51,7 @@ def launcher(framework, ranks):
         return Launch([sys.executable], {})
     if framework == "mpi4py":
         return Launch([program("mpiexec"), "-n", count, sys.executable], {})
-    if framework == "torch":
+    if framework in ("torch", "torch-nccl"):
         options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         return Launch([program("torchrun"), *options, f"--nproc-per-node={count}"], {})
     if framework == "horovod":

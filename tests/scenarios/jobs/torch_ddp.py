@@ -5,6 +5,7 @@ import os
 import sys
 import time
 
+import anyframework
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -18,7 +19,7 @@ if os.environ.get("AS_ON_A_DEVICE"):
     native._dump_gloo_trace_json, native.ProcessGroupGloo.uid = native._dump_fr_trace_json, 0
     sys.modules["stallwatch._hooks.torch_distributed.groups"]._HOST_BACKENDS.clear()
 
-dist.init_process_group("gloo")
+dist.init_process_group(anyframework.torch_backend())
 rank, size = dist.get_rank(), dist.get_world_size()
 is_culprit, moment = rank == int(os.environ["CULPRIT"]), int(os.environ["MOMENT"])
 model = DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
@@ -41,7 +42,7 @@ def train(count):
 def work(seconds):
     until = time.monotonic() + seconds
     while time.monotonic() < until:
-        torch.randn(50, 50).inverse()
+        torch.randn(50, 50, device="cpu").inverse()
 
 
 def fewer_batches():
@@ -67,7 +68,7 @@ def makes_a_group_alone():
 
 
 def skips_a_sharded_layer():
-    mesh = init_device_mesh("cpu", (size,))
+    mesh = init_device_mesh(torch.get_default_device().type, (size,))
     body, expert = (fully_shard(nn.Linear(4, 4), mesh=mesh) for _ in range(2))
     for index, batch in enumerate(shard(moment + 3)):
         hidden = body(batch)
