@@ -117,7 +117,7 @@ class _Case:
 
     def _all_in_one_place(self) -> Finding:
         job = self._job
-        if len(job.ranks) < job.world_size:
+        if job.lacks_ranks:
             state = "in a collective, waiting for ranks that were not inspected"
             advice = "run stallwatch inspect on the launcher, and on the job's other nodes."
         elif self._sides[0][0] is UNSEEN:

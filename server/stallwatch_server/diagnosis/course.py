@@ -11,7 +11,7 @@ _CANCELLING_TAKES_S = 60.0
 def _awaits_the_cause(job: Job, now: float) -> bool:
     """All that have been heard of died as they waited, and the others have yet to report."""
     return (
-        len(job.ranks) < job.world_size
+        job.lacks_ranks
         and all(rank.report.waiting and not rank.report.failure for rank in job.ranks.values())
         and any(now - node.seen_at < _LAST_REPORTS_S for node in job.nodes)
     )
@@ -28,7 +28,7 @@ def _awaits_other_nodes(job: Job, now: float) -> bool:
     is_recent = now - launchers[0].seen_at < _LAST_REPORTS_S
     if all(node.closed or node in launchers or node.is_overdue(now) for node in job.nodes):
         # After a failure, a node that has never reported may be the one that knows why.
-        return is_recent and bool(ends[launchers[0]].status) and len(job.ranks) < job.world_size
+        return is_recent and bool(ends[launchers[0]].status) and job.lacks_ranks
     return is_recent or any(end.by_stallwatch for end in ends.values())
 
 

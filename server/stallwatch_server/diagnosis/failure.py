@@ -1,6 +1,5 @@
 """What ended a rank: a fault of its own, another's, or somebody's wish."""
 
-import signal
 from dataclasses import dataclass, replace
 
 from stallwatch_server.diagnosis.absence.timing import Timing
@@ -93,10 +92,11 @@ def _explain_sudden_end(job: Job, course: Course, fall: _Fall, graph: WaitGraph)
     first = fall.first
     busy = {rank.node for rank in job.ranks.values() if rank.report.stage != "exited"}
     unheard = [node for node in busy if not node.closed and node.seen_at < fall.began_at]
-    awaits_news = unheard or first is None or _may_follow_another_node(job, first, busy)
-    if awaits_news and _is_recent(course, fall):
-        return None
-    if unheard and (first is None or _may_be_cleared_up(first)):
+    may_follow = first is None or first.may_be_cleared_up
+    has_others = first is None or job.lacks_ranks or bool(busy - {first.rank.node})
+    if (unheard or (may_follow and has_others)) and _is_recent(course, fall):
+        return None  # Another node's report of the real cause may still be on its way.
+    if unheard and may_follow:
         return _blame_nodes(job, course, unheard)
     victims = fall.struck or fall.casualties
     if _may_be_a_victim(job, fall) and (finding := look_back(graph.cohorts, victims)):
@@ -114,22 +114,12 @@ def _blame_first(
     return describe_failure(job, first, casualties) if _matters(first, course, graph) else None
 
 
-def _may_follow_another_node(job: Job, first: Casualty, busy: set[Node]) -> bool:
-    """That node's report of the real cause may still be on its way."""
-    has_others = bool(busy - {first.rank.node}) or len(job.ranks) < job.world_size
-    return has_others and _may_be_cleared_up(first)
-
-
-def _may_be_cleared_up(casualty: Casualty) -> bool:
-    return casualty.rank.report.status in (None, -signal.SIGKILL, -signal.SIGTERM)
-
-
 def _may_be_a_victim(job: Job, fall: _Fall) -> bool:
     """A library may also end the job from inside an operation that it cannot pair."""
     first = fall.first
-    if first is None or first.rank.report.waiting:
+    if first is None or first.was_waiting:
         return True
-    if not _may_be_cleared_up(first):
+    if not first.may_be_cleared_up:
         return False
     # The kill may come before the error is recorded. By then its group has been doubted.
     ledgers = (each.rank.ledger for each in fall.casualties if each.manner == "killed")

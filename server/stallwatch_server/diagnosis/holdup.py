@@ -19,7 +19,8 @@ def find_holdup(
     job: Job, course: Course, graph: WaitGraph, options: Options, timing: Timing
 ) -> Finding | None:
     if not graph.waiters:
-        return _explain_general_silence(job, graph, options)
+        is_moving = any(_is_moving(graph, rank, timing) for rank in job.ranks.values())
+        return None if is_moving else _explain_general_silence(job, graph, options)
     waited_s = max(rank.report.silent_s for cohort in graph.waiters for rank in cohort.ranks)
     if waited_s < min(timing.notice_s, timing.stall_s):
         return None
@@ -111,22 +112,29 @@ def _in_graphs(graph: WaitGraph) -> list[Cohort]:
     return [c for c in graph.waiters if all(c.book.call_of(w).computes for w in c.book.main.waits)]
 
 
+def _is_moving(graph: WaitGraph, rank: Rank, timing: Timing) -> bool:
+    """One such rank spares a healthy job the look at all the others."""
+    cohort = graph.cohorts.of.get(rank.number)
+    is_recent = rank.report.quiet_s < min(timing.notice_s, timing.stall_s)
+    return is_recent and cohort is not None and _runs_its_script(cohort, rank)
+
+
+def _runs_its_script(cohort: Cohort, rank: Rank) -> bool:
+    return rank.report.stage in ("starting", "running") and not cohort.book.is_leaving
+
+
 def _explain_general_silence(job: Job, graph: WaitGraph, options: Options) -> Finding | None:
     """No rank waits for another: all are stuck at once, there is only one, or the end hangs."""
     cohorts = graph.cohorts.all
     if len(graph.cohorts.of) < len(job.ranks) or any(c.condition == "lost" for c in cohorts):
         return None
     alive = [(c, rank) for c in cohorts for rank in c.ranks if rank.report.stage != "exited"]
-    running = [
-        rank
-        for cohort, rank in alive
-        if rank.report.stage in ("starting", "running") and not cohort.book.is_leaving
-    ]
+    running = [rank for cohort, rank in alive if _runs_its_script(cohort, rank)]
     absent = running or [rank for cohort, rank in alive if not cohort.book.main.waits]
     absent = absent or [rank for _, rank in alive]
     if not absent or any(rank.report.waiting and not rank.confirmed for rank in running):
         return None
-    if not running and len(job.ranks) < job.world_size:
+    if not running and job.lacks_ranks:
         options = replace(options, stall_after=options.busy_after)  # The rest may still work.
     done = tuple(sorted({rank.number for _, rank in alive}.difference(r.number for r in absent)))
     evidence = (Evidence(done, "finished, waiting for all ranks to shut down"),) if done else ()

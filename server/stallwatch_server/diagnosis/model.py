@@ -104,6 +104,11 @@ class Job:
     lag_s: float = 0.0
     """How long reports now wait for a busy server, which is no silence of their nodes'."""
 
+    @property
+    def lacks_ranks(self) -> bool:
+        """Some have not been heard of, and may hold the cause of what is seen."""
+        return len(self.ranks) < self.world_size
+
 
 @dataclass(frozen=True, slots=True)
 class Evidence:

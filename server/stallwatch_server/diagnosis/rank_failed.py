@@ -32,6 +32,16 @@ class Casualty:
     at: float
     """On the server's clock."""
 
+    @property
+    def may_be_cleared_up(self) -> bool:
+        """It ended as a launcher ends the rest after another rank's fault."""
+        return self.rank.report.status in (None, -signal.SIGKILL, *_POLITE)
+
+    @property
+    def was_waiting(self) -> bool:
+        """A rank that falls inside an operation is more likely a victim than the cause."""
+        return self.rank.report.waiting
+
 
 def casualties_of(job: Job) -> list[Casualty]:
     """Earliest first."""
@@ -50,7 +60,7 @@ def casualties_of(job: Job) -> list[Casualty]:
 
 
 def _signs_of_a_bystander(casualty: Casualty) -> tuple[bool, int]:
-    return casualty.rank.report.waiting, casualty.rank.report.operations
+    return casualty.was_waiting, casualty.rank.report.operations
 
 
 def _manner(report: RankReport) -> Manner | None:
@@ -84,20 +94,15 @@ def _has_twin(first: Casualty, casualties: list[Casualty]) -> bool:
     def is_twin(other: Casualty) -> bool:
         if other.rank.node is first.rank.node:
             return other.at < first.at
-        return other.rank.report.waiting <= first.rank.report.waiting
+        return other.was_waiting <= first.was_waiting
 
     return any(is_twin(each) and _ended_alike(each, first) for each in casualties)
-
-
-def _may_follow_the_unheard(job: Job, first: Casualty) -> bool:
-    is_bystander = first.manner == "killed" and first.rank.report.waiting
-    return is_bystander and len(job.ranks) < job.world_size
 
 
 def _first_on_node(casualties: list[Casualty]) -> Casualty:
     """A launcher hears a rank's files close, and may finish off the rest before that is gone."""
     first = casualties[0]
-    awaited = [each for each in casualties if not each.rank.report.waiting]
+    awaited = [each for each in casualties if not each.was_waiting]
     if len(awaited) == 1 and _ended_alike(awaited[0], first):
         return awaited[0] if awaited[0].at - first.at < _EXITS_OVERLAP_S else first
     return first
@@ -116,8 +121,7 @@ def first_to_fall(casualties: list[Casualty]) -> Casualty | None:
     ]
 
     def doubt(casualty: Casualty) -> tuple[object, ...]:
-        may_be_launcher = casualty.rank.report.status in (None, -signal.SIGKILL, *_POLITE)
-        is_cleared_up = casualty.manner in ("killed", "asked") and may_be_launcher
+        is_cleared_up = casualty.manner in ("killed", "asked") and casualty.may_be_cleared_up
         return is_cleared_up, *_signs_of_a_bystander(casualty), casualty.at
 
     return min(near, key=doubt, default=None)
@@ -180,7 +184,8 @@ def describe_failure(job: Job, first: Casualty, casualties: list[Casualty]) -> F
     at = f" at {evidence.where}" if evidence.where else ""
     what, _, message = name_failure(first.rank.report).partition(": ")
     rest = ", and the other ranks cannot go on without it" if others else ""
-    is_doubtful = _has_twin(first, casualties) or _may_follow_the_unheard(job, first)
+    may_follow_the_unheard = job.lacks_ranks and first.manner == "killed" and first.was_waiting
+    is_doubtful = may_follow_the_unheard or _has_twin(first, casualties)
     return Finding(
         kind="rank_failed",
         # An error on every rank is a plain crash, and the job's own traceback says it all.
