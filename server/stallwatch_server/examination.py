@@ -5,7 +5,6 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from stallwatch_server.diagnosis.model import Diagnosis, Finding, Job, Options
 from stallwatch_server.diagnosis.verdict import Auditor
@@ -27,10 +26,7 @@ class Examination:
         self.spent_s = 0.0
         self._diagnosis = job.diagnosis
         self._audited_s = job.audit.total_s
-        all_audits_s = max(all_audits_s, job.audit.cost_s * job.pacing.stretch)
-        self._audit = partial(
-            job.audit.findings, all_audits_s=all_audits_s, is_waiting=job.pacing.is_waiting
-        )
+        self._all_audits_s = max(all_audits_s, job.audit.cost_s * job.pacing.stretch)
         job.pacing.begin(now)
         with self.step():
             self.view = job.current_view(min(math.floor(lag_s), _LONGEST_LAG_S))
@@ -57,6 +53,12 @@ class Examination:
                 options = defaults.chosen_by(view.info.options)
                 self._diagnosis = diagnose(view, self.now, options, self._audit)
 
+    def _audit(self, view: Job, now: float, options: Options) -> list[Finding]:
+        is_waiting = self.job.pacing.is_waiting  # Asked late, since the job may just have hung.
+        return self.job.audit.findings(
+            view, now, options, all_audits_s=self._all_audits_s, is_waiting=is_waiting
+        )
+
     def verdict(self, view: Job) -> Diagnosis:
         """After the server was deaf, a stall is believed once every node has had time to speak."""
         job, stall = self.job, self._diagnosis.stall
@@ -76,7 +78,7 @@ class Examination:
         began_unheard = (stall.stalled_s or 0) > heard_s
         if began_unheard and any(heard_s < node.interval_s + _LATE_S for node in nodes):
             is_unconfirmed = any(rank.ledger and not rank.confirmed for rank in view.ranks.values())
-            if is_unconfirmed or len(view.ranks) < view.world_size:
+            if is_unconfirmed or view.lacks_ranks:
                 return True
         unheard = (node for node in nodes if node.seen_at < deaf_at)
         return any(self.now < deaf_at + node.interval_s + _LATE_S for node in unheard)

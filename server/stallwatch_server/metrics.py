@@ -1,16 +1,13 @@
 """``/metrics``: the jobs, a bounded choice of their ranks, and the server's own health."""
 
-import heapq
-import statistics
 import typing
 from collections import Counter
-from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from stallwatch_server.clock import utc_now
-from stallwatch_server.describe import rank_state, rank_table
-from stallwatch_server.diagnosis.model import Job, Kind, State
+from stallwatch_server.describe import rank_table
+from stallwatch_server.diagnosis.model import Kind, State
 from stallwatch_server.document import RankState
 from stallwatch_server.exposition import Exposition, labelled
 from stallwatch_server.headlines import printable
@@ -131,20 +128,18 @@ def _add_job(text: Exposition, job: WatchedJob) -> None:
             count,
             labelled(training_job=job.id, kind=kind, severity=severity, certainty=certainty),
         )
-    if job.view and job.view.ranks:
-        reports = [rank.report for rank in job.view.ranks.values()]
-        text.add("job_lag_steps", summary.steps - min(r.steps for r in reports), own)
-        states = Counter(map(rank_state, reports))
+    if (tally := job.tally) and tally.states:
+        text.add("job_lag_steps", summary.steps - tally.fewest_steps, own)
         for state in typing.get_args(RankState):
-            text.add("job_ranks", states[state], labelled(training_job=job.id, state=state))
+            text.add("job_ranks", tally.states[state], labelled(training_job=job.id, state=state))
 
 
 def _add_ranks(text: Exposition, job: WatchedJob, allowed: int) -> int:
-    if job.view is None:
+    if job.view is None or job.tally is None:
         return 0
     pages_first = sorted(job.book.open_records(), key=lambda record: not record.is_page)
     blamed = [rank for record in pages_first for rank in record.incident.ranks]
-    rows = rank_table(job.view, ranks_that_matter(job.view, blamed, allowed), job.summary.steps)
+    rows = rank_table(job.view, job.tally.ranks_that_matter(blamed, allowed), job.summary.steps)
     text.add("job_ranks_omitted", len(job.view.ranks) - len(rows), labelled(training_job=job.id))
     suspects = set(blamed)
     for row in rows:
@@ -163,31 +158,6 @@ def _add_ranks(text: Exposition, job: WatchedJob, allowed: int) -> int:
         text.add("rank_compute_seconds_total", row.compute_seconds, own)
         text.add("rank_blamed", row.rank in suspects, own)
     return len(rows)
-
-
-def ranks_that_matter(job: Job, blamed: Iterable[int], allowed: int) -> list[int]:
-    """The blamed, then clear outliers, then the lowest ranks, whose series stay the same."""
-    if len(job.ranks) <= allowed:
-        return list(job.ranks)
-    if allowed <= 0:
-        return []
-    reports = [rank.report for rank in job.ranks.values()]
-    steps = statistics.median_low(report.steps for report in reports)
-    waited = statistics.median_low(report.waited_s for report in reports)
-    # Nodes report at different moments. Picking by that noise would make new series every time.
-    report_age = max(node.interval_s for node in job.nodes)
-    slack = 1 + 2 * report_age / max(
-        max(report.step_s or 0 for report in reports) or report_age, 1e-3
-    )
-    behind = (report for report in reports if report.steps < steps - slack)
-    waited_for = (report for report in reports if report.waited_s < waited / 2)
-    few = max(1, allowed // 8)
-    outliers = [
-        *heapq.nsmallest(few, behind, key=lambda report: report.steps),
-        *heapq.nsmallest(few, waited_for, key=lambda report: report.waited_s),
-    ]
-    wanted = [*blamed, *(report.rank for report in outliers), *heapq.nsmallest(allowed, job.ranks)]
-    return [rank for rank in dict.fromkeys(wanted) if rank in job.ranks][:allowed]
 
 
 def _add_health(text: Exposition, monitor: Monitor) -> None:

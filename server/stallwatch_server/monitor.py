@@ -16,6 +16,7 @@ from stallwatch_server.diagnosis.verdict import diagnose
 from stallwatch_server.document import Delivery
 from stallwatch_server.errors import Refusal
 from stallwatch_server.examination import Diagnose, Examination
+from stallwatch_server.garbage import Respite
 from stallwatch_server.headlines import headline
 from stallwatch_server.incidents import Record
 from stallwatch_server.paging.outbox import Outbox
@@ -31,6 +32,8 @@ from stallwatch_server.watched import WatchedJob
 _log = logging.getLogger(__name__)
 
 _SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 2.0, 30.0
+_LONGEST_WAITING_INTERVAL_S = 300.0
+"""Nodes whose ranks wait report five times as often as asked, which could drown their news."""
 _HEALTHY_REPORTS_PER_S = 200
 _CHEAP_S = 0.02
 _SAVE_EVERY_S = 60.0
@@ -59,12 +62,13 @@ class Monitor:
         self.lag_s = 0.0
         self.queued_s = 0.0
         """The longest that a report has waited for its turn, since the lag was last measured."""
-        self.interval_s = _SHORTEST_INTERVAL_S
+        self.interval_s = self._waiting_interval_s = _SHORTEST_INTERVAL_S
         self.is_central = is_central
         self._diagnose = diagnose
         self._all_audits_s = 0.0
         self._pager = Pager(settings, self.outbox, self.silences)
         self._report_rate = RateLimit("reports")
+        self._respite = Respite()
         self._lookups: dict[tuple[str, str], asyncio.Task[bool]] = {}
 
     def adopt(self, stored: rows.StoredJob) -> None:
@@ -115,13 +119,16 @@ class Monitor:
         if job_id not in self.jobs:
             self._admit(job)
         self.counts["accepted" if is_new else "overtaken"] += 1
+        if job.is_large and report.ledgers:
+            self._respite.grant(now)
         is_final = report.last or report.ending is not None
         if is_final and job.pacing.has_news:
             await self._await_diagnosis(job)
         order = job.order
         if is_final or order:
             await self.journal.flushed(1.0)
-        return Reply(interval_s=self.interval_s, end=order)
+        interval_s = self._waiting_interval_s if report.ledgers else self.interval_s
+        return Reply(interval_s=interval_s, end=order)
 
     def examine(self, job: WatchedJob, now: float) -> None:
         """Diagnose one job and act on it."""
@@ -163,8 +170,9 @@ class Monitor:
         live = [job for job in self.jobs.values() if not job.is_over]
         self._all_audits_s = sum(job.audit.cost_s for job in live)
         nodes = sum(job.nodes for job in live)
-        wanted = nodes / _HEALTHY_REPORTS_PER_S + 2 * self.lag_s
-        self.interval_s = float(round(min(max(wanted, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S)))
+        wanted = round(max(nodes / _HEALTHY_REPORTS_PER_S + 2 * self.lag_s, _SHORTEST_INTERVAL_S))
+        self.interval_s = float(min(wanted, _LONGEST_INTERVAL_S))
+        self._waiting_interval_s = float(min(wanted, _LONGEST_WAITING_INTERVAL_S))
 
     def _finish(self, examination: Examination) -> None:
         job = examination.job

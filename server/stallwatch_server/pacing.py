@@ -9,7 +9,7 @@ from stallwatch_server.diagnosis.model import Finding, Job, Options
 _CHANGED_S, _UNCHANGED_S, _CALM_S = 0.2, 1.0, 3.0
 _RIPE_REST, _WAITING_REST, _USUAL_REST = 0.5, 3.0, 9.0
 """Seconds of rest for each second that the last diagnosis took."""
-_BURST_TAKES = 15.0
+_BURST_TAKES = 30.0
 """Two reports from every node take at most this many times as long as a diagnosis."""
 _LONGEST_STRETCH = 10.0
 

@@ -19,6 +19,7 @@ from stallwatch_server.jobs import JobState
 from stallwatch_server.pacing import Audit, Pacing
 from stallwatch_server.settings import Limits
 from stallwatch_server.stacks import MergedStack
+from stallwatch_server.tally import Tally
 from stallwatch_server.thrift import Thrifty
 
 _LARGE = 2048
@@ -69,6 +70,7 @@ class WatchedJob:
         self._state: JobState | None = None
         self._summary = remembered
         self._is_summary_stale = False
+        self._tally: Tally | None = None
         self._sizes: dict[str, tuple[int, int]] = {}
         self._ranks = self._bytes = 0
         self._stacks: Thrifty[MergedStack] = Thrifty()
@@ -110,6 +112,12 @@ class WatchedJob:
             self._summary = summarize(self.view, self.diagnosis.state, self._summary.started_at)
             self._is_summary_stale = False
         return self._summary
+
+    @property
+    def tally(self) -> Tally | None:
+        if self._tally is None and self.view:
+            self._tally = Tally(self.view)
+        return self._tally
 
     def take(self, report: Report, size: int, limits: Limits, now: float) -> bool:
         """False for a report that was overtaken. Raises ``Refusal`` with nothing changed."""
@@ -164,6 +172,8 @@ class WatchedJob:
 
     def conclude(self, view: Job, diagnosis: Diagnosis) -> None:
         self._is_summary_stale |= view is not self.view or diagnosis.state != self.diagnosis.state
+        if view is not self.view:
+            self._tally = None
         self.view, self.diagnosis = view, diagnosis
         stall = diagnosis.stall
         is_stalled = stall is not None and stall.stalled_s is not None

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import msgspec
 import pytest
@@ -59,6 +60,21 @@ def test_a_costly_diagnosis_waits_until_a_hung_job_has_settled():
     assert 12 < pacing.due_at(has_incident=False, interval_s=2) < 60
     pacing.hear("b", waits=True, has_settled=True, now=12)
     assert pacing.due_at(has_incident=False, interval_s=2) <= 12
+
+
+def test_the_nodes_of_a_huge_job_that_hangs_are_asked_to_repeat_themselves_seldom():
+    async def intervals(job):
+        monitor = Monitor(Settings(), Journal())
+        for report in job.reports():
+            await monitor.receive(job.id, "shared", report, 1)
+        monitor.lag_s = 40  # It counts as 16,000 more nodes would.
+        monitor.tidy(time.monotonic())
+        healthy = await monitor.receive(job.id, "shared", job.reports()[0], 1)
+        job.deadlock()
+        hung = await monitor.receive(job.id, "shared", job.reports()[0], 1)
+        return healthy.interval_s, hung.interval_s
+
+    assert asyncio.run(intervals(SimulatedJob())) == (30, 80)
 
 
 def test_a_slow_answer_about_one_job_delays_no_other(tmp_path, inbox):

@@ -81,12 +81,14 @@ class Front:
     async def _await_turn(self, job: WatchedJob | None = None) -> None:
         """Sending a page takes dozens of turns of the loop, so each must stay short."""
         began, monitor = time.monotonic(), self._gate.monitor
+        async with self._turns:
+            await asyncio.sleep(0)
         if job and job.may_page:  # Its own reports would only slow that diagnosis down.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_HELD_S):
                     await job.diagnosed.wait()
-        async with self._turns:
-            await asyncio.sleep(0)
+            async with self._turns:
+                await asyncio.sleep(0)
         monitor.queued_s = max(monitor.queued_s, time.monotonic() - began)
 
     async def _report(

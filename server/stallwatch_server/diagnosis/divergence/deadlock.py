@@ -38,11 +38,13 @@ def find_deadlock(job: Job, graph: WaitGraph, timing: Timing) -> Finding | None:
     for cohort, ranks in deadlock.departed.items():
         sides += ended_sides(cohort.book, ranks)
     finding = explain_divergence(sides)
-    patience_s = timing.busy_s if _has_busy_threads(deadlock.core) else timing.stall_s
+    is_due = proven or stalled_s >= (
+        timing.busy_s if _has_busy_threads(deadlock.core) else timing.stall_s
+    )
     return replace(
         finding,
         certainty="proven" if proven else "likely",
-        severity="page" if proven or stalled_s >= patience_s else "notice",
+        severity="page" if is_due else "notice",
         waiting=tuple(sorted(set(numbers_of(deadlock.stuck)).difference(finding.ranks))),
         evidence=(*finding.evidence, *positions(behind)),
         stalled_s=stalled_s,

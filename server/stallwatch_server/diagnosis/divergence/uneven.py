@@ -42,8 +42,10 @@ def find_uneven_batches(sides: list[Side]) -> Finding | None:
 
 
 def _loader(rank: Rank, site: Site) -> Loader | None:
-    loaders = rank.report.data.loaders if rank.report.data else ()
-    return next((loader for loader in loaders if loader.site == site), None)
+    for loader in rank.report.data.loaders if rank.report.data else ():
+        if loader.site == site:
+            return loader
+    return None
 
 
 def _split_by_loader(sides: list[Side], site: Site) -> dict[Side, Loader] | None:
