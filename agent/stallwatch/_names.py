@@ -63,7 +63,7 @@ def _add(key: Key) -> int:
         return cell
 
 
-def _take_turn(call: Call) -> None:
+def take_turn(call: Call) -> None:
     words, own = record.words, call.cell
     if own != call.group.latest or words[own] == words[own + layout.CALL_COMPLETED]:
         call.group.turn_to(own)
@@ -79,7 +79,7 @@ def submit(call: Call, op: str, name: str) -> int:
     words[cell + NAME_CALL] = call.cell
     words[cell + NAME_STAMP] = next(_stamps)
     words[cell] += 1
-    _take_turn(call)
+    take_turn(call)
     call.submit()
     return cell
 
@@ -89,7 +89,7 @@ def submit_again(call: Call, cells: list[int]) -> None:
     words = record.words
     for cell in cells:
         words[cell] += 1
-    _take_turn(call)
+    take_turn(call)
     words[call.cell] = number = next(call.submissions) + len(cells) - 1
     call.submissions = itertools.count(number + 1)
 

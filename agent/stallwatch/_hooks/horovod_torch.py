@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+from time import monotonic_ns
 
 from stallwatch import _ending, _names, _waits
 from stallwatch._groups import describe
 from stallwatch._guard import Hook, blind, hide_wrapper
 from stallwatch._hooks import horovod
 from stallwatch._hooks.torch_compiler import uncompiled
-from stallwatch._layout import CALL_COMPLETED, NAME_COMPLETED
+from stallwatch._layout import CALL_COMPLETED, NAME_COMPLETED, SLOT_WAITED_NS
 from stallwatch._record import record
 from stallwatch._sites import site_of
 
@@ -70,6 +71,7 @@ class _BackwardPass:
 
     number = process_set = -1
     call: Any = None
+    site: object = None
     cells: dict[Any, int] = {}  # noqa: RUF012 - replaced, never filled
 
 
@@ -95,9 +97,20 @@ def _gradient_submitted(
     if handle in _pending:
         call, cell, _, _ = _pending[handle]
         _latest.number, _latest.process_set = backward_pass, arguments[7]
-        _latest.call, _latest.cells = call, _names.recurring(call)
+        _latest.call, _latest.site, _latest.cells = call, site_of(frame), _names.recurring(call)
         if record.words[cell] > 1:
             _latest.cells[name] = cell
+
+
+def _repeats_latest(backward_pass: int, frame: FrameType) -> bool:
+    """Most passes start where the one before did, and go on with its call and its names."""
+    call = _latest.call
+    is_same_group = call.group is horovod.groups.get(_latest.process_set)
+    if backward_pass < 0 or not is_same_group or site_of(frame) is not _latest.site:
+        return False
+    _latest.number = backward_pass
+    _names.take_turn(call)
+    return True
 
 
 def _watch_allreduce(real: Callable[..., int]) -> Callable[..., int]:
@@ -115,9 +128,11 @@ def _watch_allreduce(real: Callable[..., int]) -> Callable[..., int]:
         cell = _latest.cells.get(arguments[3])
         if (
             cell
-            and backward_pass == _latest.number
             and arguments[7] == _latest.process_set
-            and call.cell == call.group.latest
+            and (
+                (backward_pass == _latest.number and call.cell == call.group.latest)
+                or HOOK.attempt(_repeats_latest, backward_pass, sys._getframe(1))
+            )
         ):
             words = record.words
             words[cell] += 1
@@ -167,26 +182,23 @@ def _watch_queueing(real: Callable[..., int], op: str) -> Callable[..., int]:
     return uncompiled(queue)
 
 
-def _completed(pending: Pending, began: int | None) -> None:
-    call, cell, op, _ = pending
-    if began:
-        _waits.end(began)
-    _names.complete(call, cell)
-    if op == "join":
-        _names.start_over(call.group)
-
-
 def _refused(pending: Pending) -> None:
     """Horovod compares shapes and types itself, so they matter only once it has objected."""
     call, _, _, tensor = pending
     call.redescribe(describe(tensor))
 
 
-def _watch_wait(real: Callable[[int], Any], is_done: Callable[[int], int]) -> Callable[[int], Any]:
+def _watch_wait(real: Callable[[int], Any]) -> Callable[[int], Any]:
+    """It runs for every gradient, so ``_waits`` and ``_names.complete`` are written out in it."""
+    current = _waits.current
+
     def wait_and_clear(handle: int) -> Any:
         pending = _pending.pop(handle, None)
-        # Horovod fuses tensors, so most are done by the time that they are waited for.
-        began = HOOK.attempt(_waits.begin, pending[1]) if pending and not is_done(handle) else None
+        slot = pending and (current.slot or HOOK.attempt(_waits.own_slot))
+        words = record.words
+        if pending and slot:
+            words[slot] = pending[1]
+        began = monotonic_ns()
         try:
             return real(handle)
         except Exception as error:
@@ -196,12 +208,14 @@ def _watch_wait(real: Callable[[int], Any], is_done: Callable[[int], int]) -> Ca
             hide_wrapper(error)
             raise
         finally:
-            if pending and (began or pending[2] == "join"):
-                HOOK.attempt(_completed, pending, began)
-            elif pending:
-                call, words = pending[0], record.words
-                words[pending[1] + NAME_COMPLETED] += 1
+            if pending and slot:
+                call, cell, op, _ = pending
+                words[slot] = 0
+                words[slot + SLOT_WAITED_NS] += monotonic_ns() - began
+                words[cell + NAME_COMPLETED] += 1
                 words[call.cell + CALL_COMPLETED] = next(call.completions)
+                if op == "join":
+                    HOOK.attempt(_names.start_over, call.group)
 
     return uncompiled(wait_and_clear)
 
@@ -222,7 +236,7 @@ class _Library:
         function = getattr(self._real, name)
         op, is_async, _ = name[len(_PREFIX) :].replace("grouped_", "").partition("_async")
         if op == "wait_and_clear":
-            function = _watch_wait(function, self._real.horovod_torch_poll)
+            function = _watch_wait(function)
         elif op == "reset":
             function = _watch_reset(function)
         elif op in _POSITIONS or op in ("join", "barrier"):
