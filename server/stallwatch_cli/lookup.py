@@ -43,6 +43,11 @@ def find_on_server(client: Client, name: str | None) -> str:
     return name if name in ids else ids[0]
 
 
+def means_own_jobs(server: str | None) -> bool:
+    """With no server named, a command is about the jobs that the user has run here, if any."""
+    return not server and bool(local_jobs.document_paths())
+
+
 def saved_documents() -> Iterator[Json]:
     """Latest first. One that cannot be read does not hide the others."""
     for path in local_jobs.document_paths():

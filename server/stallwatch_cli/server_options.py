@@ -16,10 +16,18 @@ def option(name: str, purpose: str, metavar: str | None = None) -> typer.models.
     return made
 
 
+def setting(name: str, purpose: str, metavar: str | None = None) -> object:
+    """``load_settings`` reads the variable itself, so that an error names where a value was set."""
+    flag = option(name, "", metavar)
+    flag.help, flag.envvar = f"{purpose}  [env var: {flag.envvar}]", None
+    return flag
+
+
 def command() -> typer.Typer:
     return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
+Text = str | None
 Server = Annotated[str | None, option("server", "The central server.", "URL")]
 Token = Annotated[str | None, option("token", "Your token; prefer --token-file.", "TOKEN")]
 TokenFile = Annotated[Path | None, option("token-file", "A file that holds your token.", "FILE")]

@@ -27,7 +27,7 @@ def link(
     ca_file: CaFile = None,
 ) -> None:
     """Print the address of a job's web page, with a token that opens that job alone."""
-    if not server and local_jobs.document_paths():
+    if lookup.means_own_jobs(server):
         job_id = lookup.find_saved(job)["job"]["id"]
         info = local_jobs.read_server(job_id)
         if info is None:

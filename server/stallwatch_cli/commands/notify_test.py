@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from stallwatch_cli.commands.serve import Text, setting
 from stallwatch_cli.errors import UserError
-from stallwatch_cli.server_options import Config, command, option
+from stallwatch_cli.server_options import Config, Text, command, option, setting
 from stallwatch_server.configuration import load_settings
 from stallwatch_server.errors import SetupError
 from stallwatch_server.headlines import printable

@@ -5,20 +5,11 @@ import os
 from typing import Annotated
 
 from stallwatch_cli.errors import UserError
-from stallwatch_cli.server_options import Config, command, option
+from stallwatch_cli.server_options import Config, Text, command, setting
 from stallwatch_server.configuration import load_settings
 from stallwatch_server.errors import SetupError
 
 app = command()
-
-Text = str | None
-
-
-def setting(name: str, purpose: str, metavar: str | None = None) -> object:
-    """``load_settings`` reads the variable itself, so that an error names where a value was set."""
-    flag = option(name, "", metavar)
-    flag.help, flag.envvar = f"{purpose}  [env var: {flag.envvar}]", None
-    return flag
 
 
 @app.command()

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 import typer
 
-from stallwatch_cli import local_jobs, lookup
+from stallwatch_cli import lookup
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.options import seconds_in
 from stallwatch_cli.render import moment, table
@@ -31,7 +31,7 @@ def silence(
 ) -> None:
     """Hold back pages for a while. With nothing to silence, list the silences in force."""
     client = connect(server, token, token_file, ca_file)
-    if not server and local_jobs.document_paths():
+    if lookup.means_own_jobs(server):
         client = lookup.live_client(job) or client
     if lift:
         lifted = client.request("DELETE", f"/api/v1/silences/{quote(lift, '', errors='replace')}")

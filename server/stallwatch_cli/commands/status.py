@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Annotated
 
-from stallwatch_cli import local_jobs, lookup
+from stallwatch_cli import lookup
 from stallwatch_cli.client import Client
 from stallwatch_cli.following import follow
 from stallwatch_cli.render import paint, table, wants_color
@@ -41,7 +41,7 @@ def status(
     client = connect(server, token, token_file, ca_file)
 
     def describe() -> str:
-        if not server and local_jobs.document_paths():
+        if lookup.means_own_jobs(server):
             documents = [lookup.refreshed(one, ranks=False) for one in lookup.saved_documents()]
             jobs = [document["job"] for document in documents]
             incidents = [

@@ -48,7 +48,7 @@ def why(
             document = read_document(source).model_dump(mode="json")
         except ValueError as error:
             raise UserError(str(error)) from None
-    elif not server and local_jobs.document_paths():
+    elif lookup.means_own_jobs(server):
         document = lookup.refreshed(lookup.find_saved(job))
     else:
         client = connect(server, token, token_file, ca_file)
