@@ -257,6 +257,17 @@ def test_a_first_sleep_is_waited_out_if_it_will_end_soon():
     assert verdict(rank(evaluating, seen={"nap_s": 120})) == ("blocked", "notice")
 
 
+def test_an_iterator_is_given_time_to_close():
+    def at_the_loop(quiet_s, where="my.py:1", exhausted=True):
+        data = Data(loaders=(Loader(site=Site(where=where), exhausted=exhausted),))
+        return verdict(rank(thread("lock", "my.py train"), data=data, quiet_s=quiet_s))
+
+    assert at_the_loop(65) == ("blocked", "notice")
+    assert at_the_loop(70) == ("blocked", "page")
+    assert at_the_loop(65, exhausted=False) == ("blocked", "page")
+    assert at_the_loop(65, where="my.py:2") == ("blocked", "page")
+
+
 def test_only_the_idleness_that_was_observed_counts():
     assert verdict(rank(ASLEEP, seen={"observed_s": 20})) == ("blocked", "notice")
 

@@ -111,6 +111,7 @@ SCENARIOS = [
     healthy("lone_evaluation", args=("score",)),
     healthy("compiles_and_recompiles", args=("compile_graph",)),
     healthy("sleeping_steps", args=("sleeping_steps",), variables={"PAUSE": "3"}),
+    healthy("iterator_is_slow_to_close", script="slow_to_close.py"),
     healthy("breakpoint", args=("debug",), fixed_culprit=0, act=type_later("(Pdb)", "continue")),
     command("shell", "bash", ("--norc", "-i"), variables={"PS1": "%"}, act=type_later("%", "exit")),
 ]

@@ -44,6 +44,8 @@ class Cause:
     """It idles on a clock, a disk or a peer, as a healthy step or long phase might."""
     nap_s: float | None = None
     """The length of the sleep that it is in."""
+    ends_within_s: float = 0.0
+    """A wait of this sort is known to end unaided, within this time."""
     in_phase: bool = False
     """It is evaluating or preparing data, which it may not have done before."""
     overdue_kind: Kind | None = None

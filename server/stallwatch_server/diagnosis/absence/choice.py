@@ -6,6 +6,7 @@ from stallwatch_agent.wire.process import Process
 from stallwatch_agent.wire.report import RankReport
 from stallwatch_server.diagnosis.absence.blocked import find_block
 from stallwatch_server.diagnosis.absence.cause import Cause, Suspect
+from stallwatch_server.diagnosis.absence.closing import find_closing
 from stallwatch_server.diagnosis.absence.exit_hang import find_exit_hang
 from stallwatch_server.diagnosis.absence.gil_contention import find_contention
 from stallwatch_server.diagnosis.absence.input_stall import find_input_stall
@@ -63,7 +64,7 @@ def choose_cause(suspect: Suspect) -> Cause:
         return leak
 
     if not suspect.working:
-        idle = find_input_stall(suspect) or find_block(suspect)
+        idle = find_input_stall(suspect) or find_closing(suspect) or find_block(suspect)
         sleeps_for_good = phase is STARTUP and (idle.nap_s or 0.0) >= _ENDLESS_NAP_S
         if sleeps_for_good or not (phase and phase.long and idle.may_pass):
             return replace(idle, in_phase=phase is not None)

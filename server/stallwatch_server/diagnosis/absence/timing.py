@@ -41,7 +41,7 @@ class Timing:
             return self.busy_s if cause.patience == "busy" else float("inf")
         has_rhythm = report.steps > 1 if report.steps else report.progress > 2
         if not cause.may_pass or (has_rhythm and not cause.in_phase):
-            return self.stall_s
+            return max(self.stall_s, cause.ends_within_s)
         # It might idle like this on every step or epoch, and has had no chance to show that yet.
         first_s = _MARGIN * max(0.0, report.age_s - report.quiet_s) if report.steps == 1 else 0.0
         nap_s = cause.nap_s or 0.0
