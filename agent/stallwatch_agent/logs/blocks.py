@@ -12,7 +12,7 @@ BLOCK = 1 << 15
 
 _GZIP = b"\x1f\x8b"
 _OTHER_PACKING = {
-    b"BZh9": "bzcat",
+    **{b"BZh%d" % level: "bzcat" for level in range(1, 10)},
     b"\xfd7zXZ": "xzcat",
     b"\x28\xb5\x2f\xfd": "zstdcat",
     b"PK\x03\x04": "unzip -p",

@@ -9,19 +9,12 @@ import msgspec
 
 from stallwatch_agent.process import sockets
 from stallwatch_agent.process.counters import read_counters
+from stallwatch_agent.process.merging import merge_relatives
 from stallwatch_agent.process.starvation import Starvation
 from stallwatch_agent.process.subject import Subject
 from stallwatch_agent.process.tree import descendants
 from stallwatch_agent.wire.base import MAX_TEXT, clip
-from stallwatch_agent.wire.process import (
-    MAX_HOTSPOTS,
-    MAX_RELATIVES,
-    MAX_UNSEEN,
-    Frame,
-    Hotspot,
-    Member,
-    Process,
-)
+from stallwatch_agent.wire.process import MAX_HOTSPOTS, MAX_UNSEEN, Frame, Hotspot, Process
 
 _MAX_SUBJECTS = 256
 _STACKS_PER_ROUND = 8
@@ -213,7 +206,7 @@ class Study:
         cpu, read, written, transferred = self._rates
         return Process(
             **msgspec.structs.asdict(root.describe(None)),
-            relatives=_merge(relatives),
+            relatives=merge_relatives(relatives),
             seen_s=self._quiet_s,
             observed_s=round(self._sampled_at - self._began, 1),
             is_glimpse=self._is_glimpse(),
@@ -237,20 +230,3 @@ class Study:
             samples=samples,
             unseen=tuple(sorted(problems)[:MAX_UNSEEN]),
         )
-
-
-def _merge(relatives: list[Member]) -> tuple[Member, ...]:
-    """Workers that are in one place become one entry, and the rarest places are kept."""
-    parents = {member.parent for member in relatives}
-    merged: dict[object, Member] = {}
-    for member in relatives:
-        main = member.threads[0] if member.threads else None
-        place = main and (main.stack, main.blocker and main.blocker.kind)
-        key = (member.parent, member.command, member.state, member.status, member.working, place)
-        if member.pid in parents or member.growth:
-            merged[member.pid] = member
-        elif (first := merged.get(key)) is not None:
-            merged[key] = msgspec.structs.replace(first, count=first.count + 1)
-        else:
-            merged[key] = msgspec.structs.replace(member, threads=member.threads[:4])
-    return tuple(sorted(merged.values(), key=lambda member: member.count)[:MAX_RELATIVES])

@@ -6,8 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-import msgspec
-
 from stallwatch_agent.process import descriptors, procfs, sockets
 from stallwatch_agent.process.blockers import Blockers
 from stallwatch_agent.process.counters import (
@@ -19,6 +17,7 @@ from stallwatch_agent.process.counters import (
     read_counters,
 )
 from stallwatch_agent.process.growth import History
+from stallwatch_agent.process.merging import RESTLESS_WAKES, merge_threads
 from stallwatch_agent.process.naps import Naps
 from stallwatch_agent.process.program import (
     calling_library,
@@ -29,7 +28,7 @@ from stallwatch_agent.process.program import (
 from stallwatch_agent.process.python_stacks import PythonThread, StacksUnavailable, take_stacks
 from stallwatch_agent.process.syscalls import Syscall, sleeping_in
 from stallwatch_agent.wire.base import clip
-from stallwatch_agent.wire.process import MAX_THREADS, Blocker, Member, ThreadState
+from stallwatch_agent.wire.process import Blocker, Member, ThreadState
 
 _MAIN_CORES = 0.05
 _HELPER_CORES = 0.10
@@ -38,7 +37,6 @@ _LOADING_PER_S = 256 * 1024
 _WRITTEN_PER_S = 2 * 1024
 _TRANSFERRED_PER_S = 8 * 1024
 _MAX_RESOLVED = 64
-_RESTLESS_WAKES = 10
 _CHATTER_BYTES = 256
 _CONDITION_BYTES = 8
 """A condition variable has two futexes, side by side."""
@@ -263,29 +261,11 @@ class Subject:
             python=self.program.python,
             console=self.program.console and prompts,
             working=self.working,
-            threads=self._merged_threads(),
+            threads=merge_threads([self._describe_thread(tid) for tid in sorted(self.efforts)]),
             thread_count=stat.threads,
             growth=self._history.growth(),
             nap_s=self._naps.length_of(self._main_call),
         )
-
-    def _merged_threads(self) -> tuple[ThreadState, ...]:
-        threads = [self._describe_thread(tid) for tid in sorted(self.efforts)]
-        crowds = Counter(map(_own_line, threads))
-        merged: dict[object, ThreadState] = {}
-        for thread in sorted(threads, key=lambda thread: -crowds[_own_line(thread)]):
-            key = _place(thread)
-            if (first := merged.get(key)) is not None:
-                thread = msgspec.structs.replace(
-                    first,
-                    count=first.count + 1,
-                    cpu=first.cpu + thread.cpu,
-                    working=first.working or thread.working,
-                    holds_gil=first.holds_gil or thread.holds_gil,
-                )
-            merged[key] = thread
-        ranked = sorted(merged.values(), key=_interest)[:MAX_THREADS]
-        return tuple(msgspec.structs.replace(each, cpu=round(each.cpu, 2)) for each in ranked)
 
     def _describe_thread(self, tid: int) -> ThreadState:
         python = self.stacks.get(tid)
@@ -307,7 +287,7 @@ class Subject:
 
 
 def _is_restless(effort: Effort) -> bool:
-    return effort.wakes >= _RESTLESS_WAKES or effort.ready >= 0.5
+    return effort.wakes >= RESTLESS_WAKES or effort.ready >= 0.5
 
 
 def _chatters(effort: Effort | None) -> bool:
@@ -316,23 +296,3 @@ def _chatters(effort: Effort | None) -> bool:
 
 def _moves_data(effort: Effort) -> bool:
     return effort.read >= _READ_PER_S or effort.written >= _WRITTEN_PER_S
-
-
-def _own_line(thread: ThreadState) -> str | None:
-    return next((frame.where for frame in thread.stack or () if frame.user), None)
-
-
-def _place(thread: ThreadState) -> object:
-    """Threads at work are caught all over their loop, so they go by the function that they run."""
-    own = [frame for frame in thread.stack or () if frame.user]
-    if not thread.working and (thread.main or thread.wakes < _RESTLESS_WAKES):
-        return thread.main, thread.stack or thread.name, thread.blocker
-    if own:
-        return thread.main, own[-1].where.rpartition(":")[0], own[-1].function
-    return thread.main, thread.stack or thread.name
-
-
-def _interest(thread: ThreadState) -> tuple[bool, ...]:
-    in_user_code = any(frame.user for frame in thread.stack or ())
-    wanted = (thread.main, thread.holds_gil, thread.working, in_user_code, bool(thread.stack))
-    return tuple(not quality for quality in wanted)
