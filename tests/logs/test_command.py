@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import json
 import lzma
@@ -51,9 +52,11 @@ def test_a_tensor_name_cannot_steer_the_terminal():
         (["absent.log"], b"", "cannot read absent.log: No such file"),
         (["."], b"", "Is a directory"),
         ([], lzma.compress(LOG), "xzcat"),
+        ([], bz2.compress(LOG), "bzcat"),
+        ([], bz2.compress(LOG, compresslevel=1), "bzcat"),
         (["--world-size", "2"], LOG, "at least 4 ranks"),
     ],
-    ids=["empty", "absent", "folder", "packed", "too few ranks"],
+    ids=["empty", "absent", "folder", "xz", "bzip2", "bzip2 -1", "too few ranks"],
 )
 def test_mistakes_get_one_clear_line(arguments, stdin, message):
     status, _, error = explain(*arguments, stdin=stdin)
