@@ -32,6 +32,22 @@ def test_in_a_tie_the_short_ones_are_blamed():
     assert stall_of([long, short, long, short]).ranks == (1, 3)
 
 
+def test_ranks_that_have_only_just_arrived_are_named_and_counted():
+    step, after = world_of(4)
+    late = ([step] * 10, {"silent_s": 0.3, "quiet_s": 0.3})
+    finding = stall_of([late, [step] * 10, [step] * 9 + [after], late])
+    assert (finding.ranks, finding.waiting, finding.certainty) == ((2,), (0, 1, 3), "proven")
+    assert [line.ranks for line in finding.evidence] == [(2,), (0, 1, 3)]
+
+    usual, odd = Op("barrier", range(3)), Op("scan", range(3))
+    assert stall_of([([usual], late[1]), [usual], [odd]]).ranks == (2,)
+
+
+def test_a_rank_that_has_only_just_arrived_proves_nothing():
+    step, after = world_of(2)
+    assert stall_of([([step] * 10, {"silent_s": 0.3}), [step] * 9 + [after]]) is None
+
+
 def test_an_empty_shard_is_uneven():
     step, after = world_of(3)
     finding = stall_of([[step], [after], [step]])

@@ -17,7 +17,7 @@ from stallwatch_server.diagnosis.divergence.uneven import find_uneven_batches
 from stallwatch_server.diagnosis.model import Finding, Job, Rank
 from stallwatch_server.diagnosis.rank_failed import describe_early_exit
 from stallwatch_server.diagnosis.waits.book import MESSAGES
-from stallwatch_server.diagnosis.waits.cohorts import Cohort, numbers_of
+from stallwatch_server.diagnosis.waits.cohorts import Cohort, Cohorts
 from stallwatch_server.diagnosis.waits.graph import Deadlock, WaitGraph
 
 _STACKS_AWAITED_S = 3.0
@@ -34,7 +34,8 @@ def find_deadlock(job: Job, graph: WaitGraph, timing: Timing) -> Finding | None:
     stalled_s = min(rank.report.silent_s for cohort in deadlock.core for rank in cohort.ranks)
     if not proven and stalled_s < timing.notice_s:
         return None
-    sides, behind = _share_out(deadlock)
+    sides, behind = _share_out(deadlock, graph.cohorts)
+    stuck = numbers_in([*sides, *behind])
     for cohort, ranks in deadlock.departed.items():
         sides += ended_sides(cohort.book, ranks)
     finding = explain_divergence(sides)
@@ -45,7 +46,7 @@ def find_deadlock(job: Job, graph: WaitGraph, timing: Timing) -> Finding | None:
         finding,
         certainty="proven" if proven else "likely",
         severity="page" if is_due else "notice",
-        waiting=tuple(sorted(set(numbers_of(deadlock.stuck)).difference(finding.ranks))),
+        waiting=tuple(sorted(set(stuck).difference(finding.ranks))),
         evidence=(*finding.evidence, *positions(behind)),
         stalled_s=stalled_s,
     )
@@ -77,7 +78,7 @@ def _find_false_pairing(job: Job, graph: WaitGraph) -> Finding | None:
     )
 
 
-def _share_out(deadlock: Deadlock) -> tuple[list[Side], list[Side]]:
+def _share_out(deadlock: Deadlock, cohorts: Cohorts) -> tuple[list[Side], list[Side]]:
     """Those in the core or in the same collective as one of it, and those held up behind them."""
 
     def place(cohort: Cohort) -> object:
@@ -86,8 +87,18 @@ def _share_out(deadlock: Deadlock) -> tuple[list[Side], list[Side]]:
         is_own = call.needs in MESSAGES
         return cohort if is_own else (cohort.book.group_of(call).key, wait.number, wait.name)
 
+    # Ranks that have only just come to the same collective prove nothing, but share its fate.
+    latecomers = {
+        cohort.book: cohort.ranks
+        for cohort in cohorts.all
+        if cohort.condition == "moving" and not cohort.book.waits_for_messages
+    }
+
+    def side_of(cohort: Cohort) -> Side:
+        return replace(waiting_side(cohort), ranks=cohort.ranks + latecomers.pop(cohort.book, []))
+
     places = set(map(place, deadlock.core))
-    sides = [(waiting_side(cohort), place(cohort) in places) for cohort in deadlock.stuck]
+    sides = [(side_of(cohort), place(cohort) in places) for cohort in deadlock.stuck]
     return [side for side, is_in in sides if is_in], [side for side, is_in in sides if not is_in]
 
 
