@@ -215,6 +215,35 @@ def test_a_killed_rank_may_be_gone_later_than_those_killed_for_it(gone_s, verdic
     assert (*finding.ranks, finding.certainty) == verdict
 
 
+@pytest.mark.parametrize(
+    ("killed_was_waiting", "status", "was_waiting", "later_s", "blamed"),
+    [
+        (True, -signal.SIGSEGV, False, 0.05, 1),
+        (False, -signal.SIGSEGV, False, 0.05, 1),
+        (True, -signal.SIGABRT, False, 0.05, 1),
+        (True, 3, False, 0.05, 1),
+        (True, -signal.SIGSEGV, False, 1.0, 0),
+        (False, -signal.SIGSEGV, True, 0.05, 0),
+        (False, -signal.SIGABRT, False, 0.05, 0),
+        (True, 1, True, 0.05, 0),
+    ],
+)
+def test_a_crashed_rank_may_be_gone_later_than_one_killed_for_it(
+    killed_was_waiting, status, was_waiting, later_s, blamed
+):
+    step, _ = world_of(2)
+    ends = [(-signal.SIGKILL, killed_was_waiting, 3.0), (status, was_waiting, 3.0 - later_s)]
+    gone = {"stage": "exited", "ledger": None}
+    reports = [
+        report_of(rank, 2, 1, [step], status=code, waiting=waits, exited_s=ago_s, **gone)
+        for rank, (code, waits, ago_s) in enumerate(ends)
+    ]
+    state = JobState("job", INFO)
+    state.apply(replace(reports[0], ranks=tuple(each.ranks[0] for each in reports)), 100.0)
+    (finding,) = diagnose(state.view(), 100.0, Options()).findings
+    assert finding.ranks == (blamed,)
+
+
 @pytest.mark.parametrize("last_rank", ["is behind", "was refused"])
 def test_a_job_that_its_library_kills_over_a_mismatch_has_no_failed_rank(last_rank):
     step, _ = world_of(4)

@@ -10,6 +10,7 @@ from stallwatch_server.diagnosis.model import Evidence, Finding, Job, Rank
 from stallwatch_server.words import name_ranks, sentence
 
 _POLITE = (-signal.SIGHUP, -signal.SIGINT, -signal.SIGTERM)
+_CRASHES = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL)
 _NODES_DIFFER_BY_S = 0.3
 _EXITS_OVERLAP_S = 0.2
 _REPORTS_LAG_BY_S = 2.0
@@ -36,6 +37,11 @@ class Casualty:
     def may_be_cleared_up(self) -> bool:
         """It ended as a launcher ends the rest after another rank's fault."""
         return self.rank.report.status in (None, -signal.SIGKILL, *_POLITE)
+
+    @property
+    def looks_cleared_up(self) -> bool:
+        """And it has left no error or exit of its own."""
+        return self.manner in ("killed", "asked") and self.may_be_cleared_up
 
     @property
     def was_waiting(self) -> bool:
@@ -99,9 +105,22 @@ def _has_twin(first: Casualty, casualties: list[Casualty]) -> bool:
     return any(is_twin(each) and _ended_alike(each, first) for each in casualties)
 
 
+def _may_have_brought_down(later: Casualty, first: Casualty) -> bool:
+    """``later`` ended of itself, and ``first`` as a launcher's victims do."""
+    if later.manner not in ("killed", "exited") or later.rank.report.asked_status is not None:
+        return False
+    if not first.looks_cleared_up or later.may_be_cleared_up or later.was_waiting:
+        return False
+    # A library's thread may abort or exit when a peer dies, so that alone is not enough.
+    return first.was_waiting or later.rank.report.status in _CRASHES
+
+
 def _first_on_node(casualties: list[Casualty]) -> Casualty:
     """A launcher hears a rank's files close, and may finish off the rest before that is gone."""
     first = casualties[0]
+    for each in casualties:
+        if each.at - first.at < _EXITS_OVERLAP_S and _may_have_brought_down(each, first):
+            return each
     awaited = [each for each in casualties if not each.was_waiting]
     if len(awaited) == 1 and _ended_alike(awaited[0], first):
         return awaited[0] if awaited[0].at - first.at < _EXITS_OVERLAP_S else first
@@ -121,8 +140,7 @@ def first_to_fall(casualties: list[Casualty]) -> Casualty | None:
     ]
 
     def doubt(casualty: Casualty) -> tuple[object, ...]:
-        is_cleared_up = casualty.manner in ("killed", "asked") and casualty.may_be_cleared_up
-        return is_cleared_up, *_signs_of_a_bystander(casualty), casualty.at
+        return casualty.looks_cleared_up, *_signs_of_a_bystander(casualty), casualty.at
 
     return min(near, key=doubt, default=None)
 
