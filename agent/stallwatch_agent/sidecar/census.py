@@ -57,7 +57,10 @@ class Census:
             self.notes.append(text)
 
     def update(self, now: float) -> None:
+        known = len(self.commands)
         self._discover(now)
+        if any(command.mount for command in self.commands[known:]):
+            self._discover(now)  # Its container may have ended, and then this look is the last.
         self._count_output()
         for watched in [*self.processes, *self.commands]:
             try:
