@@ -258,6 +258,15 @@ def test_a_job_that_its_library_kills_over_a_mismatch_has_no_failed_rank(last_ra
     assert (finding.kind, finding.ranks) == ("collective_mismatch", (1,))
 
 
+def test_a_job_that_hangs_on_after_ctrl_c_is_to_be_killed():
+    step, _ = world_of(3)
+    failure = Failure(type="KeyboardInterrupt", where="train.py:12", age_s=70)
+    interrupted = ([step], {"waits": False, "stage": "finalizing", "failure": failure})
+    finding = stall_of([interrupted, interrupted, [step] * 2])
+    assert (finding.kind, finding.waiting) == ("rank_failed", (2,))
+    assert "Kill it" in finding.advice
+
+
 def test_an_error_on_every_rank_is_a_notice():
     step, _ = world_of(2)
     crashed = {"waits": False, "failure": Failure(type="KeyError", where="train.py:5", age_s=3)}

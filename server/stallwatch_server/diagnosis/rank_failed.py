@@ -221,6 +221,9 @@ def describe_failure(job: Job, first: Casualty, casualties: list[Casualty]) -> F
 def describe_early_exit(ranks: list[Rank]) -> Finding:
     evidence = _evidence(ranks)
     at = f" at {evidence.where}" if evidence.where else ""
+    advice = "stop on all ranks at once: decide on one rank, and broadcast the decision."
+    if _manner(ranks[0].report) == "asked":
+        advice = "the job was told to stop, but ranks inside a collective cannot hear it. Kill it."
     return Finding(
         kind="rank_failed",
         severity="page",
@@ -230,6 +233,6 @@ def describe_early_exit(ranks: list[Rank]) -> Finding:
             f"{name_ranks(evidence.ranks)} {name_failure(ranks[0].report)}{at} "
             "while the others still had collectives to do."
         ),
-        advice="stop on all ranks at once: decide on one rank, and broadcast the decision.",
+        advice=advice,
         evidence=(evidence,),
     )

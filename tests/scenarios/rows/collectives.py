@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import subprocess
 import time
 from functools import partial
 
@@ -29,6 +30,11 @@ def when_training(job, draw):
 def press_ctrl_c(job, draw):
     when_training(job, draw)
     job.signal_group(signal.SIGINT)
+    try:
+        job.process.wait(15)  # Well past --stall-after.
+    except subprocess.TimeoutExpired:
+        # A rank inside an MPI call never sees the first one, and mpiexec asks for a second.
+        job.signal_group(signal.SIGINT)
 
 
 def cancel(job, draw):
