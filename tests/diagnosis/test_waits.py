@@ -19,6 +19,13 @@ def world_of(size):
     return Op("allreduce", world, line=11, path=LOOP), Op("barrier", world, line=20)
 
 
+def finding_on_one_node(reports):
+    state = JobState("job", INFO)
+    state.apply(replace(reports[0], ranks=tuple(each.ranks[0] for each in reports)), 100.0)
+    (finding,) = diagnose(state.view(), 100.0, Options()).findings
+    return finding
+
+
 def test_with_two_ranks_the_short_one_is_blamed():
     step, after = world_of(2)
     finding = stall_of([[step] * 10, [step] * 9 + [after]])
@@ -209,9 +216,7 @@ def test_a_killed_rank_may_be_gone_later_than_those_killed_for_it(gone_s, verdic
         report_of(1, 3, 1, [step] * 2, waiting=True, exited_s=2.995, **killed),
         report_of(2, 3, 1, [step], exited_s=gone_s, **killed),
     ]
-    state = JobState("job", INFO)
-    state.apply(replace(reports[0], ranks=tuple(each.ranks[0] for each in reports)), 100.0)
-    (finding,) = diagnose(state.view(), 100.0, Options()).findings
+    finding = finding_on_one_node(reports)
     assert (*finding.ranks, finding.certainty) == verdict
 
 
@@ -238,9 +243,7 @@ def test_a_crashed_rank_may_be_gone_later_than_one_killed_for_it(
         report_of(rank, 2, 1, [step], status=code, waiting=waits, exited_s=ago_s, **gone)
         for rank, (code, waits, ago_s) in enumerate(ends)
     ]
-    state = JobState("job", INFO)
-    state.apply(replace(reports[0], ranks=tuple(each.ranks[0] for each in reports)), 100.0)
-    (finding,) = diagnose(state.view(), 100.0, Options()).findings
+    finding = finding_on_one_node(reports)
     assert finding.ranks == (blamed,)
 
 

@@ -52,10 +52,9 @@ def _own_line(thread: ThreadState) -> str | None:
 
 def _place(thread: ThreadState) -> object:
     """Threads at work are caught all over their loop, so they go by the function that they run."""
-    own = [frame for frame in thread.stack or () if frame.user]
     if not _is_on_the_move(thread):
         return thread.main, thread.stack or thread.name, thread.blocker
-    if own:
+    if own := [frame for frame in thread.stack or () if frame.user]:
         return thread.main, own[-1].where.rpartition(":")[0], own[-1].function
     return thread.main, thread.stack or thread.name
 
