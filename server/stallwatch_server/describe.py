@@ -4,9 +4,10 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
+from typing import Any
 
 from stallwatch_agent.wire.ledger import Ledger
-from stallwatch_agent.wire.report import RankReport
+from stallwatch_agent.wire.report import JobInfo, RankReport
 from stallwatch_server.diagnosis.model import Diagnosis, Evidence, Finding, Job, Rank, State
 from stallwatch_server.document import (
     Document,
@@ -79,15 +80,10 @@ def summarize(job: Job, state: State, started_at: datetime | None = None) -> Job
     checkpoint_ages = (report.checkpoint_age_s for report in reports)
     return JobSummary(
         id=job.id,
-        name=job.info.name,
         attempt=job.attempt,
         state=state,
         world_size=job.world_size,
         watched=len(reports),
-        user=job.info.user,
-        scheduler_id=job.info.scheduler_id,
-        partition=job.info.partition,
-        account=job.info.account,
         frameworks=sorted({report.framework for report in reports if report.framework}),
         steps=furthest_step(job),
         step_seconds=step_lengths[len(step_lengths) // 2] if step_lengths else None,
@@ -96,7 +92,14 @@ def summarize(job: Job, state: State, started_at: datetime | None = None) -> Job
         hosts=sorted({rank.node.host for rank in job.ranks.values()})[:_HOSTS_LISTED],
         not_watched=_not_watched(job, state),
         started_at=started_at,
+        **identity_of(job.info),
     )
+
+
+def identity_of(info: JobInfo) -> dict[str, Any]:
+    """The part of a summary that any one report gives."""
+    fields = ("name", "user", "scheduler_id", "partition", "account")
+    return {field: getattr(info, field) for field in fields}
 
 
 def furthest_step(job: Job) -> int:

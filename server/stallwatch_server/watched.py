@@ -9,7 +9,7 @@ import msgspec
 
 from stallwatch_agent.wire.report import EndOrder, Report
 from stallwatch_server.access import proven_user
-from stallwatch_server.describe import rank_table, stalled_stacks, summarize
+from stallwatch_server.describe import identity_of, rank_table, stalled_stacks, summarize
 from stallwatch_server.diagnosis.model import Diagnosis, Job
 from stallwatch_server.document import Document, Incident, JobSummary
 from stallwatch_server.errors import Refusal
@@ -146,6 +146,7 @@ class WatchedJob:
             report = msgspec.structs.replace(
                 report, job=msgspec.structs.replace(report.job, user=user)
             )
+        is_first = self._state is None
         state = self._state or JobState(self.id, report.job)
         try:
             if not state.apply(report, now):
@@ -156,6 +157,8 @@ class WatchedJob:
         sizes[report.node] = len(report.ranks), own
         self._state, self._sizes, self._ranks, self._bytes = state, sizes, ranks, others + own
         self.heard_at, self.is_leaving = now, False
+        if is_first:  # It is found by its name from now on, though its first diagnosis may wait.
+            self._summary = self._summary.model_copy(update=identity_of(report.job))
         if is_restart:
             self.order = None
             self.pacing.forget_nodes()

@@ -50,6 +50,17 @@ def test_a_long_diagnosis_holds_up_no_other_job(inbox):
     asyncio.run(play())
 
 
+def test_a_job_has_its_name_before_its_first_diagnosis():
+    async def summary(job):
+        monitor = Monitor(Settings(), Journal())
+        await monitor.claim(job.id, "shared")
+        await monitor.receive(job.id, "shared", job.reports()[0], 1)
+        return monitor.jobs[job.id].summary
+
+    listed = asyncio.run(summary(SimulatedJob(name="early", scheduler_id="42")))
+    assert (listed.name, listed.user, listed.scheduler_id) == ("early", "alice", "42")
+
+
 def test_a_costly_diagnosis_waits_until_a_hung_job_has_settled():
     pacing = Pacing()
     pacing.begin(0)
