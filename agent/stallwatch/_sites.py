@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 
-from stallwatch import _source
+from stallwatch import _source, _threads
 from stallwatch._files import is_user_file, place
 from stallwatch._record import record
 
@@ -60,7 +59,7 @@ def where(frame: FrameType) -> str:
 def _stand_in(start: FrameType | None) -> FrameType | None:
     """The best frame for a stack that holds none of the user's code."""
     # A framework's own thread, such as autograd's, acts for the main thread.
-    frame = user_frame(sys._current_frames().get(threading.main_thread().ident or 0))
+    frame = user_frame(sys._current_frames().get(_threads.main_ident()))
     if frame is None and start is not None:
         # The job is an installed package, so that is the user's code.
         spec = getattr(sys.modules.get("__main__"), "__spec__", None)

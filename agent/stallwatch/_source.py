@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ast
+import _ast as ast  # The same nodes, without the time that importing ast takes.
 import sys
 import warnings
 
@@ -30,7 +30,8 @@ def parse(filename: str) -> ast.Module | None:
         filters: list[object] = warnings.filters  # type: ignore[assignment]
         filters.insert(0, quiet)
         try:
-            _trees[filename] = ast.parse(_read(filename), _NAME)
+            tree = compile(_read(filename), _NAME, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+            _trees[filename] = tree  # type: ignore[assignment]
         except (OSError, SyntaxError, ValueError, IndexError, RecursionError):
             _trees[filename] = None
         finally:

@@ -3,42 +3,43 @@
 from __future__ import annotations
 
 import os
-import threading
+from _thread import _local, get_native_id
 from time import monotonic_ns
 
 from stallwatch import _layout as layout
+from stallwatch import _threads
 from stallwatch._layout import SLOT_MORE, SLOT_WAITED_NS
 from stallwatch._record import RecordFull, record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from threading import Thread
     from typing import Sequence
 
-_owners: list[threading.Thread] = []
+_owners: list[Thread | None] = []
+"""``None`` stands for the main thread."""
 
 
 def _claim_slot() -> int:
-    # A thread that Python did not start belongs to a framework, and acts for the main thread.
-    thread = threading._active.get(threading.get_ident())  # type: ignore[attr-defined]
-    main = threading.main_thread()
+    thread = _threads.side_thread()
     with record.lock:
         record.reserve(layout.SLOTS, (layout.CELLS - layout.SLOTS) * layout.WORD)
         if not _owners:
-            _owners.append(main)
+            _owners.append(None)
         index = 0
-        if thread not in (None, main) and type(thread).__name__ != "_DummyThread":
-            free = (i for i, owner in enumerate(_owners) if i and not owner.is_alive())
+        if thread is not None:
+            free = (i for i, owner in enumerate(_owners) if owner and not owner.is_alive())
             index = next(free, len(_owners))
             if index == layout.SLOT_COUNT:
                 raise RecordFull(f"more than {layout.SLOT_COUNT} threads communicate")
             _owners[index : index + 1] = [thread]
         slot = layout.SLOTS + index * layout.SLOT_WORDS
-        record.words[slot + layout.SLOT_THREAD] = threading.get_native_id() if index else 0
+        record.words[slot + layout.SLOT_THREAD] = get_native_id() if index else 0
         record.words[layout.SLOTS_USED] = len(_owners)
         return slot
 
 
-class _Current(threading.local):
+class _Current(_local):
     slot = 0
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-import weakref
+from _weakref import ref  # weakref itself is slow to import
 
 from stallwatch import _ending, _waits
 from stallwatch._guard import hide_wrapper
@@ -23,7 +23,7 @@ class _Operation:
     def __init__(self, request: Any, calls: list[Call], persistent: bool) -> None:
         key = id(request)
         # Holding the request itself would keep its buffer alive.
-        self.reference = weakref.ref(request, lambda _: _operations.pop(key, None))
+        self.reference = ref(request, lambda _: _operations.pop(key, None))
         self.calls = calls
         self.persistent = persistent
         self.targets: list[int] = []
