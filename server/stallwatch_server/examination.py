@@ -74,7 +74,7 @@ class Examination:
     def _awaits_reports(self, view: Job, stall: Finding) -> bool:
         heard_s, deaf_at = self.now - view.heard_since, self.job.deaf_at
         nodes = [node for node in view.nodes if not node.closed]
-        # A stall that began unheard shows its true cause once each node has reported twice.
+        # A stall that began unheard shows its true cause once each node has confirmed it.
         began_unheard = (stall.stalled_s or 0) > heard_s
         if began_unheard and any(heard_s < node.interval_s + _LATE_S for node in nodes):
             is_unconfirmed = any(rank.ledger and not rank.confirmed for rank in view.ranks.values())

@@ -118,13 +118,14 @@ class JobState:
         before = self._processes.get(node.id, {})
         processes = {}
         for entry in report.ranks:
-            rank = Rank(entry, node, None if entry.ledger is None else ledgers[entry.ledger])
+            ledger = None if entry.ledger is None else ledgers[entry.ledger]
+            rank = Rank(entry, node, ledger, entry.steady and ledger is not None)
             identity = node.id, entry.pid, entry.started
             earlier = before.get(identity)
             if earlier is None:
                 self._first_seen[identity] = now - entry.age_s
             else:
-                rank.confirmed = rank.ledger is not None and rank.ledger is earlier.ledger
+                rank.confirmed |= ledger is not None and ledger is earlier.ledger
                 self._sharer.share(entry, earlier.report)
             processes[identity] = rank
         for identity in before.keys() - processes.keys():

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections import Counter
+from typing import Literal
 
 from stallwatch_server.diagnosis.data import find_data_faults
 from stallwatch_server.diagnosis.model import Finding, Job, Options
@@ -10,16 +12,22 @@ _CHANGED_S, _UNCHANGED_S, _CALM_S = 0.2, 1.0, 3.0
 _RIPE_REST, _WAITING_REST, _USUAL_REST = 0.5, 3.0, 9.0
 """Seconds of rest for each second that the last diagnosis took."""
 _BURST_TAKES = 30.0
-"""Two reports from every node take at most this many times as long as a diagnosis."""
+"""The reports of a job that has just hung take at most this many times as long as a diagnosis."""
 _LONGEST_STRETCH = 10.0
 
 _AUDITS_SHARE = 0.1
 _SHORTEST_AUDIT_GAP_S = 0.5
 _AUDIT_GAPS_WHILE_WAITING = 6
 
+Stance = Literal["moving", "unsettled", "settled", "apart"]
+"""Of a node's ranks. Silent ones are ``settled`` once they can prove something, and a node that
+has none, such as a launcher's, is ``apart``.
+"""
+_WAITING: tuple[Stance, ...] = ("unsettled", "settled")
+
 
 class Pacing:
-    """When a job hangs, all its nodes report at once, and nothing is proven until each has twice.
+    """When a job hangs, all its nodes report at once, and nothing is proven until the last has.
 
     So a costly diagnosis holds back while those reports come in, and runs as soon as they have.
     """
@@ -31,31 +39,35 @@ class Pacing:
         """How many times its CPU time the last diagnosis lasted. Only a large job's is measured."""
         self.has_news = False
         self.is_ripe = False
-        """The last of the nodes whose ranks wait has just settled."""
-        self._waiting: set[str] = set()
-        self._unsettled: set[str] = set()
+        """The last of its nodes has just settled."""
+        self._stances: dict[str, Stance] = {}
+        self._counts: Counter[Stance] = Counter()
         self._burst_at: float | None = None
         """When ranks began to wait, if that was after the last diagnosis."""
+        self._settled_at = -math.inf
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._waiting)
+        return any(self._counts[stance] for stance in _WAITING)
 
-    def hear(self, node: str, waits: bool, has_settled: bool, now: float) -> None:
+    def hear(self, node: str, stance: Stance, now: float) -> None:
         self.has_news = True
-        if waits and not self._waiting and self._burst_at is None:
+        before, counts = self._stances.get(node), self._counts
+        if stance == before:
+            return
+        if stance in _WAITING and self._burst_at is None and not self.is_waiting:
             self._burst_at = now
-        was_unsettled = node in self._unsettled
-        (self._waiting.add if waits else self._waiting.discard)(node)
-        (self._unsettled.add if waits and not has_settled else self._unsettled.discard)(node)
-        if self._unsettled:
-            self.is_ripe = False
-        elif waits and was_unsettled:
-            self.is_ripe = True
+        self._stances[node] = stance
+        counts[stance] += 1
+        if before:
+            counts[before] -= 1
+        if stance == "settled":
+            self._settled_at = now
+        self.is_ripe = self.is_waiting and not counts["moving"] and not counts["unsettled"]
 
     def forget_nodes(self) -> None:
-        self._waiting.clear()
-        self._unsettled.clear()
+        self._stances.clear()
+        self._counts.clear()
 
     def begin(self, now: float) -> None:
         self.diagnosed_at, self.has_news, self.is_ripe, self._burst_at = now, False, False, None
@@ -69,13 +81,16 @@ class Pacing:
         cost_s = self.cost_s * self.stretch
         if self.is_ripe:
             return self.diagnosed_at + (1 + _RIPE_REST) * cost_s
-        rest = _WAITING_REST if self._waiting and not self._unsettled else _USUAL_REST
-        idle_s = _UNCHANGED_S if self._waiting or has_incident else max(_CALM_S, interval_s + 1)
+        is_unsettled = self._counts["unsettled"] > 0
+        rest = _WAITING_REST if self.is_waiting and not is_unsettled else _USUAL_REST
+        idle_s = _UNCHANGED_S if self.is_waiting or has_incident else max(_CALM_S, interval_s + 1)
         pause = _CHANGED_S if self.has_news else idle_s
         due_at = self.diagnosed_at + max(pause, (1 + rest) * cost_s)
-        if self._unsettled and self._burst_at is not None:
-            return max(due_at, self._burst_at + _BURST_TAKES * cost_s)
-        return due_at
+        if self._burst_at is None:
+            return due_at
+        # Some node may never settle, so the burst is also over when no more do.
+        ebbs_at = math.inf if is_unsettled else self._settled_at + cost_s
+        return max(due_at, min(ebbs_at, self._burst_at + _BURST_TAKES * cost_s))
 
 
 class Audit:

@@ -16,7 +16,7 @@ from stallwatch_server.errors import Refusal
 from stallwatch_server.histories import History, compare_histories
 from stallwatch_server.incidents import IncidentBook, ender
 from stallwatch_server.jobs import JobState
-from stallwatch_server.pacing import Audit, Pacing
+from stallwatch_server.pacing import Audit, Pacing, Stance
 from stallwatch_server.settings import Limits
 from stallwatch_server.stacks import MergedStack
 from stallwatch_server.tally import Tally
@@ -162,8 +162,7 @@ class WatchedJob:
         if is_restart:
             self.order = None
             self.pacing.forget_nodes()
-        has_settled = report.last or state.has_settled(report.node)
-        self.pacing.hear(report.node, bool(report.ledgers), has_settled, now)
+        self.pacing.hear(report.node, _stance(report, state), now)
         return True
 
     def remember(self, summary: JobSummary) -> None:
@@ -248,6 +247,13 @@ class WatchedJob:
         # A script that has run to its end must not be run again.
         action = "kill" if finding.kind == "exit_hang" else info.options.on_stall
         return EndOrder(action=action, incident=incident, restarts=info.restarts)
+
+
+def _stance(report: Report, state: JobState) -> Stance:
+    if report.ledgers:
+        return "settled" if report.last or state.has_settled(report.node) else "unsettled"
+    has_ranks = not report.last and any(rank.framework for rank in report.ranks)
+    return "moving" if has_ranks else "apart"
 
 
 def _has_come_to_rest(job: Job) -> bool:

@@ -22,6 +22,7 @@ _HOUR_S = 3600
 _NODES, _PER_NODE = 3, 2
 _SIZE = _NODES * _PER_NODE
 _INTERVAL_S, _QUIET_INTERVAL_S = 30.0, 6.0
+_LOOKED_TWICE_S = 1.15
 _LONGEST_PAUSE_S = {"work": 1500, "idle": 50, "suspension": 900, "transfer": 40}
 _STEP = Op("allreduce", range(_SIZE), path=("for train.py:1",))
 _ONE_CALL = ledger_of([_STEP], waits=True)
@@ -100,6 +101,7 @@ def report_at(now, stretch, node, number):
                 stopped=stretch.kind == "suspension",
                 stopped_s=quiet_s if stretch.kind == "suspension" else 0.0,
                 ledger=int(waits) if is_paused else None,
+                steady=quiet_s > _LOOKED_TWICE_S,
                 process=process_of(stretch.kind, quiet_s) if is_absent else None,
             )
         )
@@ -123,14 +125,14 @@ def arrivals(chance, stretches):
     for node in range(_NODES):
         number = 0
         for stretch in stretches:
-            now = stretch.begins + chance.uniform(0.7, 1)
+            now = stretch.begins + chance.uniform(0.7, 1.5)
             while now < stretch.ends:
                 number += 1
                 report = report_at(now, stretch, node, number)
                 copies = 0 if int(now) in outage else chance.choices((0, 1, 2), (5, 90, 5))[0]
                 for _ in range(copies):
                     yield now + 0.01 + chance.random() ** 20 * 10, report
-                now += 0.45 if now < stretch.begins + 1 else report.interval_s
+                now += 0.45 if now < stretch.begins + _LOOKED_TWICE_S else report.interval_s
 
 
 def worst_severities(chance, hangs=False):

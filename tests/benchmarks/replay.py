@@ -50,7 +50,7 @@ def _is_midway(report, steps):
 
 def _in_stride(report):
     """Without the pause that it may have caught, which replaying would make endless."""
-    of_a_pause = ("ledger", "process", "quiet_s", "silent_s")
+    of_a_pause = ("ledger", "process", "quiet_s", "silent_s", "steady")
     ranks = [{k: v for k, v in rank.items() if k not in of_a_pause} for rank in report["ranks"]]
     return report | {"ranks": ranks, "ledgers": []}
 
@@ -64,7 +64,8 @@ def record(folder, framework, tensors, steps):
         if report.get("ranks"):
             heard.append((post.at, report))
         # With a long interval, only the reports that bring news are left.
-        return 200, {}, json.dumps({"interval_s": 30 if _is_hung(report) else 2})
+        has_healthy = any(_is_midway(report, steps) for _, report in heard)
+        return 200, {}, json.dumps({"interval_s": 300 if has_healthy else 1})
 
     def hung_at():
         at, report = heard[-1] if heard else (0, {})

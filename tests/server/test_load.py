@@ -7,8 +7,10 @@ import time
 import msgspec
 import pytest
 
+from stallwatch_server.diagnosis.model import Options
 from stallwatch_server.diagnosis.verdict import diagnose
 from stallwatch_server.errors import Refusal
+from stallwatch_server.jobs import JobState
 from stallwatch_server.ledgers import LedgerPool
 from stallwatch_server.monitor import Monitor
 from stallwatch_server.pacing import Pacing
@@ -61,16 +63,44 @@ def test_a_job_has_its_name_before_its_first_diagnosis():
     assert (listed.name, listed.user, listed.scheduler_id) == ("early", "alice", "42")
 
 
-def test_a_costly_diagnosis_waits_until_a_hung_job_has_settled():
+def costly_pacing(**stances):
     pacing = Pacing()
+    for node, stance in stances.items():
+        pacing.hear(node, stance, now=0)
     pacing.begin(0)
     pacing.cost_s = 1
+    return pacing
+
+
+@pytest.mark.parametrize("before", ["moving", "unsettled"])
+def test_a_costly_diagnosis_waits_until_a_hung_job_has_settled(before):
+    pacing = costly_pacing(a="moving", b="moving", launcher="apart")
     for node in "ab":
-        pacing.hear(node, waits=True, has_settled=False, now=9)
-    pacing.hear("a", waits=True, has_settled=True, now=11)
+        pacing.hear(node, before, now=9)
+    pacing.hear("a", "settled", now=11.5)
     assert 12 < pacing.due_at(has_incident=False, interval_s=2) < 60
-    pacing.hear("b", waits=True, has_settled=True, now=12)
+    pacing.hear("b", "settled", now=12)
     assert pacing.due_at(has_incident=False, interval_s=2) <= 12
+
+
+def test_a_node_that_has_died_does_not_hold_up_the_diagnosis():
+    pacing = costly_pacing(a="moving", dead="moving")
+    pacing.hear("a", "settled", now=11)
+    assert pacing.due_at(has_incident=False, interval_s=2) <= 12
+
+
+@pytest.mark.parametrize(("steady", "rounds"), [(True, 1), (False, 2)])
+def test_a_proof_takes_one_steady_report_from_each_node_or_two_equal_ones(steady, rounds):
+    job = SimulatedJob()
+    job.steady = steady
+    job.deadlock()
+    state, proofs = JobState(job.id, job.info), []
+    for now in range(rounds):
+        for report in job.reports():
+            state.apply(report, now)
+        findings = diagnose(state.view(), now, Options()).findings
+        proofs.append([finding.ranks for finding in findings if finding.certainty == "proven"])
+    assert proofs == [[]] * (rounds - 1) + [[(2,)]]
 
 
 def test_the_nodes_of_a_huge_job_that_hangs_are_asked_to_repeat_themselves_seldom():

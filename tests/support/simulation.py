@@ -24,6 +24,7 @@ class SimulatedJob:
         self.hosts = hosts
         self.where = "train.py:58"
         self.interval_s = 5.0
+        self.steady = False
         self._per_host = per_host
         self._size = len(hosts) * per_host
         self._numbers = itertools.count(1)
@@ -104,6 +105,7 @@ class SimulatedJob:
                 "quiet_s": quiet_s,
                 "silent_s": quiet_s,
                 "ledger": int(number == culprit),
+                "steady": self.steady,
                 "waiting": not is_asleep,
                 "process": self._process(number, is_asleep, quiet_s),
             }

@@ -2,6 +2,7 @@
 
 import math
 import time
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,9 +16,18 @@ _INTERVAL_BOUNDS_S = (1.0, 60.0)
 _SETTLED_AFTER_S, _SETTLED_INTERVAL_S = 30.0, 4.0
 """A job that has stepped for this long is worth fewer reports, whose cost it bears itself."""
 _CONFIRM_AFTER_S = 0.45
+_LONGEST_HOLD_S = 1.0
 _RETRY_S = 1.0
 _FINDING_TAKES_S = 1.0
 _DATA_ASKED_EVERY_S = 4.5
+
+
+class _Situation(NamedTuple):
+    """Whatever the server should hear when it changes."""
+
+    events: object = None
+    silent: frozenset[Watched] = frozenset()
+    observed: object = None
 
 
 class Reporter:
@@ -29,7 +39,11 @@ class Reporter:
         self._census = census
         self._node = node
         self._life = time.time_ns() // 1000
-        self._situation: object = None
+        self._told = _Situation()
+        self._ledgers: dict[Watched, bytes] = {}
+        """As they were at the last look."""
+        self._held_for: frozenset[Watched] = frozenset()
+        self._held_since = self._held_until = -math.inf
         self._sent_at = self._due_at = self._asked_at = self._data_news_at = -math.inf
 
     def is_due(self, ranks: list[Watched], now: float, has_failed: bool) -> bool:
@@ -38,7 +52,26 @@ class Reporter:
         if self._has_data_news(ranks, now):
             self._data_news_at = now
             return True
-        return now >= self._due_at or self._situation_of(ranks, now) != self._situation
+        situation = self._situation_of(ranks, now)
+        if now >= self._due_at or situation.events != self._told.events:
+            return True
+        if situation.silent > self._told.silent:
+            return not self._holds_back(situation.silent, ranks, now)
+        self._held_for = frozenset()
+        return situation != self._told
+
+    def _holds_back(self, silent: frozenset[Watched], ranks: list[Watched], now: float) -> bool:
+        """A wait counts once two looks agree on it, so the first is not worth a report.
+
+        That halves the reports with which all nodes of a hung job meet the server at once.
+        """
+        if not self._held_for:
+            self._held_since = now
+        latest = self._held_since + _LONGEST_HOLD_S
+        if not silent <= self._held_for and now < latest:
+            self._held_for, self._held_until = silent, min(now + _CONFIRM_AFTER_S, latest)
+            self._ledgers = _read_ledgers(ranks)
+        return now < self._held_until
 
     def _has_data_news(self, ranks: list[Watched], now: float) -> bool:
         """Asking costs as much as a report, so a rank that is under way is seldom asked."""
@@ -50,7 +83,7 @@ class Reporter:
 
     def next_due_at(self, ranks: list[Watched], now: float) -> float:
         """If no rank moves until then."""
-        moments = (self._due_at, *(rank.silent_at for rank in ranks))
+        moments = (self._due_at, self._held_until, *(rank.silent_at for rank in ranks))
         return min((moment for moment in moments if moment > now), default=math.inf)
 
     def is_eventful(self, ranks: list[Watched], now: float) -> bool:
@@ -61,23 +94,15 @@ class Reporter:
             or any(rank.has_ended() or rank.is_unusually_quiet(now) for rank in ranks)
         )
 
-    def _situation_of(self, ranks: list[Watched], now: float) -> object:
-        """Whatever the server should hear at once when it changes."""
-        return (
-            [
-                (
-                    rank.handle.pid,
-                    rank.stage,
-                    rank.facts,
-                    rank.stopped_at,
-                    rank.is_silent(now),
-                    rank.is_unusually_quiet(now),
-                    rank.process is None,
-                )
-                for rank in ranks
-            ],
-            [command.told for command in self._census.commands],
-            (self.was_ended, self.cancelled_ns, len(self._census.notes)),
+    def _situation_of(self, ranks: list[Watched], now: float) -> _Situation:
+        return _Situation(
+            events=(
+                [(rank.handle.pid, rank.stage, rank.facts, rank.stopped_at) for rank in ranks],
+                [command.told for command in self._census.commands],
+                (self.was_ended, self.cancelled_ns, len(self._census.notes)),
+            ),
+            silent=frozenset(rank for rank in ranks if rank.is_silent(now)),
+            observed=[(rank.is_unusually_quiet(now), rank.process is None) for rank in ranks],
         )
 
     def make(self, ranks: list[Watched], now: float, asked_s: float, last: bool = False) -> Report:
@@ -88,19 +113,22 @@ class Reporter:
         if not is_quiet and ranks and all(r.under_way_s(now) > _SETTLED_AFTER_S for r in ranks):
             shortest = _SETTLED_INTERVAL_S
         interval_s = min(max(asked_s / 5 if is_quiet else asked_s, shortest), longest)
-        # A wait counts once it is the same in two reports, so the second follows soon.
-        needs_confirming = is_silent and situation != self._situation
+        earlier, self._ledgers = self._ledgers, _read_ledgers(ranks) if is_silent else {}
+        steady = {rank for rank, ledger in self._ledgers.items() if ledger == earlier.get(rank)}
+        is_confirmed = all(
+            rank in steady and now >= rank.silent_at + _CONFIRM_AFTER_S for rank in self._ledgers
+        )
+        needs_confirming = not is_confirmed and situation != self._told
         self._due_at = now + (_CONFIRM_AFTER_S if needs_confirming else interval_s)
-        self._situation, self._sent_at = situation, now
+        self._told, self._held_for, self._sent_at = situation, frozenset(), now
         self.number += 1
 
-        ledgers: dict[bytes, int] = {}
+        distinct: dict[bytes, int] = {}
         entries = []
         for rank in ranks:
-            index = None
-            if is_silent and rank.facts.framework:
-                index = ledgers.setdefault(msgspec.json.encode(rank.ledger()), len(ledgers))
-            entries.append(rank.report(now, index, self._status_of(rank)))
+            ledger = self._ledgers.get(rank)
+            index = None if ledger is None else distinct.setdefault(ledger, len(distinct))
+            entries.append(rank.report(now, index, self._status_of(rank), rank in steady))
         return Report(
             version=VERSION,
             job=self._settings.job,
@@ -111,7 +139,7 @@ class Reporter:
             interval_s=interval_s,
             last=last,
             ranks=tuple(entries),
-            ledgers=tuple(map(msgspec.Raw, ledgers)),
+            ledgers=tuple(map(msgspec.Raw, distinct)),
             ending=self._ending(self._census.commands),
             notes=tuple(clip(note, MAX_TEXT) for note in self._census.notes),
         )
@@ -138,6 +166,10 @@ class Reporter:
             by_stallwatch=self.was_ended,
             whole_job=any(command.told.whole_job for command in commands),
         )
+
+
+def _read_ledgers(ranks: list[Watched]) -> dict[Watched, bytes]:
+    return {rank: msgspec.json.encode(rank.ledger()) for rank in ranks if rank.facts.framework}
 
 
 def _is_starved(rank: Watched) -> bool:

@@ -223,7 +223,9 @@ class Watched:
             in_collective=failure.in_collective,
         )
 
-    def report(self, now: float, ledger: int | None, status: int | None) -> RankReport:
+    def report(
+        self, now: float, ledger: int | None, status: int | None, steady: bool = False
+    ) -> RankReport:
         facts, record = self.facts, self.record
         is_rejoining = facts.stage == "joining" and facts.joined_as is None
         place = (None if is_rejoining else facts.joined_as) or facts.launched_as or (0, 1)
@@ -270,6 +272,7 @@ class Watched:
             blind=tuple(clip(text, MAX_TEXT) for text in facts.blind[:16]),
             notes=tuple(clip(text, MAX_TEXT) for text in facts.notes[:16]),
             ledger=ledger,
+            steady=steady,
             data=self.data.report(),
             process=self.process,
         )

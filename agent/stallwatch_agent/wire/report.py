@@ -119,6 +119,8 @@ class RankReport(Struct, frozen=True, kw_only=True):
 
     ledger: Count | None = None
     """An index into the report's ledgers. Sent once some rank of the node is silent."""
+    steady: bool = False
+    """Its ledger was the same when the sidecar last looked, which spares a second report."""
     data: Data | None = None
     process: Process | None = None
     """Sent once the rank is quiet for unusually long."""

@@ -76,7 +76,7 @@ class Rank:
     ledger: Ledger | None = None
     """Ranks with equal ledgers share one object, so ``id`` groups them."""
     confirmed: bool = False
-    """Its operations were the same in two reports in a row."""
+    """Its operations were the same in two looks of its sidecar, or in two reports in a row."""
     number: int = field(init=False)
 
     def __post_init__(self) -> None:

@@ -12,7 +12,7 @@ SETTLED_S = 1.0
 _ELASTIC_SETTLED_S = 3.0
 
 Condition = Literal["moving", "settled", "ended", "gone", "lost"]
-"""A ``settled`` rank's ledger has stood still across two reports. One that has ``ended`` its
+"""A ``settled`` rank's ledger has stood still across two looks. One that has ``ended`` its
 script may still run threads and exit handlers; one that is ``gone`` will never communicate again.
 """
 
