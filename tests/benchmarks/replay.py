@@ -26,6 +26,8 @@ SCRIPT = Path(__file__).parent / "jobs/ends_unevenly.py"
 RANKS, SHORT = 8, 2
 _REAL_RANKS = 4
 _RECORDED_S = 8
+_ASKED_S = 5 * _RECORDED_S
+"""A hung node reports five times as often as asked, so all that comes sooner brings news."""
 _COMPRESS_ABOVE = 16384
 
 
@@ -33,7 +35,9 @@ _COMPRESS_ABOVE = 16384
 class Recording:
     healthy: dict
     stalled: list[tuple[float, dict]]
-    """Each with the time since the hang."""
+    """Those that bring news, each with the time since the hang."""
+    lasting: dict
+    """What is repeated from then on."""
     kind: str
     """What the real job is diagnosed with."""
 
@@ -63,9 +67,8 @@ def record(folder, framework, tensors, steps):
         report = json.loads(gzip.decompress(post.body) if is_packed else post.body or "{}")
         if report.get("ranks"):
             heard.append((post.at, report))
-        # With a long interval, only the reports that bring news are left.
         has_healthy = any(_is_midway(report, steps) for _, report in heard)
-        return 200, {}, json.dumps({"interval_s": 300 if has_healthy else 1})
+        return 200, {}, json.dumps({"interval_s": _ASKED_S if has_healthy else 1})
 
     def hung_at():
         at, report = heard[-1] if heard else (0, {})
@@ -87,7 +90,8 @@ def record(folder, framework, tensors, steps):
     assert (verdict.certainty, verdict.ranks) == ("proven", (SHORT,)), verdict
     return Recording(
         _in_stride([report for _, report in timeline if _is_midway(report, steps)][-1]),
-        [(at - hang, report) for at, report in timeline if at > hang],
+        [(at - hang, report) for at, report in timeline[:-1] if at > hang],
+        timeline[-1][1],
         verdict.kind,
     )
 
@@ -187,16 +191,18 @@ class Connection:
 async def play_node(port, job_id, node, host, templates, moments, begin_at, heard):
     """As a sidecar does: news at once, else at the server's interval, and one at a time.
 
-    ``templates[0]`` is the healthy report, and ``templates[n + 1]`` is due at ``moments[n]``.
+    ``templates[0]`` is the healthy report, ``templates[n + 1]`` is due at ``moments[n]``, and the
+    last one follows those.
     """
     await asyncio.sleep(begin_at - time.monotonic())
     connection = await Connection.open(port)
     line = f"POST /api/v1/jobs/{job_id}/reports".encode()
-    values, number, asked_s = blanks(node, host), 0, 5.0
+    values, stage, number, asked_s = blanks(node, host), 0, 0, 5.0
     try:
         while True:
             now = time.monotonic()
-            stage, number = bisect.bisect(moments, now + 0.002), number + 1
+            has_told_all = 0 < len(moments) <= stage
+            stage, number = bisect.bisect(moments, now + 0.002) + has_told_all, number + 1
             interval_s = max(asked_s / 5, 1) if stage else asked_s
             body = templates[stage].filled(values | {b"number": number, b"gap": interval_s})
             asked_s = json.loads(await connection.request(line, *body)).get("interval_s", 5.0)

@@ -105,7 +105,7 @@ def players_of(case, recording, port, began, joining_s, hang):
     """With the rank that hangs each job."""
     nodes, chance = case.ranks // RANKS, random.Random(1)
     culprit = chance.randrange(nodes)
-    reports = [recording.healthy, *(report for _, report in recording.stalled)]
+    reports = [recording.healthy, *(report for _, report in recording.stalled), recording.lasting]
     templates = [[replay.template(r, case.ranks, is_odd) for r in reports] for is_odd in (0, 1)]
     players = []
     for job in range(case.jobs):

@@ -69,8 +69,10 @@ class Reporter:
             self._held_since = now
         latest = self._held_since + _LONGEST_HOLD_S
         if not silent <= self._held_for and now < latest:
-            self._held_for, self._held_until = silent, min(now + _CONFIRM_AFTER_S, latest)
-            self._ledgers = _read_ledgers(ranks)
+            # Ranks that stopped together may have been seen to stop a whole tick apart.
+            followers = [r.silent_at for r in ranks if r.facts.framework and r.quiet_s(now)]
+            self._held_until = min(max([now + _CONFIRM_AFTER_S, *followers]), latest)
+            self._held_for, self._ledgers = silent, _read_ledgers(ranks)
         return now < self._held_until
 
     def _has_data_news(self, ranks: list[Watched], now: float) -> bool:
@@ -102,7 +104,7 @@ class Reporter:
                 (self.was_ended, self.cancelled_ns, len(self._census.notes)),
             ),
             silent=frozenset(rank for rank in ranks if rank.is_silent(now)),
-            observed=[(rank.is_unusually_quiet(now), rank.process is None) for rank in ranks],
+            observed=[(rank.is_unusually_quiet(now), _has_telling_stacks(rank)) for rank in ranks],
         )
 
     def make(self, ranks: list[Watched], now: float, asked_s: float, last: bool = False) -> Report:
@@ -170,6 +172,11 @@ class Reporter:
 
 def _read_ledgers(ranks: list[Watched]) -> dict[Watched, bytes]:
     return {rank: msgspec.json.encode(rank.ledger()) for rank in ranks if rank.facts.framework}
+
+
+def _has_telling_stacks(rank: Watched) -> bool:
+    """Those of a rank that waits for others explain nothing, so they go with the next report."""
+    return rank.process is not None and not rank.is_waiting()
 
 
 def _is_starved(rank: Watched) -> bool:
