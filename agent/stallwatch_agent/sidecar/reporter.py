@@ -104,7 +104,7 @@ class Reporter:
                 (self.was_ended, self.cancelled_ns, len(self._census.notes)),
             ),
             silent=frozenset(rank for rank in ranks if rank.is_silent(now)),
-            observed=[(rank.is_unusually_quiet(now), _has_telling_stacks(rank)) for rank in ranks],
+            observed=[_observed(rank, now) for rank in ranks],
         )
 
     def make(self, ranks: list[Watched], now: float, asked_s: float, last: bool = False) -> Report:
@@ -174,9 +174,11 @@ def _read_ledgers(ranks: list[Watched]) -> dict[Watched, bytes]:
     return {rank: msgspec.json.encode(rank.ledger()) for rank in ranks if rank.facts.framework}
 
 
-def _has_telling_stacks(rank: Watched) -> bool:
-    """Those of a rank that waits for others explain nothing, so they go with the next report."""
-    return rank.process is not None and not rank.is_waiting()
+def _observed(rank: Watched, now: float) -> tuple[bool, bool] | None:
+    """A rank that waits for others explains nothing, so its stacks go with the next report."""
+    if rank.is_silent(now) and rank.is_waiting():
+        return None
+    return rank.is_unusually_quiet(now), rank.process is None
 
 
 def _is_starved(rank: Watched) -> bool:
