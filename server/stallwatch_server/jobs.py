@@ -69,6 +69,8 @@ class JobState:
         self._first_seen: dict[Identity, float] = {}
         self._superseded: set[Identity] = set()
         self._relaunches = 0
+        self._is_paused = False
+        self._resumed_at = -math.inf
         self._view: Job | None = None
 
     def begins_anew(self, report: Report, now: float) -> bool:
@@ -127,6 +129,8 @@ class JobState:
             else:
                 rank.confirmed |= ledger is not None and ledger is earlier.ledger
                 self._sharer.share(entry, earlier.report)
+                if self._is_paused and earlier.report.stopped and not entry.stopped:
+                    self._resumed_at = now
             processes[identity] = rank
         for identity in before.keys() - processes.keys():
             del self._first_seen[identity]
@@ -142,6 +146,7 @@ class JobState:
     def view(self, lag_s: float = 0.0) -> Job:
         if self._view is None or self._view.lag_s != lag_s:
             self._view = self._build_view(lag_s)
+            self._is_paused = self._view.is_paused
         return self._view
 
     def _is_overtaken(self, report: Report, now: float) -> bool:
@@ -186,6 +191,7 @@ class JobState:
             notes=notes,
             unprobed=shed,
             lag_s=lag_s,
+            resumed_at=self._resumed_at,
         )
 
     def _born(self, rank: Rank) -> float:

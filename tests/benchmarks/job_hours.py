@@ -6,6 +6,7 @@ clock. One rank idles for longer than ``stall_after`` in the last job, which mus
 
 import argparse
 import random
+import sys
 from collections import Counter
 from dataclasses import dataclass
 
@@ -154,7 +155,9 @@ def main():
         print(f"{count:>6} jobs had a {severity}: {kind}")
     pages = sum(count for (severity, _), count in jobs.items() if severity == "page")
     print(f"{arguments.hours} job-hours: {pages} false pages")
-    print(f"the job that does hang pages: {('page', 'blocked') in worst_severities(chance, True)}")
+    pages_a_hang = ("page", "blocked") in worst_severities(chance, hangs=True)
+    print(f"the job that does hang pages: {pages_a_hang}")
+    sys.exit(pages > 0 or not pages_a_hang)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What diagnosis reads, and what it concludes."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -103,6 +104,15 @@ class Job:
     """Ranks whose node reports, but which joined without the probe."""
     lag_s: float = 0.0
     """How long reports now wait for a busy server, which is no silence of their nodes'."""
+    resumed_at: float = -math.inf
+    """When it was last heard to go on after a pause."""
+
+    @property
+    def is_paused(self) -> bool:
+        """It is suspended as a whole."""
+        alive = (rank.report for rank in self.ranks.values() if rank.report.stage != "exited")
+        first = next(alive, None)
+        return first is not None and first.stopped and all(report.stopped for report in alive)
 
     @property
     def lacks_ranks(self) -> bool:

@@ -2,14 +2,21 @@
 
 from stallwatch_server.diagnosis.absence.timing import Timing
 from stallwatch_server.diagnosis.divergence.sides import positions, waiting_side
-from stallwatch_server.diagnosis.model import Evidence, Finding, Rank
+from stallwatch_server.diagnosis.model import Evidence, Finding, Job, Rank
 from stallwatch_server.diagnosis.waits.cohorts import numbers_of
 from stallwatch_server.diagnosis.waits.graph import WaitGraph
 from stallwatch_server.words import agree, format_duration, name_ranks, sentence
 
 
-def find_stopped_ranks(stopped: list[Rank], graph: WaitGraph, timing: Timing) -> Finding | None:
-    stopped_s = max(rank.report.stopped_s for rank in stopped)
+def stopped_ranks(job: Job) -> list[Rank]:
+    """After a pause of the whole job, a node's word from before its end says nothing."""
+    return [r for r in job.ranks.values() if r.report.stopped and r.node.seen_at >= job.resumed_at]
+
+
+def find_stopped_ranks(
+    job: Job, stopped: list[Rank], graph: WaitGraph, timing: Timing
+) -> Finding | None:
+    stopped_s = max(min(r.report.stopped_s, r.node.seen_at - job.resumed_at) for r in stopped)
     if stopped_s < timing.notice_s:
         return None
     ranks = tuple(sorted(rank.number for rank in stopped))

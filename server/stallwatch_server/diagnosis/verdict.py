@@ -13,7 +13,7 @@ from stallwatch_server.diagnosis.holdup import find_holdup
 from stallwatch_server.diagnosis.model import Diagnosis, Finding, Job, Options, State
 from stallwatch_server.diagnosis.node_lost import sort_silent_nodes
 from stallwatch_server.diagnosis.rank_failed import casualties_of
-from stallwatch_server.diagnosis.rank_stopped import find_stopped_ranks
+from stallwatch_server.diagnosis.rank_stopped import find_stopped_ranks, stopped_ranks
 from stallwatch_server.diagnosis.startup_stall import (
     find_lone_worlds,
     find_startup_stall,
@@ -36,8 +36,7 @@ def diagnose(
         return Diagnosis("failed" if course.status != 0 else "finished", conclusive=False)
     if course.is_unheard:
         return Diagnosis("unknown", conclusive=False)
-    alive = [rank.report for rank in job.ranks.values() if rank.report.stage != "exited"]
-    if alive and not course.is_over and all(report.stopped for report in alive):
+    if not course.is_over and job.is_paused:
         return Diagnosis("paused", conclusive=False)
 
     stall = _find_stall(job, course, options) if job.ranks else None
@@ -61,8 +60,8 @@ def _find_stall(job: Job, course: Course, options: Options) -> Finding | None:
         return None
     if deadlock := find_deadlock(job, graph, timing):
         return deadlock
-    if stopped := [rank for rank in job.ranks.values() if rank.report.stopped]:
-        return find_stopped_ranks(stopped, graph, timing)
+    if stopped := stopped_ranks(job):
+        return find_stopped_ranks(job, stopped, graph, timing)
     if is_starting_up(job, course):
         return find_startup_stall(job, course, options, timing)
     return find_holdup(job, course, graph, options, timing)
