@@ -37,6 +37,15 @@ TORCHRUN = {"RANK": "0", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "1", "MASTER_
         ("python t.py", {"PMI_RANK": "0", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "2"}, []),
         ("python t.py", {"PMI_RANK": "0", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "4"}, None),
         ("mpiexec -H", {}, None),
+        ("mpiexec -n 4 python -m train --host db", {}, None),
+        ("mpiexec -n 4 --oversubscribe python -m train --host db", {}, None),
+        ("mpiexec -n 4 ./train -f settings.yaml", {}, None),
+        ("mpiexec -hosts a ./train --hosts db", {}, ["a"]),
+        ("mpirun --mca btl tcp --oversubscribe -x A -H a ./train", {}, ["a"]),
+        ("mpiexec -genv START go.sh -genv A=1 -hosts a ./train", {}, ["a"]),
+        ("mpirun -H a python lead.py --host db : -H b ./work : -H localhost ./log", {}, ["a", "b"]),
+        ("torchrun --nproc-per-node 2 -m train --nnodes 2 --master-addr a", {}, None),
+        ("torchrun -m --nnodes 2 --master-addr a train", {}, ["a"]),
     ],
 )
 def test_whether_a_job_leaves_the_node(line, variables, hosts):
@@ -74,6 +83,7 @@ def test_each_nodes_torchrun_is_a_part_unless_a_launcher_starts_them_all():
     assert (first.job_id, first.number, second.number) == (second.job_id, 0, 1)
     assert part("torchrun --nnodes=2 --master-addr=b train.py").job_id != first.job_id
     assert part("srun torchrun --nnodes=2 train.py") is None
+    assert part("torchrun --standalone --no-python train --nnodes=2") is None
 
 
 def test_the_batch_nodes_name_does_not_follow_ranks_through_ssh():

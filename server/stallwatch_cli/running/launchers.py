@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import groupby
 from pathlib import Path
 
 from stallwatch import _launch
@@ -16,6 +16,8 @@ _SSH_LAUNCHER = re.compile(r"horovodrun|(mpirun|mpiexec|orterun|prterun)([._]\w+
 _TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 _HOST_LISTS = ("H", "host", "hosts")
 _HOST_FILES = ("f", "hostfile", "machinefile")
+_FLAGS_BEFORE_PROGRAM = ("m", "module", "no-python", "run-path", "standalone")
+_TAKES_SCRIPT = re.compile(r"host-discovery-script|x|\w*(mca|env)")
 _NODE_COUNTS = ("SLURM_JOB_NUM_NODES", "PBS_NUM_NODES", "GROUP_WORLD_SIZE", "HOROVOD_CROSS_SIZE")
 _LOCAL_SIZES = (
     *("HOROVOD_LOCAL_SIZE", "LOCAL_WORLD_SIZE"),
@@ -102,15 +104,26 @@ def _module_of(command: Sequence[str]) -> str | None:
 
 
 def _options(words: Sequence[str]) -> dict[str, str]:
-    """The launcher's, which end at the script."""
-    found = {}
-    for word, following in zip_longest(words, words[1:], fillvalue=""):
+    """The launcher's, which end at the program: its own may have the same names."""
+    found: dict[str, str] = {}
+    name, values_due = "", 0
+    for word in words:
         if word.startswith("-"):
             name, equals, value = word.lstrip("-").partition("=")
-            found[name.replace("_", "-")] = value if equals else following
-        elif word.endswith((".py", ".sh")) and word != found.get("host-discovery-script"):
+            name = name.replace("_", "-")
+            found[name], values_due = value, 0 if equals else _values_taken(name)
+        elif values_due and (not word.endswith((".py", ".sh")) or _TAKES_SCRIPT.fullmatch(name)):
+            found[name], values_due = word, values_due - 1
+        else:
             break
     return found
+
+
+def _values_taken(option: str) -> int:
+    """At most. Too many only reads a word of the program's; too few would miss the hosts."""
+    if option in _FLAGS_BEFORE_PROGRAM:
+        return 0
+    return 2 if option.endswith(("mca", "env")) else 1
 
 
 def _torchrun_options(command: Sequence[str], environment: Environment) -> dict[str, str]:
@@ -128,7 +141,14 @@ def _torchrun_options(command: Sequence[str], environment: Environment) -> dict[
 def _hosts_named(command: Sequence[str]) -> list[str] | None:
     """Empty where there are some that cannot be known yet."""
     starts = (n for n, word in enumerate(command) if _SSH_LAUNCHER.fullmatch(Path(word).name))
-    options = _options(command[next(starts, len(command)) + 1 :])
+    words = command[next(starts, len(command)) + 1 :]
+    # A colon starts another program, which may have its own hosts.
+    programs = (list(each) for is_colon, each in groupby(words, ":".__eq__) if not is_colon)
+    named = [hosts for each in programs if (hosts := _hosts_in(_options(each))) is not None]
+    return [host for hosts in named for host in hosts] if named else None
+
+
+def _hosts_in(options: Mapping[str, str]) -> list[str] | None:
     if "host-discovery-script" in options:
         return []
     if listed := next(filter(None, map(options.get, _HOST_LISTS)), None):
