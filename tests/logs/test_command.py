@@ -2,13 +2,14 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import subprocess
 
 import pytest
 
 from stallwatch_server.document import read_document
 from tests.logs.samples import NOISE, RANK_2_AT_FAULT, warning
-from tests.support.tools import STALLWATCH
+from tests.support.tools import STALLWATCH, program
 
 LOG = RANK_2_AT_FAULT["missing ranks"].encode()
 
@@ -33,6 +34,15 @@ def test_json_from_gzip_on_stdin():
     assert (document["job"]["world_size"], document["job"]["watched"]) == (6, 0)
     assert [moment["line"] for moment in document["history"]] == [2, 7]
     assert document["incidents"][0]["certainty"] == "likely"
+
+
+def test_the_command_suggested_for_a_packed_log_can_be_pasted(tmp_path):
+    packed = tmp_path / "job's log; 2.xz"
+    packed.write_bytes(lzma.compress(LOG))
+    suggestion = explain(packed)[2].partition("Try: ")[2]
+    path = {"PATH": f"{os.path.dirname(STALLWATCH)}:{os.path.dirname(program('xzcat'))}"}
+    pasted = subprocess.run(suggestion, shell=True, env=path, capture_output=True, text=True)
+    assert "uneven batch counts" in pasted.stdout
 
 
 def test_a_log_with_no_warning():

@@ -1,5 +1,6 @@
 """``stallwatch explain``: who is to blame, from a saved log."""
 
+import shlex
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
@@ -88,9 +89,8 @@ def _read(log: str) -> LogReport:
     except OSError as error:
         raise UserError(f"cannot read {shown}: {error.strerror}.") from None
     except PackedError as error:
-        raise UserError(
-            f"the log is packed. Try: {error.unpacker} {shown} | stallwatch explain"
-        ) from None
+        unpack = f"{error.unpacker} {printable(shlex.quote(log))}"
+        raise UserError(f"the log is packed. Try: {unpack} | stallwatch explain") from None
 
 
 def _document(name: str, report: LogReport, explanation: Explanation) -> LogDocument:
