@@ -110,6 +110,25 @@ def test_a_server_that_is_not_there(tmp_path):
     assert "Connection refused" in done.stderr
 
 
+def test_a_flag_overrides_the_variable_of_its_twin(tmp_path, inbox):
+    token, stale = "a" * 32, "b" * 32
+    (tmp_path / "token").write_text(token)
+    (tmp_path / "stale").write_text(stale)
+    (tmp_path / "webhook").write_text(inbox.url)
+    with Server(tmp_path, f'admin_token = "{token}"', token=token) as server:
+        for flag, variable in [
+            ("--token-file=./token", {"STALLWATCH_TOKEN": stale}),
+            (f"--token={token}", {"STALLWATCH_TOKEN_FILE": "./stale"}),
+        ]:
+            done = command(tmp_path, "status", "--server", server.url, flag, **variable)
+            assert done.returncode == 0, done.stderr
+    options = ["--webhook-file=webhook", "--stall-after=1", "--on-stall=kill"]
+    job = [sys.executable, "-c", "import time; time.sleep(600)"]
+    done = command(tmp_path, "run", *options, "--", *job, STALLWATCH_WEBHOOK="no address")
+    assert done.returncode == 124, done.stderr
+    assert inbox.await_count(1)
+
+
 def test_a_job_with_an_embedded_server_is_found_while_it_runs_and_after(tmp_path, inbox):
     (tmp_path / "train.py").write_text("import sys\nsys.stdin.read()\n")
     options = ["--stall-after", "1", "--webhook", inbox.url]
@@ -122,7 +141,12 @@ def test_a_job_with_an_embedded_server_is_found_while_it_runs_and_after(tmp_path
         [page] = inbox.await_count(1)
         wait_for(lambda: list(tmp_path.glob("state/stallwatch/jobs/*.json")), "its document")
         assert "1 stalled" in command(tmp_path, "status").stdout
+        # The home folder is shared with a later job, whose server is on another host's loopback.
+        elsewhere = {"url": f"http://127.0.0.1:{free_port()}", "host": "another host"}
+        (tmp_path / "state/stallwatch/jobs/other.server").write_text(json.dumps(elsewhere))
+        (tmp_path / "state/stallwatch/jobs/other.json").touch()
         assert page["incident"]["id"] in command(tmp_path, "ack", "train").stdout
+        assert "cannot reach" in command(tmp_path, "ack", "other").stderr
     for name in ("train", "4711"):
         text = command(tmp_path, "why", name).stdout
         assert "has finished" in text

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from stallwatch_cli import local_jobs, lookup
-from stallwatch_cli.client import Client
+from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect
 from stallwatch_server.headlines import Json, printable, title
@@ -25,15 +25,22 @@ def ack(
 ) -> None:
     """Say that you are on it. No more updates are sent; the resolution still is."""
     embedded = [] if server else _embedded_clients()
+    hint = "See stallwatch status."
     for client in embedded or [connect(server, token, token_file, ca_file)]:
-        if incidents := _open_incidents(client, target):
-            for incident in incidents:
-                path = f"/api/v1/jobs/{incident['job_id']}/incidents/{incident['id']}/ack"
-                done = client.post(path)
-                what = f"{done['id']} of {done['job_id']} ({title(done)})"
-                print(printable(f"Incident {what} is acknowledged by {done['acknowledged_by']}."))
+        try:
+            incidents = _open_incidents(client, target)
+        except ServerError as error:
+            if not embedded:
+                raise
+            hint = f"One of your jobs could not be asked: {error}."
+            continue
+        for incident in incidents:
+            done = client.post(f"/api/v1/jobs/{incident['job_id']}/incidents/{incident['id']}/ack")
+            what = f"{done['id']} of {done['job_id']} ({title(done)})"
+            print(printable(f"Incident {what} is acknowledged by {done['acknowledged_by']}."))
+        if incidents:
             return
-    raise UserError(f"there is no open incident for {printable(target)}. See stallwatch status.")
+    raise UserError(f"there is no open incident for {printable(target)}. {hint}")
 
 
 def _embedded_clients() -> list[Client]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from stallwatch_cli.errors import UserError
-from stallwatch_cli.options import is_disabled, secret_in, variable_for
+from stallwatch_cli.options import is_disabled, is_flag, secret_in, variable_for
 from stallwatch_cli.running import arguments, child, session
 from stallwatch_cli.running.arguments import Option
 from stallwatch_cli.running.plan import Plan, Webhook
@@ -45,7 +45,7 @@ _OPTIONS = {
 def _webhook(given: dict[str, str]) -> Webhook:
     def secret(name: str) -> str | None:
         text, file = given.get(name), given.get(f"{name}-file")
-        if text and file:
+        if text and file and is_flag(name, text) == is_flag(f"{name}-file", file):
             raise UserError(f"pass --{name} or --{name}-file, not both")
         return secret_in(name, text, file)
 
