@@ -41,9 +41,15 @@ def _without_the_left_behind(processes: list[Rank], silent: set[Node]) -> list[R
     ]
 
 
-def _without_the_probe(ranks: Collection[Rank]) -> set[int]:
+def _without_the_probe(ranks: Collection[Rank], silent: set[Node]) -> set[int]:
     """Those that were never seen to join a world which has got going all the same."""
-    unjoined = [rank for rank in ranks if not rank.report.framework]
+    unjoined = [
+        rank
+        for rank in ranks
+        if not rank.report.framework
+        # On a node that has fallen silent, it may have joined since the last report.
+        and (rank.node not in silent or rank.report.stage in ("finalizing", "exited"))
+    ]
     if not unjoined:
         return set()
     # Where connecting is left to the first operation, that one may still be waiting for them.
@@ -177,7 +183,7 @@ class JobState:
         doubles: list[Rank] = []
         if len(ranks) < len(processes) or any(rank.report.generation for rank in processes):
             ranks, doubles = self._settle_claims(processes)
-        if shed := _without_the_probe(ranks.values()):
+        if shed := _without_the_probe(ranks.values(), silent):
             ranks = {number: rank for number, rank in ranks.items() if number not in shed}
         return Job(
             id=self.id,

@@ -163,14 +163,30 @@ def test_ranks_that_were_slow_to_start_get_longer_to_connect(waited_s, severity)
     assert (finding.kind, finding.severity) == ("startup_stall", severity)
 
 
-def test_a_node_that_was_last_heard_of_as_it_joined_can_be_lost():
+def after_a_last_report(stage, framework, *, goes_on=False):
+    """Rank 1's node falls silent as the job gets going."""
     step, _ = world_of(2)
     state = JobState("job", INFO)
-    state.apply(report_of(1, 2, 1, [], stage="joining"), 0.0)
-    for number, now in enumerate(range(1, 100), 1):
-        state.apply(report_of(0, 2, number, [step], silent_s=now, quiet_s=now), now)
-    (finding,) = diagnose(state.view(), 99.0, Options()).findings
+    last = report_of(1, 2, 1, [], stage=stage)
+    state.apply(replace(last, ranks=(replace(last.ranks[0], framework=framework),)), 0.0)
+    for now in range(1, 100):
+        steps, quiet_s = (3 + now, 0) if goes_on else (3, now)
+        state.apply(report_of(0, 2, now, [step] * steps, silent_s=quiet_s, quiet_s=quiet_s), now)
+    return diagnose(state.view(), 99.0, Options()).findings
+
+
+@pytest.mark.parametrize(
+    ("stage", "framework"), [("joining", "mpi4py"), ("starting", None), ("running", None)]
+)
+def test_a_node_that_was_last_heard_of_before_it_joined_can_be_lost(stage, framework):
+    (finding,) = after_a_last_report(stage, framework)
     assert (finding.kind, finding.ranks, finding.severity) == ("node_lost", (1,), "page")
+    assert after_a_last_report(stage, framework, goes_on=True) == ()
+
+
+@pytest.mark.parametrize("stage", ["finalizing", "exited"])
+def test_the_end_of_a_wrapper_on_a_silent_node_proves_nothing(stage):
+    assert [finding.severity for finding in after_a_last_report(stage, None)] == ["notice"]
 
 
 def test_the_rank_that_raised_first_is_blamed_and_not_those_it_struck():
