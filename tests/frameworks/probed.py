@@ -171,7 +171,7 @@ class ProbedJob:
             self.open_gate(case)
 
     def finish(self, size=2):
-        """Wait for the end of every rank's script. Gloo now and then hangs after that."""
+        """Wait for the end of every rank's script. Unwatched, Gloo may hang after that."""
         self.until(lambda: self.output.count("script finished") >= size, "the end of the script")
 
     def assert_level(self, size=2):

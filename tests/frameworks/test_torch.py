@@ -1,3 +1,5 @@
+import pytest
+
 from tests.frameworks.probed import ProbedJob, Seen, torch_ranks
 from tests.support.tools import slow
 
@@ -39,6 +41,13 @@ def test_every_operation_is_seen_with_its_peer_and_line(tmp_path):
         job.finish()
         job.assert_level()
         assert [job.steps(rank) for rank in (0, 1)] == [1, 1]
+
+
+@pytest.mark.parametrize("ending", ["exit", "destroy"])
+def test_a_job_that_ends_right_after_a_collective_neither_aborts_nor_hangs(tmp_path, ending):
+    with ProbedJob(tmp_path, torch_ranks("torch_teardown.py"), ending) as job:
+        job.finish()
+    assert "terminate called" not in job.output
 
 
 def results(job):

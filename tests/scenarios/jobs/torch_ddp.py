@@ -103,4 +103,4 @@ def handles_in_opposite_orders():
 for name in sys.argv[1:]:
     globals()[name]()
 dist.barrier()
-os._exit(0)  # Gloo's own teardown hangs in about one run of fifty.
+dist.destroy_process_group()

@@ -5,12 +5,13 @@ Nothing is hooked until the job calls ``init_process_group``.
 
 from __future__ import annotations
 
+import atexit
 import functools
 import sys
 
 from stallwatch import _ending, _waits, _world
 from stallwatch._guard import blind, hide_wrapper
-from stallwatch._hooks.torch_distributed import dispatcher, groups, handles, native_waits
+from stallwatch._hooks.torch_distributed import dispatcher, groups, handles, native_waits, workers
 from stallwatch._hooks.torch_distributed.patching import HOOK, bind, replace
 from stallwatch._sites import site_of
 
@@ -33,6 +34,7 @@ def _hook_operations() -> None:
     if not dispatcher.is_supported(torch):
         blind(f"torch {torch.__version__} is not supported; 2.5 and later are")
         return
+    atexit.register(workers.HOOK.attempt, workers.settle)
     handles.install(torch)
     native_waits.install(torch)
     dispatcher.install(torch)
@@ -93,6 +95,7 @@ def _watch_new_group(real: Callable[..., Any]) -> Callable[..., Any]:
     def new_group(*arguments: Any, **options: Any) -> Any:
         frame = sys._getframe().f_back
         began = HOOK.attempt(lambda: _begin_connecting(bind(real, arguments, options), frame))
+        threads = workers.HOOK.attempt(workers.all_threads)
         try:
             return real(*arguments, **options)
         except Exception as error:
@@ -102,8 +105,22 @@ def _watch_new_group(real: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             if began:
                 HOOK.attempt(_waits.end, began)
+            workers.HOOK.attempt(workers.adopt_since, threads)
 
     return new_group
+
+
+def _watch_destroy(real: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def destroy_process_group(*arguments: Any, **options: Any) -> Any:
+        try:
+            workers.HOOK.attempt(workers.settle)
+            return real(*arguments, **options)
+        except BaseException as error:
+            hide_wrapper(error)
+            raise
+
+    return destroy_process_group
 
 
 def install(c10d: Any) -> None:
@@ -111,3 +128,4 @@ def install(c10d: Any) -> None:
     replace(c10d, "init_process_group", _watch_init)
     replace(c10d, "_update_default_pg", _watch_default_group)
     replace(c10d, "_new_process_group_helper", _watch_new_group)
+    replace(c10d, "destroy_process_group", _watch_destroy)

@@ -1,0 +1,53 @@
+"""Lets a backend's threads release their last operations before the job tears them down.
+
+Releasing a tensor that Python has seen takes the GIL, and the probe's kernel shows Python the
+tensors that C++ made. A thread that asks for the GIL while the interpreter finalizes aborts the
+process. One that asks while its group's destructor holds the GIL hangs it.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+
+from stallwatch._guard import Hook
+
+HOOK = Hook("the threads of torch.distributed", communicates=False)
+_TASKS = "/proc/self/task"
+_MOST_SECONDS = 1.0
+_PAUSE_SECONDS = 0.0005
+
+_workers: set[str] = set()
+os.register_at_fork(after_in_child=_workers.clear)
+
+
+def all_threads() -> set[str]:
+    return set(os.listdir(_TASKS))
+
+
+def adopt_since(earlier: set[str]) -> None:
+    """Not every version names its threads, so they are known by when they appear."""
+    now = all_threads()
+    _workers.intersection_update(now)
+    _workers.update(now - earlier)
+
+
+def _is_busy(thread: str) -> bool:
+    """Reading gives up the GIL, so a thread that waited for it shows as running."""
+    try:
+        with open(f"{_TASKS}/{thread}/stat", "rb") as stat:
+            return stat.read().rpartition(b") ")[2].startswith((b"R", b"D"))
+    except OSError:  # It has ended.
+        return False
+
+
+def settle() -> None:
+    """Two quiet looks in a row, since one thread may wake another that was just looked at."""
+    deadline = time.monotonic() + _MOST_SECONDS
+    quiet_looks = 0
+    while quiet_looks < 2 and time.monotonic() < deadline:
+        if any(map(_is_busy, tuple(_workers))):
+            quiet_looks = 0
+            time.sleep(_PAUSE_SECONDS)
+        else:
+            quiet_looks += 1
