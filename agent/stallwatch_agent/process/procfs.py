@@ -21,7 +21,7 @@ class Stat(NamedTuple):
     threads: int
     started: int
     memory: int
-    wait_status: int
+    wait_status: int | None
 
 
 def read(path: str) -> str:
@@ -71,7 +71,7 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
         threads=int(values[17]),
         started=int(values[19]),
         memory=int(values[21]) * _PAGE,
-        wait_status=int(values[49]) if len(values) > 49 else 0,
+        wait_status=int(values[49]) if len(values) > 49 else None,
     )
 
 

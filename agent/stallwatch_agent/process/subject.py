@@ -242,7 +242,7 @@ class Subject:
     def describe(self, parent: int | None) -> Member:
         stat = self.counters.stat
         if self.dead:
-            status = os.waitstatus_to_exitcode(stat.wait_status)
+            status = os.waitstatus_to_exitcode(stat.wait_status or 0)
             return Member(
                 pid=self.pid,
                 command=self.program.command,

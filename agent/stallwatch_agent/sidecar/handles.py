@@ -21,7 +21,8 @@ class Handle:
         """Readable once the process has exited. Kernels before 5.3 have none."""
         with contextlib.suppress(OSError, OverflowError, AttributeError):
             self.descriptor = os.pidfd_open(pid)
-        self.started = self._field(22)
+        stat = procfs.stat(pid)
+        self.started = stat.started if stat else None
         """In clock ticks since boot; ``None`` if it was gone already."""
         self._status: int | None = None
 
@@ -30,24 +31,15 @@ class Handle:
             os.close(self.descriptor)
             self.descriptor = None
 
-    def _fields(self) -> list[str]:
-        """Padded, so that the numbers are those of proc(5)."""
-        return ["", "", "", *procfs.read(f"/proc/{self.pid}/stat").rpartition(")")[2].split()]
-
-    def _field(self, number: int) -> int | None:
-        fields = self._fields()
-        return int(fields[number]) if len(fields) > number else None
-
     def state(self) -> str:
         """A letter of proc(5): ``T`` is stopped, and ``X`` stands for any process that is gone."""
-        fields = self._fields()
-        if len(fields) <= 22 or int(fields[22]) != self.started:
+        stat = procfs.stat(self.pid)
+        if stat is None or stat.started != self.started:
             return "X"
-        if fields[3] == "Z" and int(fields[20]) <= 1:
-            if len(fields) > 52:
-                self._status = int(fields[52])
+        if stat.state == "Z" and stat.threads <= 1:
+            self._status = stat.wait_status
             return "X"
-        return fields[3]
+        return stat.state
 
     def status(self) -> int | None:
         """How it ended. Only its parent is sure to learn that, before Linux 6.15."""
