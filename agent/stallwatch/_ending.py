@@ -9,15 +9,20 @@ import sys
 import time
 
 from stallwatch._files import is_user_file, place
-from stallwatch._guard import Hook, hide_wrapper
+from stallwatch._guard import Hook, message_of
 from stallwatch._record import record
+from stallwatch._replacing import around, replace
+from stallwatch._threads import side_threads
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
-    from typing import Any, Callable
+    from typing import Any
 
-HOOK = Hook("the end of the script", communicates=False)
+    from stallwatch._replacing import Arguments, Options
+    from stallwatch._sites import Site
+
+HOOK = Hook("the end of the script", None)
 _MOST_PROFILED_EVENTS = 5000
 # The instructions that return, without the time that importing ``opcode`` takes.
 _RETURNS = [function.__code__.co_code[-2] for function in (lambda: None, lambda value: value)]
@@ -25,24 +30,23 @@ _register = atexit.register
 
 _main_frame: FrameType | None = None
 _exit_status: int | None = None
-_exit_site: int | None = None
-_framework_error = ""
+_exit_site: Site | None = None
+_framework_error: int | None = None
 _has_ended = False
 
 
 def raised_by_framework(error: BaseException) -> None:
     """Frameworks raise on healthy ranks when a peer goes away, so such errors blame nobody."""
     global _framework_error
-    _framework_error = _message(error)
+    _framework_error = _identity(error)
 
 
-def _message(error: BaseException) -> str:
+def _identity(error: BaseException) -> int | None:
+    """Holding the error itself would keep its frames alive."""
     try:
-        from stallwatch._secrets import redact
-
-        return redact(str(error)[:4000])[:400]
+        return hash(str(error)[:400]) or None
     except Exception:
-        return ""
+        return None
 
 
 def _causes(error: BaseException | None) -> list[BaseException]:
@@ -64,11 +68,11 @@ def failed(error: BaseException) -> None:
     from stallwatch._waits import abandon_main_wait
 
     in_collective = abandon_main_wait() or (
-        bool(_framework_error) and any(_message(e) == _framework_error for e in _causes(error))
+        _framework_error is not None and _framework_error in map(_identity, _causes(error))
     )
     failure = {
         "type": type(error).__name__[:80],
-        "message": _message(error),
+        "message": message_of(error)[:400],
         "where": where and where[-200:],
         "in_collective": in_collective,
         "at_ns": time.monotonic_ns(),
@@ -99,25 +103,18 @@ class _ExitWitness:
             _exit_status = self.status
 
 
-def _note_exit_site(frame: FrameType | None) -> None:
+def _about_to_exit(arguments: Arguments, options: Options, frame: FrameType | None) -> bool:
     global _exit_site
     if record.facts.get("framework"):
         from stallwatch._sites import site_of
 
-        _exit_site = site_of(frame).number
+        _exit_site = site_of(frame)
+    return True
 
 
-def _witnessed(leave: Callable[..., Any]) -> Callable[..., Any]:
-    def exit(*arguments: Any, **options: Any) -> None:
-        try:
-            leave(*arguments, **options)
-        except SystemExit as request:
-            request._witness = _ExitWitness(request.code)  # type: ignore[attr-defined]
-            HOOK.attempt(_note_exit_site, sys._getframe().f_back)
-            hide_wrapper(request)
-            raise
-
-    return exit
+def _attach_witness(_: bool, result: None, request: BaseException | None) -> None:
+    if isinstance(request, SystemExit):
+        request._witness = _ExitWitness(request.code)  # type: ignore[attr-defined]
 
 
 def find_main_frame() -> None:
@@ -148,11 +145,7 @@ def _main_returned() -> bool:
 
 
 def _outliving_threads() -> list[str]:
-    threading = sys.modules.get("threading")
-    if threading is None:
-        return []
-    names = {each.name[:40] for each in threading.enumerate() if not each.daemon}
-    return sorted(names - {threading.main_thread().name})[:8]
+    return sorted({each.name[:40] for each in side_threads().values() if not each.daemon})[:8]
 
 
 def script_ended() -> None:
@@ -163,7 +156,7 @@ def script_ended() -> None:
         if _main_returned():
             record.state(asked_status=0)
         elif _exit_status is not None:
-            record.state(asked_status=_exit_status, exit_site=_exit_site)
+            record.state(asked_status=_exit_status, exit_site=_exit_site and _exit_site.number)
         elif error is not None:
             failed(error)
     _main_frame = None
@@ -175,16 +168,10 @@ def _before_exit_handlers() -> None:
         HOOK.attempt(script_ended)
 
 
-def _register_behind_ours(handler: Any, /, *arguments: Any, **options: Any) -> Any:
-    """The last to be registered runs first."""
-    _register(handler, *arguments, **options)
-    _register(_before_exit_handlers)
-    return handler
-
-
-def leave_atexit_alone() -> None:
-    if atexit.register is _register_behind_ours:
-        atexit.register = _register
+def _stay_ahead(*_: object) -> None:
+    """The last handler to be registered runs first."""
+    if "threading" not in sys.modules:
+        _register(_before_exit_handlers)
 
 
 def _finalizing() -> None:
@@ -195,9 +182,10 @@ def watch_ending() -> None:
     """Importing ``threading`` would double the probe's start, so atexit serves until then."""
     _register(HOOK.attempt, _finalizing)
     _register(_before_exit_handlers)
-    atexit.register = _register_behind_ours
+    replace(atexit, "register", around(HOOK, after=_stay_ahead))
     _await_main_frame()
-    sys.exit = _witnessed(sys.exit)
+    witnessed = around(HOOK, _about_to_exit, _attach_witness)
+    replace(sys, "exit", witnessed)
     quitter = type(getattr(builtins, "exit", None))
     if quitter.__name__ == "Quitter":
-        quitter.__call__ = _witnessed(quitter.__call__)  # type: ignore[method-assign]
+        replace(quitter, "__call__", witnessed)

@@ -5,25 +5,36 @@ from __future__ import annotations
 import itertools
 
 from stallwatch import _layout as layout
-from stallwatch import _waits
-from stallwatch._layout import CALL_COMPLETED, CELL_BITS, RING_LENGTH
+from stallwatch import _recycling, _waits
+from stallwatch._layout import CALL_COMPLETED, CALL_INHERITED, CELL_BITS, RING_LENGTH
 from stallwatch._record import RecordFull, record
+from stallwatch._sites import site_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, Sequence
+    from typing import Any, Callable, Sequence
 
     from stallwatch._sites import Site
     from stallwatch._world import World
 
     Signature = tuple[str | None, str | None]
+    Kind = tuple[str, str, int | None, int | None]
+    """A call without its site: the operation, what it needs, its peer and its tag."""
 
 _MESSAGES = ("send", "recv", "probe")
-_groups_made = itertools.count(1)
-_calls_made = itertools.count(1)
+_MOST_EARLIER = 2048
+_numbers = itertools.count()
 
-collectives: list[tuple[int, int]] = []
-"""The cells of the group and the call, for every collective that involves another rank."""
+resident: dict[Group, None] = {}
+"""Those that the record holds, oldest first."""
+
+
+class _Changes:
+    count = 0
+    """Grows whenever a collective enters or leaves the record."""
+
+
+changes = _Changes()
 
 
 def as_runs(ranks: Sequence[int]) -> list[list[int]]:
@@ -49,18 +60,37 @@ def describe(tensor: object) -> Signature:
         return None, None
 
 
+def _is_collective(needs: str) -> bool:
+    return needs not in (*_MESSAGES, "leave", "join")
+
+
 class Call:
-    """One operation, made from one site with the same peer and tag."""
+    """One operation, made from one site with the same peer and tag.
 
-    __slots__ = ("cell", "completions", "group", "ordered", "submissions")
+    Hold it for as long as its cell may be written or waited on: that keeps it from being recycled.
+    """
 
-    def __init__(self, group: Group, cell: int, ordered: bool) -> None:
+    __slots__ = (
+        *("__weakref__", "cell", "completions", "fields", "group", "ordered", "shapes", "site"),
+        "submissions",
+    )
+
+    def __init__(self, group: Group, site: Site, fields: dict[str, Any]) -> None:
         self.group = group
-        self.cell = cell
-        self.ordered = ordered
+        self.site = site
+        self.fields = fields
+        self.ordered: bool = fields["ordered"]
+        self.shapes: tuple[object, int] = (None, 0)
+        """For a hook that follows them: the latest, and how often it has changed."""
         # Taking the next of a count is atomic, which adding to a word is not.
         self.submissions = itertools.count(1)
         self.completions = itertools.count(1)
+        self.cell = record.allocate(layout.CALL_WORDS)
+        self._define()
+
+    def _define(self) -> None:
+        given = {k: v for k, v in self.fields.items() if v is not None and v is not False}
+        record.define("call", self.cell, given)
 
     def submit(self) -> int:
         """Count it, and return the target that ``_waits.begin`` takes."""
@@ -83,34 +113,63 @@ class Call:
 
     def redescribe(self, signature: Signature) -> None:
         """Replace the signature of the first submission with that of one that went wrong."""
-        record.define("signature", call=self.cell, shape=signature[0], dtype=signature[1])
+        self.fields["shape"], self.fields["dtype"] = signature
+        self._define()
 
 
 class Group:
-    """``key`` must be the same on every member, and ``members`` are global ranks."""
+    """``key`` must be the same on every member, and ``members`` are global ranks.
+
+    The ``remote`` ones are the other side of an intercommunicator.
+    """
 
     def __init__(
-        self, world: World, key: str, label: str, pairing: str, members: Sequence[int]
+        self,
+        world: World,
+        key: str,
+        label: str,
+        pairing: str,
+        members: Sequence[int],
+        remote: Sequence[int] = (),
     ) -> None:
-        if next(_groups_made) > layout.MAX_GROUPS:
-            raise RecordFull(f"the job has made more than {layout.MAX_GROUPS} groups")
+        self.number = next(_numbers)
         self.key = key
         self.members = members
         self.sequence = itertools.count(1)
-        self.latest = 0
-        self._by_order = pairing == "order"
-        self._calls: dict[tuple[object, ...], Call] = {}
-        self.cell = record.allocate(layout.GROUP_RING + RING_LENGTH)
+        self.calls: dict[tuple[object, ...], Call] = {}
+        self.collective_cells: list[int] = []
+        self.earlier: dict[Kind, int] = {}
+        """The counts of its recycled calls."""
+        self.earlier_collectives = 0
+        self.cell = self.ring = self.latest = 0
+        self._counted_before = 0
+        self._is_doubted = False
+        self._fields: dict[str, Any] = {
+            "number": self.number,
+            "world": world.number,
+            "name": f"{world.framework}:{key}",
+            "label": label,
+            "pairing": pairing,
+            "members": as_runs(members),
+            "remote": as_runs(remote),
+        }
+        with record.lock:
+            _recycling.make_room()
+            self._enter_record()
+
+    def _enter_record(self) -> None:
+        if len(resident) >= layout.MAX_GROUPS:
+            raise RecordFull(f"more than {layout.MAX_GROUPS} groups have operations under way")
+        self.cell = record.allocate(layout.GROUP_WORDS)
         self.ring = self.cell + layout.GROUP_RING
-        record.define(
-            "group",
-            cell=self.cell,
-            world=world.number,
-            key=f"{world.framework}:{key}",
-            label=label,
-            pairing=pairing,
-            members=as_runs(members),
-        )
+        record.words[self.cell + layout.GROUP_DOUBTED] = self._is_doubted
+        self._define()
+        record.words[layout.OTHER_OPERATIONS] -= sum(self.earlier.values())
+        resident[self] = None
+
+    def _define(self) -> None:
+        earlier = [(*kind, count) for kind, count in self.earlier.items()]
+        record.define("group", self.cell, {**self._fields, "earlier": earlier})
 
     def turn_to(self, cell: int) -> None:
         """Remember the order of calls in a group that pairs by name."""
@@ -120,7 +179,10 @@ class Group:
 
     def doubt(self) -> None:
         """Its counts may be wrong from now on, so they prove nothing."""
-        record.words[self.cell + layout.GROUP_DOUBTED] = 1
+        with record.lock:
+            self._is_doubted = True
+            if self.cell:
+                record.words[self.cell + layout.GROUP_DOUBTED] = 1
 
     def call(
         self,
@@ -141,31 +203,119 @@ class Group:
         """
         if tag is not None:
             tag %= layout.TAG_FOLD
-        key = (site, op, needs, peer, tag, soft, computes)
-        call = self._calls.get(key)
-        if call is None:
-            if next(_calls_made) > layout.MAX_CALLS:
-                raise RecordFull(f"the job has more than {layout.MAX_CALLS} distinct calls")
-            ordered = self._by_order and needs not in _MESSAGES and needs != "leave"
-            call = Call(self, record.allocate(layout.CALL_WORDS), ordered)
-            shape, dtype = signature() if signature else (None, None)
-            record.define(
-                "call",
-                cell=call.cell,
-                group=self.cell,
-                site=site.number,
-                op=op,
-                needs=needs,
-                peer=peer,
-                tag=tag,
-                ordered=ordered,
-                blocking=blocking,
-                soft=soft,
-                computes=computes,
-                shape=shape,
-                dtype=dtype,
-            )
-            if needs not in (*_MESSAGES, "leave", "join") and len(self.members) > 1:
-                collectives.append((self.cell, call.cell))
-            call = self._calls.setdefault(key, call)
-        return call
+        key = (site.number, op, needs, peer, tag, soft, computes)
+        call = self.calls.get(key)
+        if call is not None:
+            return call
+        shape, dtype = signature() if signature else (None, None)
+        with record.lock:
+            _recycling.make_room()
+            if _recycling.is_crowded("call"):
+                # Nearly all calls are under way, so this one is counted without its details.
+                self.doubt()
+                site, peer, tag, soft, shape, dtype = site_of(None), None, None, True, None, None
+                key = (site.number, op, needs, peer, tag, soft, computes)
+            if not self.cell:
+                self._enter_record()
+            call = self.calls.get(key)
+            if call is None:
+                by_order = self._fields["pairing"] == "order"
+                fields = {"group": self.cell, "site": site.number, "op": op, "needs": needs}
+                fields.update(peer=peer, tag=tag, shape=shape, dtype=dtype, blocking=blocking)
+                fields.update(ordered=by_order and _is_collective(needs))
+                fields.update(soft=soft, computes=computes)
+                call = self.calls[key] = Call(self, site, fields)
+                if _is_collective(needs) and len(self.members) > 1:
+                    self.collective_cells.append(call.cell)
+                    changes.count += 1
+            return call
+
+    def activity(self) -> float:
+        """The operations since this was last asked. The present world's group is never idle."""
+        counts = [record.words[call.cell] for call in self.calls.values()]
+        before, self._counted_before = self._counted_before, sum(counts, sum(self.earlier.values()))
+        is_present = self._fields["world"] in record.facts.get("worlds", ())  # type: ignore[operator]
+        is_world = is_present and self._fields["label"] == "world"
+        return float("inf") if is_world else self._counted_before - before
+
+    def recycle(self, keys: list[tuple[object, ...]]) -> None:
+        """Free those of these calls that are not in use, and keep their counts in ``earlier``."""
+        words = record.words
+        freed: set[int] = set()
+        by_site: dict[tuple[object, ...], int] = {}
+        for key in keys:
+            cell, fields = self.calls[key].cell, self.calls[key].fields
+            if _recycling.drop_if_unused(self.calls, key):
+                self._remember(fields, words[cell])
+                count = words[cell] + words[cell + CALL_INHERITED]
+                by_site[key[:4]] = by_site.get(key[:4], 0) + count
+                record.release("call", cell, layout.CALL_WORDS)
+                freed.add(cell)
+        for key, call in list(self.calls.items()):
+            words[call.cell + CALL_INHERITED] += by_site.pop(key[:4], 0)
+        for entry in range(self.ring, self.ring + RING_LENGTH):
+            if words[entry] in freed:
+                words[entry] = 0
+        self.latest = 0 if self.latest in freed else self.latest
+        self.collective_cells = [cell for cell in self.collective_cells if cell not in freed]
+        changes.count += 1
+        self._shorten_earlier()
+        self._define()
+
+    def _remember(self, fields: dict[str, Any], count: int) -> None:
+        kind = fields["op"], fields["needs"], fields["peer"], fields["tag"]
+        if _is_collective(fields["needs"]):
+            kind = "collective", "none", None, None
+            self.earlier_collectives += count
+        self.earlier[kind] = self.earlier.get(kind, 0) + count
+
+    def _shorten_earlier(self) -> None:
+        """Messages lose their tags first, and then their peers, without which nothing is proven."""
+        for keeps_peers in (True, False):
+            if len(self.earlier) <= _MOST_EARLIER:
+                return
+            merged: dict[Kind, int] = {}
+            for (op, needs, peer, _), count in self.earlier.items():
+                kind = op, needs, peer if keeps_peers else None, None
+                merged[kind] = merged.get(kind, 0) + count
+            self.earlier = merged
+            if not keeps_peers:
+                self.doubt()
+
+    def leave_record(self) -> None:
+        """Unless one of its calls is in use. It comes back, with its counts, at its next call."""
+        self.recycle(list(self.calls))
+        if not self.calls:
+            record.release("group", self.cell, layout.GROUP_WORDS)
+            record.words[layout.OTHER_OPERATIONS] += sum(self.earlier.values())
+            record.words[layout.GROUPS_DROPPED] = 1
+            self.cell = self.ring = 0
+            del resident[self]
+
+
+def _recycle_calls() -> None:
+    """The rarer half goes, and the latest of each group's history last of all."""
+    words = record.words
+    ranked = []
+    for group in resident:
+        history = set(words[group.ring : group.ring + RING_LENGTH])
+        for key, cell in [(key, call.cell) for key, call in group.calls.items()]:
+            count = words[cell] + words[cell + CALL_INHERITED]
+            ranked.append(((cell in history, count), group, key))
+    ranked.sort(key=lambda entry: entry[0])
+    chosen: dict[Group, list[tuple[object, ...]]] = {}
+    for _, group, key in ranked[: len(ranked) // 2]:
+        chosen.setdefault(group, []).append(key)
+    for group, keys in chosen.items():
+        group.recycle(keys)
+
+
+def _recycle() -> None:
+    if _recycling.is_crowded("group"):
+        for group in sorted(resident, key=Group.activity)[: len(resident) // 2]:
+            group.leave_record()
+    if _recycling.is_crowded("call"):
+        _recycle_calls()
+
+
+_recycling.sweeps.append(_recycle)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import sys
+
+from stallwatch._layout import HOOK_OVERFLOWED
 from stallwatch._record import RecordFull, record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, TypeVar
+    from typing import Any, Callable, Literal, TypeVar
 
     Result = TypeVar("Result")
 
 _MOST_REMARKS = 6
-_remarks: dict[str, list[str]] = {"blind": [], "notes": []}
+_remarks: dict[str, list[str]] = {"blind": [], "notes": [], "off": []}
 
 
 def _remark(kind: str, text: str) -> None:
@@ -35,32 +38,56 @@ def note(what: str) -> None:
     _remark("notes", what)
 
 
-class Hook:
-    """The switch of one thing that the probe watches."""
+def message_of(error: BaseException) -> str:
+    """Its text, without secrets. Empty where it has none that can be read."""
+    try:
+        from stallwatch._secrets import redact
 
-    def __init__(self, name: str, communicates: bool = True) -> None:
+        return redact(str(error))
+    except Exception:
+        return ""
+
+
+class Hook:
+    """The switch of one thing that the probe watches.
+
+    ``counts`` names the counters that stand still once it is off, which then mean nothing.
+    """
+
+    def __init__(self, name: str, counts: Literal["communication", "steps"] | None) -> None:
         self.name = name
         self.on = True
-        self._tell = blind if communicates else note
+        self._counts = counts
 
     def fail(self, error: Exception) -> None:
         self.on = False
-        if isinstance(error, (RecordFull, OSError)):
-            self._tell(f"{self.name}: {error}")
-        else:
-            self._tell(f"{self.name}: the probe failed with {type(error).__name__}: {error}")
+        if self._counts:
+            _remark("off", self._counts)
+        is_expected = isinstance(error, (RecordFull, OSError))
+        preamble = "" if is_expected else f"the probe failed with {type(error).__name__}: "
+        tell = blind if self._counts == "communication" else note
+        tell(f"{self.name}: {preamble}{message_of(error)}")
 
     def attempt(self, bookkeeping: Callable[..., Result], *arguments: Any) -> Result | None:
         """Run the probe's own work, never the job's. An interrupt passes through."""
         if self.on:
             try:
                 return bookkeeping(*arguments)
+            except RecursionError:
+                # The job is at its own limit, and there is no stack left to say so with.
+                self.on = False
+                record.words[HOOK_OVERFLOWED] = 1
+                if sys.version_info < (3, 10):  # It aborts a job that goes deeper after this.
+                    raise
             except Exception as error:
                 self.fail(error)
         return None
 
 
 def hide_wrapper(error: BaseException) -> None:
-    """Take the frame that caught ``error`` out of its traceback, before a bare ``raise``."""
+    """Take the frame that caught ``error`` out of its traceback, before a bare ``raise``.
+
+    Python 3.10 and older put it back.
+    """
     if error.__traceback__ is not None:
         error.__traceback__ = error.__traceback__.tb_next

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 
 from stallwatch._ending import find_main_frame
-from stallwatch._guard import Hook
+from stallwatch._guard import Hook, hide_wrapper
+from stallwatch._replacing import StandIn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,30 +45,36 @@ def _notify(name: str, event: str, *arguments: ModuleType) -> None:
         try:
             module = __import__(f"stallwatch._hooks.{hook_name}", fromlist=["HOOK"])
         except Exception as error:
-            Hook(hook_name).fail(error)
+            Hook(hook_name, "communication").fail(error)
         else:
             if hasattr(module, event):
                 module.HOOK.attempt(getattr(module, event), *arguments)
 
 
-class _Loader:
+class _Loader(StandIn):
     """Stands in for a module's loader until the module runs."""
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+    __slots__ = ()
+    OWN = ("real", "create_module", "exec_module")
 
     def create_module(self, spec: ModuleSpec) -> Any:
         _notify(spec.name, "before_import")
-        return self._loader.create_module(spec)
+        try:
+            return self.real.create_module(spec)
+        except BaseException as error:
+            hide_wrapper(error)
+            raise
 
     def exec_module(self, module: Any) -> None:
         name = module.__spec__.name
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        _notify(name, "install", sys.modules.get(name, module))
+        module.__loader__ = module.__spec__.loader = self.real
+        try:
+            self.real.exec_module(module)
+        except BaseException as error:
+            hide_wrapper(error)
+            raise
+        if sys.modules.get(name) is not None:  # Otherwise it is a private copy, as tests make.
+            _notify(name, "install", sys.modules[name])
 
 
 class _Finder:

@@ -2,11 +2,11 @@
 
 Counters are aligned 8-byte words, each changed by one store, and stores are ordered so that
 every state in between is true: an operation is submitted before it is waited for. So the hot
-path needs no lock. Only the facts, which are rewritten, have a sequence lock.
+path needs no lock. What is rewritten has a sequence lock: the facts, and the meaning of cells.
 """
 
 WORD = 8
-MAGIC_NUMBER = int.from_bytes(b"stallw\x00\x01", "big")
+MAGIC_NUMBER = int.from_bytes(b"stallw\x00\x02", "big")
 """Its last byte is the version of this layout."""
 
 # The header, in words.
@@ -26,18 +26,29 @@ END_ORDER = 11
 END_STATUS = 12
 END_AGREED = 13
 """Set by ``run`` once it has saved the evidence."""
-PHASE_LENGTH = 15
-PHASE = 16
+REVISION = 14
+"""Odd while cells change their meaning. Each revision writes all definitions anew."""
+OTHER_OPERATIONS = 15
+"""Those that no defined call or group counts: one-sided ones, and those of dropped groups."""
+GROUPS_DROPPED = 16
+"""Set once the record lacks a group that this rank has used."""
+THREADS_UNSEEN = 17
+"""Set once a thread has found no slot."""
+HOOK_OVERFLOWED = 18
+"""Set once a hook has switched off at the recursion limit."""
+PHASE_LENGTH = 31
+PHASE = 32
 PHASE_BYTES = 128
 
-FACTS = 32
-FACTS_BYTES = 7936
+FACTS = 48
+FACTS_BYTES = 7808
 HEAD_BYTES = FACTS * WORD + FACTS_BYTES
 """All that a process reserves until it communicates or reads data."""
 
 # One slot for each thread that communicates. The first is the main thread's.
 SLOTS = HEAD_BYTES // WORD
-SLOT_COUNT = 64
+SLOT_COUNT = 63
+"""One more follows, which is not read, for all the threads beyond these."""
 SLOT_WORDS = 16
 SLOT_TARGET = 0
 """What it waits for, or 0: a call's or a name's cell, below its number."""
@@ -50,21 +61,25 @@ MORE_TARGETS = SLOT_WORDS - SLOT_TARGETS
 CELL_BITS = 20
 
 # Cells are counters that a definition points to.
-CELLS = SLOTS + SLOT_COUNT * SLOT_WORDS
-CELL_COUNT = 32768
+CELLS = SLOTS + (SLOT_COUNT + 1) * SLOT_WORDS
+CELL_COUNT = 2**18
 CALL_SUBMITTED = 0
 CALL_COMPLETED = 1
 """Kept only for calls that return before they complete."""
-CALL_WORDS = 2
+CALL_INHERITED = 2
+"""The count of recycled calls that differed from this one only in their tag."""
+CALL_WORDS = 3
 GROUP_DOUBTED = 0
 GROUP_TURNS = 1
 """Where operations pair by name: the length of the ring, in which a burst is one entry."""
 GROUP_RING = 2
 RING_LENGTH = 32
+GROUP_WORDS = GROUP_RING + RING_LENGTH
 
 # Tensor names.
 NAMES = CELLS + CELL_COUNT
 NAME_COUNT = 4096
+"""One more follows, which is not read, for when all of these are pending."""
 NAME_WORDS = 24
 NAME_SUBMITTED = 0
 NAME_COMPLETED = 1
@@ -73,14 +88,16 @@ NAME_STAMP = 3
 NAME_TEXT = 4
 NAME_BYTES = (NAME_WORDS - NAME_TEXT) * WORD
 
-# Lines of JSON that are only ever appended.
-DEFINITIONS = NAMES + NAME_COUNT * NAME_WORDS
-DEFINITIONS_BYTES = 2 * 1024 * 1024
+# Lines of JSON. Between two revisions they are only appended, and the latest for a key holds.
+DEFINITIONS = NAMES + (NAME_COUNT + 1) * NAME_WORDS
+DEFINITIONS_BYTES = 4 * 1024 * 1024
 
 TOTAL_BYTES = DEFINITIONS * WORD + DEFINITIONS_BYTES
 
-MAX_GROUPS = 1024
+MAX_GROUPS = 4096
 MAX_CALLS = 8192
+OUTSIDER = 2**20 - 1
+"""Stands for the rank of any process outside the job's world, such as one that MPI spawned."""
 TAG_FOLD = 251
 """Tags are counted modulo this, since some jobs use a new one for every message."""
 

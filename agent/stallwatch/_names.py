@@ -7,8 +7,9 @@ import os
 import zlib
 
 from stallwatch import _layout as layout
+from stallwatch import _recycling
 from stallwatch._layout import NAME_CALL, NAME_COMPLETED, NAME_STAMP, WORD
-from stallwatch._record import RecordFull, record
+from stallwatch._record import record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,8 +19,15 @@ if TYPE_CHECKING:
 
     Key = tuple[Group, str, str]
 
+_LOOKS_FOR_A_SINGLE_USE = 64
+_MOST_SET_ASIDE = 65536
+
 _cells: dict[Key, int] = {}
 _keys: list[Key] = []
+_calls: dict[int, Call] = {}
+"""By a name's cell, the call that it points to."""
+_set_aside: dict[Key, int] = {}
+"""The counts of names that have lost their room. The ranks compare those."""
 _recurring: dict[Call, dict[Any, Any]] = {}
 _stamps = itertools.count(1)
 _hand = itertools.cycle(range(layout.NAME_COUNT))
@@ -37,27 +45,45 @@ def _fit(name: str) -> bytes:
     return text.ljust(layout.NAME_BYTES, b"\0")
 
 
-def _free_index() -> int:
-    """A name that recurs keeps its room, because the ranks compare its count."""
-    words = record.words
-    for index in itertools.islice(_hand, layout.NAME_COUNT):
+def _free_index() -> int | None:
+    """That of a name that is not pending, and if possible of one that was used only once."""
+    words, found = record.words, None
+    for looks, index in enumerate(itertools.islice(_hand, layout.NAME_COUNT)):
         cell = _cell_at(index)
-        if words[cell] == words[cell + NAME_COMPLETED] <= 1:
-            del _cells[_keys[index]]
-            return index
-    raise RecordFull(f"the job uses more than {layout.NAME_COUNT} tensor names")
+        if words[cell] == words[cell + NAME_COMPLETED]:
+            found = index
+            if words[cell] <= 1 or looks >= _LOOKS_FOR_A_SINGLE_USE:
+                break
+    if found is not None:
+        count = words[_cells.pop(_keys[found])]
+        if count > 1:
+            _forget_recurring()
+        if count:
+            _put_aside(_keys[found], count)
+    return found
+
+
+def _put_aside(key: Key, count: int) -> None:
+    if len(_set_aside) >= _MOST_SET_ASIDE:
+        for oldest in list(_set_aside)[: _MOST_SET_ASIDE // 2]:
+            del _set_aside[oldest]
+    _set_aside[key] = count
 
 
 def _add(key: Key) -> int:
     with record.lock:
-        if len(_keys) < layout.NAME_COUNT:
-            index = len(_keys)
-            record.reserve(layout.NAMES, (index + 1) * layout.NAME_WORDS * WORD)
-        else:
-            index = _free_index()
+        index = len(_keys) if len(_keys) < layout.NAME_COUNT else _free_index()
+        count = _set_aside.pop(key, 0)
+        if index is None:
+            key[0].doubt()
+            _put_aside(key, count + 1)
+            record.reserve(layout.NAMES, (layout.NAME_COUNT + 1) * layout.NAME_WORDS * WORD)
+            record.words[_cell_at(layout.NAME_COUNT)] = 0  # So that no cache takes it.
+            return _cell_at(layout.NAME_COUNT)
+        record.reserve(layout.NAMES, (index + 1) * layout.NAME_WORDS * WORD)
         _keys[index : index + 1] = [key]
         cell = _cells[key] = _cell_at(index)
-        record.words[cell] = record.words[cell + NAME_COMPLETED] = 0
+        record.words[cell] = record.words[cell + NAME_COMPLETED] = count
         record.write((cell + layout.NAME_TEXT) * WORD, _fit(key[2]))
         record.words[layout.NAMES_USED] = len(_keys)
         return cell
@@ -77,6 +103,7 @@ def submit(call: Call, op: str, name: str) -> int:
     if words[cell + NAME_CALL] != call.cell and words[cell] > 1:
         _forget_recurring()
     words[cell + NAME_CALL] = call.cell
+    _calls[cell] = call
     words[cell + NAME_STAMP] = next(_stamps)
     words[cell] += 1
     take_turn(call)
@@ -132,6 +159,8 @@ def withdraw(call: Call, cell: int) -> None:
 def start_over(group: Group, keep_pending: bool = True) -> None:
     """After a join, ranks that rightly submitted different numbers are level again."""
     _forget_recurring()
+    for key in [key for key in _set_aside if key[0] is group and key[1] != "join"]:
+        del _set_aside[key]
     words = record.words
     for (owner, op, _), cell in list(_cells.items()):
         if owner is group and op != "join":
@@ -142,8 +171,9 @@ def start_over(group: Group, keep_pending: bool = True) -> None:
 
 def _forget_names() -> None:
     _forget_recurring()
-    _cells.clear()
-    _keys.clear()
+    for table in (_cells, _keys, _calls, _set_aside):
+        table.clear()
 
 
+_recycling.caches.append(_forget_recurring)
 os.register_at_fork(after_in_child=_forget_names)

@@ -6,7 +6,7 @@ import fcntl
 import os
 import stat
 
-from stallwatch import _launch
+from stallwatch import _launch, _libc
 from stallwatch._record import record
 
 TYPE_CHECKING = False
@@ -27,8 +27,6 @@ JOB_SETTINGS = (
 )
 """What it may choose there. The server is not among them."""
 
-_PR_SET_PTRACER = 0x59616D61
-_PR_SET_PTRACER_ANY = -1
 # The shell ends at once, so the sidecar is nobody's child. It is handed the folder's lock, so
 # that no other rank starts a second. -I keeps the job's Python settings away from it.
 _SUPERVISOR = """
@@ -125,14 +123,12 @@ def admit_sidecar() -> None:
     """Let the sidecar read stacks where Yama allows that to ancestors alone."""
     try:
         with open("/proc/sys/kernel/yama/ptrace_scope", "rb") as file:
-            if file.read(1) != b"1":
-                return
-        import ctypes
-    except (OSError, ImportError):
-        return
-    # A process has one such setting, and MPI libraries need theirs to stay "any" for copying
-    # between ranks. It admits no more than this user's own processes.
-    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_long(_PR_SET_PTRACER_ANY), 0, 0, 0)
+            if file.read(1) == b"1":
+                # A process has one such setting, and MPI libraries need theirs to stay "any" for
+                # copying between ranks. It admits no more than this user's own processes.
+                _libc.allow_tracing()
+    except OSError:
+        pass
 
 
 def own_identity() -> dict[str, object]:

@@ -8,7 +8,7 @@ from stallwatch import _layout as layout
 from stallwatch._guard import Hook
 from stallwatch._record import record
 
-HOOK = Hook("phases", communicates=False)
+HOOK = Hook("phases", None)
 _open: list[Phase] = []
 
 

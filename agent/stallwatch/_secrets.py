@@ -1,4 +1,7 @@
-"""An exception's text often quotes a command line, a URL or a key. Such values stay behind."""
+"""An exception's text often quotes a command line, a URL or a key. Such values stay behind.
+
+A secret is known by its value, by the name before it, or by its shape. In doubt it is hidden.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +11,37 @@ import sys
 
 _HIDDEN = "***"
 _SHORTEST = 6
-_SECRET_NAME = (
-    r"(?:token|secret|passw(?:or)?d|passphrase|pass|credentials?|auth(?:orization)?|signature|sig"
-    r"|(?:api|access|private)_?key|[_.-]key|dsn|webhook|cookie)(?![a-z])"
+_LONGEST_TEXT = 2000
+_NAME = (
+    r"(?:token|secret|passw(?:or)?d|passphrase|(?<![a-z])pass|[_.-]pwd|credentials?"
+    r"|auth(?:orization)?|signature|(?<![a-z])sig|(?:api|access|account|private|secret) ?key"
+    r"|[_.-]key|dsn|webhook|cookie)(?![a-z])"
 )
-_QUOTED = (
-    r"(?i)(://)[^/\s@]+(?=@)",
+_QUOTE = r"\\?['\"]"
+_QUOTED = r"""b?(?:'[^']*(?:'|$)|"[^"]*(?:"|$)|\\['"].*?(?:\\['"]|$))"""
+_VALUE = rf"(?:{_QUOTED}|\([^)]*\)?|[^\s'\"&]+)"
+_NEXT_WORD = rf"(?:[ =]|{_QUOTE}, (?=b?['\"]))"
+"""Between two words of a command, whether that is shown as a line or as a list."""
+_RANDOM = r"(?:[0-9a-f]{32,}|(?=(?:[A-Za-z]*\d+){3})(?=\w*[A-Z])(?=\w*[a-z])[A-Za-z0-9]{20,})"
+
+# The first group of each is what stays.
+_PATTERNS = (
+    r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)[\s\S]*",
+    r"(://)(?:[^/\s:@]*:\S*|[^/\s]+)(?=@)",
+    r"(?i)(https?://[^/\s]*hook[^/\s]*/|/(?:web)?hooks?/|/bot(?=\d+:))[^\s'\"]+",
+    r"(url: /services/)\S+",  # How requests names a Slack hook that it could not reach.
+    r"(?i)(\b(?:authorization|cookie)['\"]? ?[:=] ?)(?!b?\\?['\"])[^\n'\"]+",
     r"(?i)(\b(?:bearer|basic) )[\w.~+/=-]{8,}",
-    rf"(?i)({_SECRET_NAME}[\w-]*(?:=['\"]?|['\"]: ?['\"]))[^\s'\"&,]+",
-    rf"(?i)(--[\w-]*?{_SECRET_NAME}[\w-]*(?: |['\"], ['\"]))[^\s'\"]+",
+    rf"(?i)({_NAME}[\w-]{{0,40}}(?:{_QUOTE}\]?)?\s*(?:=>|[:=])\s*){_VALUE}",
+    rf"(?i)({_NAME}[\w-]{{0,40}}{_QUOTE}, |{_NAME}(?: is)? ){_QUOTED}",
+    rf"(?i)(--[\w-]{{0,40}}?{_NAME}[\w-]{{0,40}} ){_VALUE}",
+    r"(?i)(\bpassword (?:is )?)(?=\S*[^a-z\s.,:;])\S{6,}",
+    rf"((?<![\w-])(?:-[uU]|--(?:proxy-)?user){_NEXT_WORD}?b?['\"]?[^\s:'\"]*:)[^\s'\"]+",
+    rf"(\b(?:login|sshpass|mysql\w*)\b.{{0,200}}?(?<![\w-])-p{_NEXT_WORD}?){_VALUE}",
+    r"()\b(?:hf_|sk-|gh[opsur]_|github_pat_|glpat-|xox[a-z]-|whsec_|AIza)(?=\S*[A-Z\d])[\w-]{16,}",
+    r"()\b(?:A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w.-]+)",
+    rf"((?<![\w/.\\])){_RANDOM}(?![\w/])",
+    rf"(https?://[^\s'\"]{{0,200}}?[/=]){_RANDOM}[^\s'\"]*",
 )
 
 
@@ -29,13 +54,16 @@ def _known_secrets() -> set[str]:
     return {
         value
         for name, value in named
-        if len(value) >= _SHORTEST and re.search(_SECRET_NAME, name, re.IGNORECASE)
+        if len(value) >= _SHORTEST and re.search(_NAME, name, re.IGNORECASE)
     }
 
 
 def redact(text: str) -> str:
+    """A long text is cut, at a space, so that no half of a secret is left."""
     for secret in sorted(_known_secrets(), key=len, reverse=True):
         text = text.replace(secret, _HIDDEN)
-    for pattern in _QUOTED:
+    if len(text) > _LONGEST_TEXT:
+        text = text[:_LONGEST_TEXT].rpartition(" ")[0]
+    for pattern in _PATTERNS:
         text = re.sub(pattern, rf"\g<1>{_HIDDEN}", text)
     return text

@@ -1,40 +1,62 @@
-"""Call sites: the nearest line of the user's own code, and the loops around it."""
+"""Call sites: the nearest lines of the user's own code.
+
+A rank stores only their positions. The sidecar reads the source for the loops around them.
+"""
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 
-from stallwatch import _source, _threads
+from stallwatch import _recycling, _threads
 from stallwatch._files import is_user_file, place
 from stallwatch._record import record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType, FrameType
+    from typing import Any
 
-    Key = tuple[int, int]
+    Position = tuple[str, int]
 
-_MOST_CALLERS = 4
-_LONGEST_PATH = 64
-_MOST_DECIDING = 16
+_DECIDING_USER_FRAMES = 5
+"""A line is a different site for each of its callers, this far out."""
+_FRAMES_STORED = 32
+_MOST_DECIDING = 24
+_MOST_NODES = 32768
 
 
 class Site:
-    __slots__ = ("callers", "code", "number", "where")
+    __slots__ = ("__weakref__", "loop", "number", "where")
 
-    def __init__(self, code: CodeType | None, where: str) -> None:
-        self.code = code  # Held, so that its id is never another's.
+    def __init__(self, number: int, where: str) -> None:
+        self.number = number
         self.where = where
-        self.number = -1
-        self.callers: dict[Key, Site] | None = None
-        """For a line in a helper function, which is a different site for each of its callers."""
+        self.loop: dict[str, Any] | None = None
+        """What is known of the loop over batches that starts here."""
 
+
+class _Node:
+    """One frame's instruction, in a tree that leads from a call outwards through its callers."""
+
+    __slots__ = ("callers", "code", "is_last", "site")
+
+    def __init__(self, code: CodeType | None, is_last: bool) -> None:
+        self.code = code  # Held, so that its id is never another's.
+        self.is_last = is_last
+        self.callers: dict[tuple[int, int], _Node] = {}
+        self.site: Site | None = None
+
+
+acted_for: list[FrameType] = []
+"""Frames whose call a framework carries out on its own threads, as PyTorch does ``backward``."""
 
 _user_files: dict[str, bool] = {}
-_sites: dict[Key, Site] = {}
-_nowhere = Site(None, "")
-_count = 0
+_root = _Node(None, False)
+_node_count = 0
+_sites: dict[tuple[Position, ...], Site] = {}
+_numbers = itertools.count()
 _folder = os.getcwd() if os.path.exists("/proc/self/cwd") else "/"
 
 
@@ -52,14 +74,12 @@ def user_frame(frame: FrameType | None) -> FrameType | None:
     return None
 
 
-def where(frame: FrameType) -> str:
-    return place(frame.f_code.co_filename, frame.f_lineno or 0, _folder)
-
-
 def _stand_in(start: FrameType | None) -> FrameType | None:
     """The best frame for a stack that holds none of the user's code."""
-    # A framework's own thread, such as autograd's, acts for the main thread.
-    frame = user_frame(sys._current_frames().get(_threads.main_ident()))
+    if _threads.side_thread() is None:
+        for caller in acted_for[-1:]:
+            start = caller
+    frame = user_frame(start)
     if frame is None and start is not None:
         # The job is an installed package, so that is the user's code.
         spec = getattr(sys.modules.get("__main__"), "__spec__", None)
@@ -78,16 +98,17 @@ def _stand_in(start: FrameType | None) -> FrameType | None:
 
 def site_of(start: FrameType | None) -> Site:
     frame = nearest = user_frame(start) or _stand_in(start)
-    site, table, depth = _nowhere, _sites, 0
+    node, depth = _root, 0
     while frame is not None:
         code = frame.f_code
-        key = (id(code), frame.f_lasti)
-        site = table.get(key) or table.setdefault(key, _new_site(frame, nearest or frame, depth))
-        if site.callers is None:
+        depth += 1
+        node = node.callers.get((id(code), frame.f_lasti)) or _grow(node, frame, depth)
+        if node.is_last:
             break
-        frame, table, depth = user_frame(frame.f_back), site.callers, depth + 1
-    if site.number < 0:
-        _define(site, nearest)
+        frame = user_frame(frame.f_back)
+    site = node.site
+    if site is None:
+        site = node.site = _intern(nearest, depth)
     return site
 
 
@@ -97,52 +118,61 @@ def deciding_frames(start: FrameType | None) -> list[FrameType]:
     Empty where they do not, or are too many to be worth remembering.
     """
     frames: list[FrameType] = []
-    frame, table = start, _sites
+    frame, node = start, _root
     while frame is not None and len(frames) < _MOST_DECIDING:
         frames.append(frame)
         if user_frame(frame) is frame:
-            site = table.get((id(frame.f_code), frame.f_lasti))
-            if site is None:
-                return []
-            if site.callers is None:
-                return frames
-            table = site.callers
+            caller = node.callers.get((id(frame.f_code), frame.f_lasti))
+            if caller is None or caller.is_last:
+                return frames if caller else []
+            node = caller
+        elif frame.f_back is None and node is not _root:
+            return frames  # It is where a thread starts.
         frame = frame.f_back
     return []
 
 
-def _constructs(frame: FrameType) -> list[tuple[str, int]]:
-    return _source.constructs(frame.f_code.co_filename, frame.f_lineno or 0)
+def _grow(node: _Node, frame: FrameType, depth: int) -> _Node:
+    global _node_count
+    _node_count += 1
+    if _node_count > _MOST_NODES:  # Code that is loaded again and again has the same sites.
+        _forget_nodes()
+    code = frame.f_code
+    caller = _Node(code, is_last=depth == _DECIDING_USER_FRAMES or code.co_name == "<module>")
+    return node.callers.setdefault((id(code), frame.f_lasti), caller)
 
 
-def _new_site(frame: FrameType, nearest: FrameType, depth: int) -> Site:
-    site = Site(frame.f_code, where(nearest))
-    in_loop = any(kind == "for" for kind, _ in _constructs(frame))
-    if not in_loop and frame.f_code.co_name != "<module>" and depth < _MOST_CALLERS:
-        site.callers = {}
-    return site
-
-
-def _define(site: Site, nearest: FrameType | None) -> None:
-    global _count
-    path: list[str] = []
+def _intern(nearest: FrameType | None, depth: int) -> Site:
+    positions: list[Position] = []
     frame = nearest
-    while frame is not None and len(path) < _LONGEST_PATH:
-        filename = frame.f_code.co_filename
-        steps = [f"{kind} {place(filename, line, _folder)}" for kind, line in _constructs(frame)]
-        if frame is not nearest:
-            steps.append(f"call {where(frame)}")
-        path[:0] = steps
+    while frame is not None and len(positions) < _FRAMES_STORED:
+        positions.append((frame.f_code.co_filename, frame.f_lineno or 0))
         frame = user_frame(frame.f_back)
-    function = nearest.f_code.co_name if nearest else ""
+    key = tuple(positions[:depth])
     with record.lock:
-        if site.number < 0:
-            record.define(
-                "site",
-                number=_count,
-                where=site.where,
-                function=function,
-                path=path[-_LONGEST_PATH:],
-            )
-            site.number = _count
-            _count += 1
+        site = _sites.get(key)
+        if site is None:
+            _recycling.make_room()
+            site = Site(next(_numbers), place(*key[0], _folder) if key else "")
+            function = nearest.f_code.co_name if nearest else ""
+            fields = {"folder": _folder, "function": function, "frames": positions, "depth": depth}
+            record.define("site", site.number, fields)
+            _sites[key] = site
+        return site
+
+
+def _forget_nodes() -> None:
+    global _root, _node_count
+    _root, _node_count = _Node(None, False), 0
+    _user_files.clear()
+
+
+def _drop_unused_sites() -> None:
+    for key in list(_sites):
+        number = _sites[key].number
+        if _recycling.drop_if_unused(_sites, key):
+            record.release("site", number)
+
+
+_recycling.caches.append(_forget_nodes)
+_recycling.sweeps.append(_drop_unused_sites)

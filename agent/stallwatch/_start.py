@@ -8,7 +8,7 @@ from stallwatch import _ending, _imports, _launch, _node
 from stallwatch._guard import Hook
 from stallwatch._record import record
 
-_FORK = Hook("forking", communicates=False)
+_FORK = Hook("forking", None)
 
 
 def _in_forked_child() -> None:

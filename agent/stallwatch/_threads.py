@@ -1,4 +1,7 @@
-"""The job's threads. One that has not imported ``threading`` is spared the time that takes."""
+"""The job's threads, read without the locks of ``threading``, which the job may be holding.
+
+One that has not imported ``threading`` is spared the time that takes.
+"""
 
 from __future__ import annotations
 
@@ -10,19 +13,20 @@ if TYPE_CHECKING:
     from threading import Thread
 
 
-def main_ident() -> int:
-    threading = sys.modules.get("threading")
-    return threading.main_thread().ident if threading else get_ident()
-
-
-def side_thread() -> Thread | None:
-    """The calling thread, unless it is the main one or acts for it.
+def side_threads() -> dict[int, Thread]:
+    """Those that are alive, by their ident, without the main one and those that act for it.
 
     A thread that ``threading`` did not start belongs to a framework, and so does.
     """
     threading = sys.modules.get("threading")
-    if threading is None:
-        return None
-    thread: Thread | None = threading._active.get(get_ident())
-    is_own = thread is not threading.main_thread() and type(thread).__name__ != "_DummyThread"
-    return thread if is_own else None
+    return {
+        ident: thread
+        for ident, thread in dict(getattr(threading, "_active", ())).items()
+        if thread is not threading._main_thread  # type: ignore[union-attr]
+        and type(thread).__name__ != "_DummyThread"
+    }
+
+
+def side_thread() -> Thread | None:
+    """The calling thread, if it is one of ``side_threads``."""
+    return side_threads().get(get_ident())

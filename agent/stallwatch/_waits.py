@@ -9,7 +9,7 @@ from time import monotonic_ns
 from stallwatch import _layout as layout
 from stallwatch import _threads
 from stallwatch._layout import SLOT_MORE, SLOT_WAITED_NS
-from stallwatch._record import RecordFull, record
+from stallwatch._record import record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,11 +28,15 @@ def _claim_slot() -> int:
             _owners.append(None)
         index = 0
         if thread is not None:
-            free = (i for i, owner in enumerate(_owners) if owner and not owner.is_alive())
-            index = next(free, len(_owners))
-            if index == layout.SLOT_COUNT:
-                raise RecordFull(f"more than {layout.SLOT_COUNT} threads communicate")
-            _owners[index : index + 1] = [thread]
+            alive = _threads.side_threads()
+            ended = (
+                i for i, own in enumerate(_owners) if own and alive.get(own.ident or 0) is not own
+            )
+            index = next(ended, len(_owners))
+            if index < layout.SLOT_COUNT:
+                _owners[index : index + 1] = [thread]
+            else:
+                record.words[layout.THREADS_UNSEEN] = 1
         slot = layout.SLOTS + index * layout.SLOT_WORDS
         record.words[slot + layout.SLOT_THREAD] = get_native_id() if index else 0
         record.words[layout.SLOTS_USED] = len(_owners)

@@ -1,6 +1,5 @@
 """The rank table and the summary, and records that make no sense."""
 
-import os
 import random
 import struct
 
@@ -52,15 +51,18 @@ def record(tmp_path):
     record = Record()
     record.publish(str(tmp_path))
     record.allocate(512)
-    record.define("site", number=0, where="train.py:1", function="", path=[])
-    yield record
-    os.close(record._descriptor)
+    site = {"folder": "/", "function": "", "frames": [["train.py", 1]], "depth": 1}
+    record.define("site", 0, site)
+    return record
 
 
 def test_whatever_a_meter_holds_the_report_is_valid(record):
-    record.define("meter", cell=layout.CELLS, source="loader", site=0)
-    record.define("meter", cell=layout.CELLS + 500, source="step", site=0)
-    record.define("meter", cell=2**60, source="optimizer", site=0)
+    for cell, source in (
+        (layout.CELLS, "loader"),
+        (layout.CELLS + 500, "step"),
+        (2**60, "optimizer"),
+    ):
+        record.define("meter", cell, {"number": cell, "source": source, "site": 0})
     reader, chance = RecordReader(record.path), random.Random(0)
     watch = DataWatch(reader)
     values = [0, 1, 1, 1, 1, 1, 2, 7, 7, 1e10, 1e10, 1e39, 0.5, 1e-300]
@@ -75,9 +77,8 @@ def test_whatever_a_meter_holds_the_report_is_valid(record):
 
 
 def test_a_malformed_meter_is_a_damaged_record(record):
-    record.define("meter", cell="here")
+    record.define("meter", layout.CELLS, {"number": "here"})
     reader = RecordReader(record.path)
-    reader.refresh()
-    with pytest.raises(DamagedRecord, match="cell"):
-        DataWatch(reader).update(0)
+    with pytest.raises(DamagedRecord, match="number"):
+        reader.refresh()
     reader.close()

@@ -1,26 +1,23 @@
-"""What the probe makes of a loop's own code."""
+"""What the probe and the sidecar make of a loop's own code."""
 
-import json
-import subprocess
-import sys
 import textwrap
 
 import pytest
+
+from stallwatch_agent.records.meters import Meter
+from stallwatch_agent.records.reader import RecordReader
+from tests.probe.probing import run_probed
 
 PRELUDE = """
 import argparse, itertools, os, sys, threading, types
 from itertools import islice as first
 import stallwatch
 from stallwatch import track
-from stallwatch._data import loaders
 
-stallwatch._watched = True
 args = argparse.Namespace(limit=None, steps=1000, joins=False, really_joins=True)
 LIMIT = 0
 data = [1, 2, 3]
-seen = []
-real = loaders.read_loop
-loaders.read_loop = lambda *arguments: seen.append(real(*arguments)) or seen[-1]
+MODE = "all"
 """
 HOROVOD = """
 sys.modules["horovod"] = sys.modules["horovod.torch"] = types.ModuleType("horovod")
@@ -38,6 +35,7 @@ CASES = {
         "for b in track(data):\n  if b < 0: raise ValueError",
         "for b in track(data):\n  if args.limit and b > args.limit: break",
         "for b in track(data):\n  if args.limit is not None and b > args.limit: break",
+        "for b in track(data):\n  if MODE in ('some', '') or not MODE: break",
         "for b in track(data):\n  if LIMIT > 0 and b > LIMIT: break",
         "def epoch():\n  for b in track(data): pass\n  return 1\nepoch()",
         "for b in track(list(zip(data, data))): pass",
@@ -47,6 +45,8 @@ CASES = {
     "capped for": [
         "for b in track(data):\n  if b > args.steps: break",
         "for b in track(data):\n  if b > 5: continue",
+        "for b in track(data):\n  if MODE == 'all' and b > 5: break",
+        "for b in track(data):\n  if 'l' in MODE and b > 5: break",
         "done = False\nfor b in track(data):\n  if done: break\n  done = True",
         "for b in track(data):\n  if args.limit: break\n  args.limit = 1",
         "for b in itertools.islice(track(data), 2): pass",
@@ -64,7 +64,7 @@ CASES = {
         "for b in track(data): pass\nwhile not data: pass",
         "def pad(n):\n  for _ in range(n): pass\nfor b in track(data): pass\npad(0)",
     ],
-    "open next": ["batches = iter(track(data))", "batches = first(track(data), 2)"],
+    "open next": ["next(iter(track(data)))", "batches = first(track(data), 2)\nnext(batches)"],
     "open other": [
         "def ahead():\n  for b in track(data): yield b\nlist(ahead())",
         "def read():\n  for b in track(data): pass\nt = threading.Thread(target=read)\n"
@@ -85,7 +85,10 @@ CASES = {
 )
 def test_loop(expected, code, tmp_path):
     (tmp_path / "ending.py").write_text("def end(hvd):\n  hvd.join()\n")
-    report = "\nimport json; print(json.dumps(seen[0]))"
-    (tmp_path / "job.py").write_text(PRELUDE + textwrap.dedent(code) + report)
-    output = subprocess.check_output([sys.executable, tmp_path / "job.py"], text=True)
-    assert json.loads(output.splitlines()[-1]) == expected.split()
+    done, (path,) = run_probed(tmp_path, PRELUDE + textwrap.dedent(code))
+    assert done.stderr == ""
+    reader = RecordReader(str(path))
+    reader.refresh()
+    (entry,) = reader.meters.values()
+    assert Meter(reader, entry).loop() == tuple(expected.split())
+    reader.close()

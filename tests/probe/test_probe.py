@@ -2,41 +2,14 @@
 
 import os
 import pkgutil
-import struct
 import subprocess
 import sys
-import textwrap
-from pathlib import Path
 
 import pytest
 
 import stallwatch
-from stallwatch import _groups, _layout, _source
-
-PACKAGE = Path(stallwatch.__file__).parent
-
-
-def run_probed(tmp_path, script, **variables):
-    (tmp_path / "train.py").write_text(textwrap.dedent(script))
-    environment = {
-        "PYTHONPATH": str(PACKAGE / "_boot"),
-        "STALLWATCH_JOB_ID": "job",
-        "STALLWATCH_SHM_DIR": str(tmp_path),
-        **variables,
-    }
-    done = subprocess.run(
-        [sys.executable, "train.py"], env=environment, cwd=tmp_path, capture_output=True, text=True
-    )
-    return done, sorted(tmp_path.glob(f"*/*{_layout.RECORD_SUFFIX}"))
-
-
-def word(record, index):
-    return struct.unpack_from("q", record.read_bytes(), index * _layout.WORD)[0]
-
-
-def facts(record):
-    start = _layout.FACTS * _layout.WORD
-    return record.read_bytes()[start : start + word(record, _layout.FACTS_LENGTH)].decode()
+from stallwatch import _groups, _layout
+from tests.probe.probing import PACKAGE, facts, run_probed, word
 
 
 def test_every_module_imports_with_the_standard_library_alone():
@@ -136,18 +109,3 @@ def test_a_fault_in_a_hook_is_reported_and_the_import_succeeds(tmp_path):
 @pytest.mark.parametrize("ranks", [[0], [0, 1, 2], [1, 3, 5, 6], [9, 4, 0, 7, 8]])
 def test_runs_give_back_their_ranks(ranks):
     assert [rank for run in _groups.as_runs(ranks) for rank in range(*run)] == sorted(ranks)
-
-
-def test_loops_and_branches_around_a_line_are_found(tmp_path):
-    path = tmp_path / "train.py"
-    path.write_text(
-        "if __name__ == '__main__':\n"
-        "    for batch in batches:\n"
-        "        if batch:\n"
-        "            first()\n"
-        "        else:\n"
-        "            second()\n"
-        "    last()\n"
-    )
-    found = [_source.constructs(str(path), line) for line in (4, 6, 7)]
-    assert found == [[("for", 2), ("if", 3)], [("for", 2), ("else", 3)], []]

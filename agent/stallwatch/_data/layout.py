@@ -20,17 +20,18 @@ SUMS = TOTALS[:6]
 TOTALS_WORDS = len(TOTALS) + 2
 
 PASS = (
-    *("epoch", "length", "trusted", "ending", "driver", "order", "state"),
+    *("epoch", "length", "trusted", "joins", "order", "state"),
     *(f"{name}_before" for name in SUMS),
     *(f"{name}_after" for name in SUMS),
 )
-"""``length`` is kept plus one, so that 0 is unknown. ``order`` is a checksum of a shuffle."""
+"""``length`` is kept plus one, so that 0 is unknown. ``order`` is a checksum of a shuffle.
+
+A pass ``joins`` if it began inside PyTorch's ``Join``.
+"""
 PASS_WORDS = len(PASS) + 2
 PASSES_KEPT = 5
 """The first, and a ring of the latest."""
 OPEN, LEFT, EXHAUSTED = range(3)
-ENDINGS = ("plain", "capped", "open", "joins")
-DRIVERS = ("for", "next", "other")
 
 # After the totals, a loader has its passes and then its fingerprints.
 PASSES = TOTALS_WORDS

@@ -11,29 +11,28 @@ from zlib import crc32
 from stallwatch._data import layout
 from stallwatch._data.batches import measure
 from stallwatch._data.fingerprints import Fingerprints
-from stallwatch._data.loop_code import read_loop
+from stallwatch._data.loop_facts import describe_loop
 from stallwatch._data.meter import Meter
-from stallwatch._guard import note
 from stallwatch._layout import WORD
 from stallwatch._record import record
-from stallwatch._sites import site_of, user_frame
+from stallwatch._sites import site_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
 
+    from stallwatch._data.rhythm import Rhythms
     from stallwatch._sites import Site
-
-    Lines = tuple[object, ...]
 
 _MOST_LOADERS = 48
 _MOST_AT_ONE_SITE = 6
-_MOST_CALLERS = 4
 _ORDER_INDICES = 16
 _pack_pass = Struct(f"{layout.PASS_WORDS}d").pack
-_loaders: dict[Lines, list[_Loader]] = {}
+_loaders: list[_Loader] = []
+"""The least recently used comes first."""
+_retired: list[tuple[weakref.ref[Meter], int, Rhythms]] = []
 
-joins: list[object] = []
+joins: set[int] = set()
 """The contexts, now open, in which a rank that runs out stands in for its missing batches."""
 
 
@@ -45,35 +44,45 @@ class _Loader:
     def holds(self, source: object) -> bool:
         return self.current is not None and self.current.source() is source
 
+    def is_under_way(self) -> bool:
+        return self.current is not None and self.current.is_open() and not self.holds(None)
 
-def _lines(site: Site, frame: FrameType | None) -> Lines:
-    """A site will not do: once Python 3.11 has optimised ``enumerate(x)``, that is another."""
-    lines: list[object] = [site.where]
-    frame = user_frame(frame)
-    while frame is not None and len(lines) <= _MOST_CALLERS:
-        lines.append((frame.f_code.co_filename, frame.f_lineno))
-        frame = user_frame(frame.f_back)
-    return tuple(lines)
+    def retire(self) -> None:
+        if self.current is not None:
+            self.current._finish(layout.LEFT)
+        _retired.append((weakref.ref(self.meter), self.meter.cell, self.meter.rhythms))
+        del self.meter
 
 
-def _loader_for(site: Site, lines: Lines, source: object) -> _Loader | None:
+def _loader_for(site: Site, source: object) -> _Loader:
     """One line may go through several sources in turn, and one may be made anew for each epoch."""
     with record.lock:
-        here = _loaders.setdefault(lines, [])
-        # The least recently used comes first.
+        here = [each for each in _loaders if each.meter.site is site]
         loader = next((each for each in reversed(here) if each.holds(source)), None)
         loader = loader or next((each for each in here if each.holds(None)), None)
         if loader is None and len(here) == _MOST_AT_ONE_SITE:
             loader = here[0]
         if loader is not None:
-            here.remove(loader)
-        elif sum(map(len, _loaders.values())) < _MOST_LOADERS:
-            loader = _Loader(site)
-        else:
-            note(f"data: only the first {_MOST_LOADERS} loops over batches are watched")
-            return None
-        here.append(loader)
+            _loaders.remove(loader)
+        elif len(_loaders) >= _MOST_LOADERS:
+            record.revise(_recycle_half)
+        loader = loader or _Loader(site)
+        _loaders.append(loader)
         return loader
+
+
+def _recycle_half() -> None:
+    """Loops that are under way go last, and before them the one that has read most."""
+    most = max(each.meter.count for each in _loaders)
+    spare = sorted(_loaders, key=lambda each: (each.is_under_way(), each.meter.count == most))
+    for loader in spare[: _MOST_LOADERS // 2]:
+        _loaders.remove(loader)
+        loader.retire()
+    for reference, cell, rhythms in list(_retired):
+        if reference() is None:  # No thread is still writing to it.
+            _retired.remove((reference, cell, rhythms))
+            rhythms.release()
+            record.release("meter", cell, layout.LOADER_WORDS)
 
 
 class Pass:
@@ -93,8 +102,8 @@ class Pass:
     ) -> None:
         self.source = weakref.ref(source)
         self._site = site_of(frame)
-        self._lines = _lines(self._site, frame)
-        self._ending, self._driver = read_loop(self._site, frame, is_loop)
+        self._site.loop = self._site.loop or describe_loop(frame, is_loop)
+        self._joins = False
         self._length, self._trusted = length, trusted
         self._meter: Meter | None = None
         self._fingerprints: Fingerprints | None = None
@@ -105,20 +114,20 @@ class Pass:
     def _begin(self) -> None:
         """Not before the first batch is asked for: a graph may be the one that reads them."""
         self._epoch = 1
-        loader = _loader_for(self._site, self._lines, self.source())
-        if loader is None:
-            return
+        loader = _loader_for(self._site, self.source())
         meter = loader.meter
         if loader.current is None:
             self._fingerprints = Fingerprints(meter.cell + layout.FINGERPRINTS)
         else:
             self._epoch += loader.current._epoch
             loader.current._finish(layout.LEFT)
-        if joins:
-            self._ending = "joins"
+        self._joins = bool(joins)
         loader.current, self._meter, self._before = self, meter, meter.sums()
         meter.rhythms.start_counting()
         self._publish(meter, layout.OPEN)
+
+    def is_open(self) -> bool:
+        return self._meter is not None
 
     def asked(self) -> None:
         """The job wants the next batch."""
@@ -178,8 +187,7 @@ class Pass:
         place = 1 + self._epoch % (layout.PASSES_KEPT - 1) if self._epoch > 1 else 0
         block = _pack_pass(
             *(stamp, self._epoch, 0 if self._length is None else self._length + 1, self._trusted),
-            *(layout.ENDINGS.index(self._ending), layout.DRIVERS.index(self._driver)),
-            *(self._order, state, *self._before, *meter.sums(), stamp),
+            *(self._joins, self._order, state, *self._before, *meter.sums(), stamp),
         )
         record.write((meter.cell + layout.PASSES + place * layout.PASS_WORDS) * WORD, block)
 

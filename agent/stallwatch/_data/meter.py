@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from struct import Struct
 
-from stallwatch import _waits
+from stallwatch import _recycling, _waits
 from stallwatch._data import layout
 from stallwatch._data.rhythm import Rhythms
 from stallwatch._layout import OPTIMIZER_STEPS, SLOT_WAITED_NS, SLOTS, WORD
@@ -15,14 +16,19 @@ if TYPE_CHECKING:
     from stallwatch._sites import Site
 
 _pack_totals = Struct(f"{layout.TOTALS_WORDS}d").pack
+_numbers = itertools.count()
 
 
 class Meter:
     """``source`` is ``loader``, ``step`` or ``optimizer``."""
 
     def __init__(self, source: str, site: Site, words: int = layout.TOTALS_WORDS) -> None:
-        self.cell = record.allocate(words)
-        record.define("meter", cell=self.cell, source=source, site=site.number)
+        self.site = site  # Held, so that it is not recycled.
+        with record.lock:
+            _recycling.make_room()
+            self.cell = record.allocate(words)
+            fields = {"number": next(_numbers), "source": source, "site": site.number}
+            record.define("meter", self.cell, {**fields, "loop": site.loop})
         self.rhythms = Rhythms(self.cell)
         self._span = slice(self.cell * WORD, (self.cell + layout.TOTALS_WORDS) * WORD)
         # Sums are floats, which are quicker to pack.

@@ -13,12 +13,14 @@ from stallwatch._data.layout import (
     RHYTHM_MARKS,
     RHYTHM_USUAL_SYNCS,
 )
-from stallwatch._groups import collectives
+from stallwatch._groups import changes, resident
 from stallwatch._record import record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable
+
+    from stallwatch._groups import Group
 
     Counts = tuple[int, ...]
 
@@ -31,12 +33,15 @@ _TIMES_ODD = 2
 class _Rhythm:
     """A sync is a batch that holds collectives. Its pattern is their number and the gap before."""
 
-    def __init__(self, meter_cell: int, group_cell: int) -> None:
+    def __init__(self, meter_cell: int, group: Group) -> None:
         self._cell = record.allocate(layout.RHYTHM_WORDS)
-        record.define("rhythm", cell=self._cell, meter=meter_cell, group=group_cell)
+        record.define("rhythm", self._cell, {"meter": meter_cell, "group": group.number})
         self._operations = self._last_sync = self._usual_syncs = self._oddities = 0
         self._usual_gap = self._usual_operations = 0
         self._patterns: dict[tuple[int, ...], int] = {}
+
+    def release(self) -> None:
+        record.release("rhythm", self._cell, layout.RHYTHM_WORDS)
 
     def _count(self, pattern: tuple[int, ...]) -> int:
         times = self._patterns.get(pattern, 0) + 1
@@ -71,8 +76,8 @@ class _Rhythm:
             record.words[self._cell + layout.RHYTHM_USUAL_GAP] = pattern[0]
             record.words[self._cell + layout.RHYTHM_USUAL_OPERATIONS] = pattern[1]
         # A repeated step must not pass for the metric that is reduced every so often.
-        changes = zip_longest(before, after, fillvalue=0)
-        calls = [index for index, (old, new) in enumerate(changes) if old != new]
+        pairs = zip_longest(before, after, fillvalue=0)
+        calls = [index for index, (old, new) in enumerate(pairs) if old != new]
         if self._count((*pattern, *calls)) <= _TIMES_ODD:
             self._remember((*moment, *pattern))
 
@@ -88,19 +93,21 @@ class _Rhythm:
 class _Tally:
     """How often each collective of one group has been submitted."""
 
-    __slots__ = ("cells", "counts", "read", "rhythm")
+    __slots__ = ("counts", "earlier", "read", "rhythm")
 
-    def __init__(self) -> None:
-        self.cells: list[int] = []
+    def __init__(self, group: Group) -> None:
         self.counts: Counts = ()
+        self.earlier = group.earlier_collectives
         self.rhythm: _Rhythm | None = None
 
-    def add(self, cell: int) -> None:
-        self.cells.append(cell)
+    def follow(self, group: Group) -> None:
+        cells = tuple(group.collective_cells)
         # A getter of one item would give no tuple.
         self.read: Callable[[memoryview], Counts] = (
-            itemgetter(*self.cells) if len(self.cells) > 1 else lambda words: (words[cell],)
+            itemgetter(*cells) if len(cells) > 1 else lambda words: tuple([words[c] for c in cells])
         )
+        if recycled := group.earlier_collectives - self.earlier:
+            self.counts, self.earlier = (sum(self.counts) - recycled,), group.earlier_collectives
 
 
 class Rhythms:
@@ -108,38 +115,45 @@ class Rhythms:
 
     def __init__(self, meter_cell: int) -> None:
         self._meter_cell = meter_cell
-        self._tallies: dict[int, _Tally] = {}
-        self._calls_known = self._rhythms = self._batches = 0
+        self._tallies: dict[Group, _Tally] = {}
+        self._changes_known = self._rhythms = self._batches = 0
 
     def _learn_calls(self) -> None:
-        news = collectives[self._calls_known :]
-        self._calls_known += len(news)
-        for group_cell, call_cell in news:
-            if group_cell not in self._tallies and len(self._tallies) < _MOST_GROUPS:
-                self._tallies[group_cell] = _Tally()
-            if group_cell in self._tallies:
-                self._tallies[group_cell].add(call_cell)
+        self._changes_known = changes.count
+        tallies = {g: each for g, each in self._tallies.items() if g.cell or each.rhythm}
+        for group in list(resident):
+            if group.collective_cells and group not in tallies and len(tallies) < _MOST_GROUPS:
+                tallies[group] = _Tally(group)
+        for group, tally in tallies.items():
+            tally.follow(group)
+        self._tallies = tallies
 
     def start_counting(self) -> None:
         """What was submitted until now belongs to no batch."""
-        self._learn_calls()
+        if changes.count != self._changes_known:
+            self._learn_calls()
         for tally in self._tallies.values():
             tally.counts = tally.read(record.words)
 
     def batch_done(self, epoch: int, place: int) -> bool:
         """Say whether it held a collective."""
-        if len(collectives) != self._calls_known:
+        if changes.count != self._changes_known:
             self._learn_calls()
         self._batches += 1
         has_synced = False
-        for group_cell, tally in self._tallies.items():
+        for group, tally in self._tallies.items():
             before = tally.counts
             tally.counts = after = tally.read(record.words)
-            if after != before:
+            if after != before and (len(after) == len(before) or sum(after) != sum(before)):
                 has_synced = True
                 if tally.rhythm is None and self._rhythms < _MOST_RHYTHMS:
                     self._rhythms += 1
-                    tally.rhythm = _Rhythm(self._meter_cell, group_cell)
+                    tally.rhythm = _Rhythm(self._meter_cell, group)
             if tally.rhythm is not None:
                 tally.rhythm.beat(self._batches, epoch, place, before, after)
         return has_synced
+
+    def release(self) -> None:
+        for tally in self._tallies.values():
+            if tally.rhythm is not None:
+                tally.rhythm.release()

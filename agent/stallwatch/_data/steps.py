@@ -17,7 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-HOOK = Hook("steps", communicates=False)
+HOOK = Hook("steps", "steps")
 
 _LARGEST_AMOUNT = 2**48
 _meters: dict[str, Meter] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from functools import lru_cache
 
+from stallwatch._attached import Attached
 from stallwatch._data.batches import ARRAY, kind_of
 from stallwatch._data.lengths import is_safe_to_ask, length_of
 from stallwatch._data.loaders import Pass
@@ -15,9 +16,9 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any, Callable
 
-HOOK = Hook("stallwatch.track", communicates=False)
-PASS = "_stallwatch_pass"
-"""The attribute in which a watched iterator keeps its ``Pass``."""
+HOOK = Hook("stallwatch.track", "steps")
+passes = Attached()
+"""The ``Pass`` of each watched iterator."""
 
 _EXACT = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 
@@ -26,7 +27,7 @@ def watch_next(
     real: Callable[[Any], Any], hook: Hook, indices_of: Callable[[Any], Any] | None = None
 ) -> Callable[[Any], Any]:
     def __next__(self: Any) -> Any:
-        current = self.__dict__.get(PASS) if hook.on else None
+        current = passes.get(id(self)) if hook.on else None
         if current is not None:
             try:  # Written out, since this is the hot path.
                 current.asked()
@@ -79,10 +80,6 @@ class _Iterator:
     __next__ = watch_next(_stallwatch_next, HOOK)
 
 
-def _is_watched(iterator: object) -> bool:
-    return PASS in getattr(iterator, "__dict__", ())
-
-
 class _Tracked:
     """Stands in for its source, and is copied and pickled as that."""
 
@@ -106,9 +103,9 @@ class _Tracked:
             return self._stallwatch_iterator
         batches = self._stallwatch_batches
         watched = iterator = iter(batches)
-        if not HOOK.attempt(_is_watched, iterator):
+        if id(iterator) not in passes:
             watched = _Iterator(iterator)
-            vars(watched)[PASS] = HOOK.attempt(_new_pass, self, batches, iterator, sys._getframe())
+            passes.put(watched, HOOK.attempt(_new_pass, self, batches, iterator, sys._getframe()))
         if iterator is batches and not hasattr(type(batches), "__len__"):
             self._stallwatch_iterator = watched  # A stream goes on where it was left.
         return watched

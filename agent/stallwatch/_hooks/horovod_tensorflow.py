@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from itertools import chain
 from time import monotonic_ns
 
-from stallwatch import _ending, _names, _waits
+from stallwatch import _names, _waits
 from stallwatch._groups import describe
-from stallwatch._guard import Hook, blind, hide_wrapper
+from stallwatch._guard import Hook, blind
 from stallwatch._hooks import horovod
+from stallwatch._hooks.tensorflow_graphs import unconverted
 from stallwatch._record import record
+from stallwatch._replacing import around, replace
 from stallwatch._sites import site_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
-    from typing import Any, Callable
+    from typing import Any
 
     from stallwatch._groups import Call
+    from stallwatch._replacing import Arguments, Options, Watch
 
     Entered = list[tuple[Call, list[int]]]
     """Each call, with the cells of its names."""
 
-HOOK = Hook("horovod.tensorflow")
+HOOK = Hook("horovod.tensorflow", "communication")
 
 # Each of TensorFlow's operation types, with its generated function and the operation it makes.
 _TYPES = {
@@ -42,13 +44,6 @@ _TYPES = {
 }
 
 sees_graphs = False
-_joins: set[Call] = set()
-
-
-def unconverted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """AutoGraph rewrites whatever a traced function calls, unless it bears this mark."""
-    function.autograph_info__ = None  # type: ignore[attr-defined]
-    return function
 
 
 def _needs(op: str) -> str:
@@ -91,8 +86,6 @@ class GraphCollectives:
             if group is not None:
                 call = group.call(site, op, _needs(op), root, soft=soft, computes=True)
                 (unsure if soft else sure).append((call, self._submit(call, op, names)))
-                if op == "join":
-                    _joins.add(call)
         if sure or unsure:
             # Only a few can be shown: those that are sure to run, and of them the rarest, which
             # are the likeliest to be missing from another rank's graph.
@@ -123,7 +116,7 @@ def leave_graph(entered: Entered) -> None:
     for call, cells in entered:
         _names.complete_all(call, cells)
     for call, _ in entered:
-        if call in _joins:
+        if call.fields["needs"] == "join":
             _names.start_over(call.group)
 
 
@@ -145,7 +138,7 @@ def graph_raised(entered: Entered, error: BaseException) -> bool:
 
 def _begin_eager(
     name: str, op: str, options: dict[str, Any], frame: FrameType | None
-) -> tuple[Call, int, int] | None:
+) -> horovod.Wait | None:
     tensorflow = sys.modules["tensorflow"]
     if not tensorflow.executing_eagerly():
         if not tensorflow.inside_function():
@@ -158,34 +151,24 @@ def _begin_eager(
     return horovod.begin_blocking(call, op, name)
 
 
-def _refused(call: Call, arguments: tuple[Any, ...]) -> None:
-    if arguments:
-        shape, dtype = describe(arguments[0])
-        call.redescribe((shape, dtype and arguments[0].dtype.name))
-
-
-def _watch_eager(real: Callable[..., Any], node_type: str, op: str) -> Callable[..., Any]:
+def _watch_eager(node_type: str, op: str) -> Watch:
     # An eager operation is named after its type, whatever name the job gives it.
     name = op if op == "join" else node_type
 
-    @functools.wraps(real)
-    def eager(*arguments: Any, **options: Any) -> Any:
-        wait = HOOK.attempt(_begin_eager, name, op, options, sys._getframe().f_back)
-        try:
-            return real(*arguments, **options)
-        except BaseException as error:
-            if wait:
-                HOOK.attempt(_refused, wait[0], arguments)
-                _ending.raised_by_framework(error)
-            hide_wrapper(error)
-            raise
-        finally:
-            if wait:
-                HOOK.attempt(horovod.end_blocking, *wait)
-                if op == "join":
-                    HOOK.attempt(_names.start_over, wait[0].group)
+    def begin(arguments: Arguments, options: Options, frame: FrameType | None) -> Any:
+        wait = _begin_eager(name, op, options, frame)
+        return wait and (wait, arguments)
 
-    return unconverted(eager)
+    def end(begun: Any, result: object, error: BaseException | None) -> None:
+        wait, arguments = begun
+        if error is not None and arguments:
+            shape, dtype = describe(arguments[0])
+            wait[0].redescribe((shape, dtype and arguments[0].dtype.name))
+        horovod.end_blocking(wait, result, error)
+        if op == "join":
+            _names.start_over(wait[0].group)
+
+    return lambda real: unconverted(around(HOOK, begin, end)(real))
 
 
 def install(module: Any) -> None:
@@ -195,5 +178,4 @@ def install(module: Any) -> None:
     if not sees_graphs:
         blind(f"tensorflow {module.tf.__version__}: operations inside tf.function are not watched")
     for node_type, (function, op) in _TYPES.items():
-        real = getattr(module.MPI_LIB, function)
-        setattr(module.MPI_LIB, function, _watch_eager(real, node_type, op))
+        replace(module.MPI_LIB, function, _watch_eager(node_type, op))

@@ -1,18 +1,20 @@
-"""horovod.torch. Every operation passes through one extension module, so that is replaced."""
+"""horovod.torch. Every operation passes through a function of one extension module."""
 
 from __future__ import annotations
 
 import os
 import sys
+from functools import partial
 from time import monotonic_ns
 
 from stallwatch import _ending, _names, _waits
 from stallwatch._groups import describe
 from stallwatch._guard import Hook, blind, hide_wrapper
-from stallwatch._hooks import horovod
+from stallwatch._hooks import horovod, torch_autograd
 from stallwatch._hooks.torch_compiler import uncompiled
 from stallwatch._layout import CALL_COMPLETED, NAME_COMPLETED, SLOT_WAITED_NS
 from stallwatch._record import record
+from stallwatch._replacing import around, replace
 from stallwatch._sites import site_of
 
 TYPE_CHECKING = False
@@ -21,11 +23,12 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
     from stallwatch._groups import Call
+    from stallwatch._replacing import Arguments, Function, Options
 
     Pending = tuple[Call, int, str, Any]
     """The call, its name's cell, the operation, and a tensor that Horovod holds for as long."""
 
-HOOK = Hook("horovod.torch")
+HOOK = Hook("horovod.torch", "communication")
 
 _PREFIX = "horovod_torch_"
 # Where the name and the process set stand among each function's arguments.
@@ -42,7 +45,7 @@ _pending: dict[int, Pending] = {}
 os.register_at_fork(after_in_child=_pending.clear)
 
 
-def _call_of(op: str, arguments: tuple[Any, ...], frame: FrameType) -> Call | None:
+def _call_of(op: str, arguments: tuple[Any, ...], frame: FrameType | None) -> Call | None:
     if op in _POSITIONS:
         process_set = arguments[_POSITIONS[op][1]]
     else:
@@ -163,23 +166,12 @@ def _watch_queueing(real: Callable[..., int], op: str) -> Callable[..., int]:
     """With dynamic process sets, submitting takes a lock that Horovod holds while ranks talk."""
     current_pass = _pass_counter()
 
-    def begin(arguments: tuple[Any, ...], frame: FrameType) -> int | None:
+    def begin(arguments: Arguments, options: Options, frame: FrameType | None) -> Any:
         is_gradient = op == "allreduce" and current_pass() == _latest.number >= 0
         call = _latest.call if is_gradient else _call_of(op, arguments, frame)
-        return _waits.begin(call.cell) if call else None
+        return call and (call, _waits.begin(call.cell))
 
-    def queue(*arguments: Any) -> int:
-        began = HOOK.attempt(begin, arguments, sys._getframe(1))
-        try:
-            return real(*arguments)
-        except Exception as error:
-            hide_wrapper(error)
-            raise
-        finally:
-            if began:
-                HOOK.attempt(_waits.end, began)
-
-    return uncompiled(queue)
+    return uncompiled(around(HOOK, begin, lambda wait, *_: _waits.end(wait[1]))(real))
 
 
 def _refused(pending: Pending) -> None:
@@ -220,36 +212,25 @@ def _watch_wait(real: Callable[[int], Any]) -> Callable[[int], Any]:
     return uncompiled(wait_and_clear)
 
 
-def _watch_reset(real: Callable[[], None]) -> Callable[[], None]:
-    def reset() -> None:
-        _pending.clear()  # Handles start again from 1.
-        real()
-
-    return reset
-
-
-class _Library:
-    def __init__(self, real: Any) -> None:
-        self._real = real
-
-    def __getattr__(self, name: str) -> Any:
-        function = getattr(self._real, name)
-        op, is_async, _ = name[len(_PREFIX) :].replace("grouped_", "").partition("_async")
-        if op == "wait_and_clear":
-            function = _watch_wait(function)
-        elif op == "reset":
-            function = _watch_reset(function)
-        elif op in _POSITIONS or op in ("join", "barrier"):
-            if os.environ.get("HOROVOD_DYNAMIC_PROCESS_SETS", "0") != "0":
-                function = _watch_queueing(function, op)
-            is_single = op == "allreduce" and "grouped_" not in name
-            function = _watch_allreduce(function) if is_single else _watch_submission(function, op)
-        elif is_async:
-            blind(f"horovod.torch: the probe does not know the operation {op}")
-        setattr(self, name, function)
-        return function
+def _watch_operation(real: Function, op: str, is_grouped: bool) -> Function:
+    if os.environ.get("HOROVOD_DYNAMIC_PROCESS_SETS", "0") != "0":
+        real = _watch_queueing(real, op)
+    is_gradient = op == "allreduce" and not is_grouped
+    return _watch_allreduce(real) if is_gradient else _watch_submission(real, op)
 
 
 def install(module: Any) -> None:
-    if horovod.is_known_version():
-        module.mpi_lib = _Library(module.mpi_lib)
+    if not horovod.is_known_version():
+        return
+    library = module.mpi_lib
+    for name in [name for name in vars(library) if name.startswith(_PREFIX)]:
+        op, is_async, _ = name[len(_PREFIX) :].replace("grouped_", "").partition("_async")
+        if op == "wait_and_clear":
+            replace(library, name, _watch_wait)
+        elif op == "reset":  # Handles start again from 1.
+            replace(library, name, around(HOOK, lambda *_: _pending.clear()))
+        elif op in _POSITIONS or op in ("join", "barrier"):
+            replace(library, name, partial(_watch_operation, op=op, is_grouped="grouped_" in name))
+        elif is_async:
+            blind(f"horovod.torch: the probe does not know the operation {op}")
+    torch_autograd.HOOK.attempt(torch_autograd.install)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from math import prod
 
+from stallwatch._attached import Attached
 from stallwatch._data.loaders import Pass
-from stallwatch._data.tracking import PASS
 from stallwatch._guard import Hook, hide_wrapper
+from stallwatch._replacing import StandIn, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     Shape = tuple[int, int]
     """The samples and elements of a full batch, each 0 where it is not declared."""
 
-HOOK = Hook("Keras fit", communicates=False)
+HOOK = Hook("Keras fit", "steps")
+_epochs = Attached()
 
 
 class _Keras2:
@@ -73,7 +74,7 @@ class _Epoch:
         self._left, self._promised = keras.length(handler), 0
         self._pass = Pass(handler, frame, self._left, trusted=True, is_loop=True)
         self._shape = _shape(keras, handler)
-        vars(handler)[PASS] = self
+        _epochs.put(handler, self)
 
     def hand(self, batches: int) -> None:
         if self._left is not None:
@@ -92,38 +93,43 @@ class _Epoch:
         self._pass.ran_out()
 
 
-class _Catcher:
+class _Catcher(StandIn):
     """Keras learns the length of a stream by running a step that finds it empty."""
 
+    __slots__ = ("handler",)
+    OWN = ("real", "handler")
+
     def __init__(self, real: Any, handler: Any) -> None:
-        self._real = real
-        self._handler = handler
+        StandIn.__init__(self, real)
+        object.__setattr__(self, "handler", handler)
 
     def __enter__(self) -> Any:
-        return self._real.__enter__()
+        return self.real.__enter__()
 
     def __exit__(self, *failure: Any) -> Any:
-        was_caught, epoch = self._real.__exit__(*failure), vars(self._handler).get(PASS)
+        was_caught, epoch = self.real.__exit__(*failure), _epochs.get(id(self.handler))
         if was_caught and epoch is not None:
             HOOK.attempt(epoch.found_empty)
         return was_caught
 
 
-def _watch_loop(real: Callable[[Any], Iterator[Any]], keras: Any) -> Callable[[Any], Iterator[Any]]:
+def _watch_loop(real: Callable[[Any], Iterator[Any]], keras: Any, handlers: type) -> Any:
     def hand(epoch: _Epoch, handler: Any) -> None:
         epoch.hand(keras.batches_in_step(handler))
 
-    @functools.wraps(real)
     def loop(self: Any) -> Iterator[Any]:
-        epoch = HOOK.attempt(_Epoch, keras, self, sys._getframe())
+        is_watched = isinstance(self, handlers)
+        epoch = HOOK.attempt(_Epoch, keras, self, sys._getframe()) if is_watched else None
         try:
             for step in real(self):
-                HOOK.attempt(hand, epoch, self)
+                if epoch:
+                    HOOK.attempt(hand, epoch, self)
                 yield step
         except Exception as error:
             hide_wrapper(error)
             raise
-        HOOK.attempt(_Epoch.finish, epoch)
+        if epoch:
+            HOOK.attempt(epoch.finish)
 
     return loop
 
@@ -131,11 +137,11 @@ def _watch_loop(real: Callable[[Any], Iterator[Any]], keras: Any) -> Callable[[A
 def install(module: Any) -> None:
     keras: Any = _Keras3 if hasattr(module, _Keras3.owner) else _Keras2
     handlers = getattr(module, keras.owner)
-    real_catch = handlers.catch_stop_iteration
-
-    @functools.wraps(real_catch)
-    def catch_stop_iteration(self: Any) -> _Catcher:
-        return _Catcher(real_catch(self), self)
-
-    setattr(handlers, keras.loop, _watch_loop(getattr(handlers, keras.loop), keras))
-    handlers.catch_stop_iteration = catch_stop_iteration
+    for name, watch in (
+        (keras.loop, lambda real: _watch_loop(real, keras, handlers)),
+        (
+            "catch_stop_iteration",
+            lambda real: lambda *args, **kwds: _Catcher(real(*args, **kwds), args[0]),
+        ),
+    ):
+        replace(next(base for base in handlers.__mro__ if name in vars(base)), name, watch)

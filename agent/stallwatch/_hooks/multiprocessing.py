@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-
 from stallwatch import _ending
-from stallwatch._guard import Hook, hide_wrapper
+from stallwatch._guard import Hook
 from stallwatch._record import record
+from stallwatch._replacing import around, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-HOOK = Hook("multiprocessing", communicates=False)
+HOOK = Hook("multiprocessing", None)
 
 
-def _ended(error: BaseException | None) -> None:
+def _ended(_: bool, result: None, error: BaseException | None) -> None:
     if not isinstance(error, SystemExit):
         return record.state(asked_status=0) if error is None else _ending.failed(error)
     status = _ending.status_of(error.code)
@@ -25,19 +24,7 @@ def _ended(error: BaseException | None) -> None:
 
 
 def install(module: Any) -> None:
-    real_run = module.BaseProcess.run
+    def is_this_process(arguments: Any, *_: object) -> bool | None:
+        return module.current_process() is arguments[0] or None
 
-    @functools.wraps(real_run)
-    def run(self: Any) -> None:
-        if module.current_process() is not self:
-            real_run(self)
-            return
-        try:
-            real_run(self)
-        except BaseException as error:
-            hide_wrapper(error)
-            HOOK.attempt(_ended, error)
-            raise
-        HOOK.attempt(_ended, None)
-
-    module.BaseProcess.run = run
+    replace(module.BaseProcess, "run", around(HOOK, is_this_process, _ended))

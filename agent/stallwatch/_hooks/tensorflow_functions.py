@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import collections
-import functools
 import sys
 import weakref
 
 from stallwatch import _ending
 from stallwatch._data.steps import optimizer_stepped
-from stallwatch._guard import Hook, hide_wrapper
+from stallwatch._guard import Hook
 from stallwatch._hooks import horovod_tensorflow
-from stallwatch._hooks.tensorflow_graphs import operations_run, trainable_variables
+from stallwatch._hooks.tensorflow_graphs import operations_run, trainable_variables, unconverted
+from stallwatch._replacing import around, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-HOOK = Hook("tf.function")
+    from stallwatch._replacing import Arguments, Options
+
+    Inside = tuple["_Plan", horovod_tensorflow.Entered]
+
+HOOK = Hook("tf.function", "communication")
 
 _UPDATES = (
     *("AssignAddVariableOp", "AssignSubVariableOp"),
@@ -51,39 +55,32 @@ class _Plan:
 _plans: weakref.WeakKeyDictionary[Any, _Plan] = weakref.WeakKeyDictionary()
 
 
-def _enter(graph: Any, frame: FrameType | None) -> tuple[_Plan, horovod_tensorflow.Entered]:
+def _enter(graph: Any, frame: FrameType | None) -> Inside:
     plan = _plans.get(graph)
     if plan is None:
         plan = _plans[graph] = _Plan(graph)
     return plan, plan.collectives.enter(frame)
 
 
-def _leave(plan: _Plan, entered: horovod_tensorflow.Entered) -> None:
-    horovod_tensorflow.leave_graph(entered)
-    if plan.optimizer is not None:
-        optimizer_stepped(plan.optimizer)
+def _leave(inside: Inside, result: object, error: BaseException | None) -> None:
+    plan, entered = inside
+    if error is None:
+        horovod_tensorflow.leave_graph(entered)
+        if plan.optimizer is not None:
+            optimizer_stepped(plan.optimizer)
+    elif horovod_tensorflow.graph_raised(entered, error):
+        _ending.raised_by_framework(error)
 
 
 def install(module: Any) -> None:
     functions = getattr(module, "ConcreteFunction", None)
     if functions is None or horovod_tensorflow.sees_graphs:
         return  # Of the modules that have held this class, a version may have several.
-    real, is_eager = functions._call_flat, module.context.executing_eagerly
+    is_eager = module.context.executing_eagerly
 
-    @functools.wraps(real)
-    def call_flat(self: Any, *arguments: Any, **options: Any) -> Any:
+    def called(arguments: Arguments, options: Options, frame: FrameType | None) -> Inside | None:
         # Called from another function that is being traced, it only becomes part of that.
-        call = HOOK.attempt(_enter, self.graph, sys._getframe().f_back) if is_eager() else None
-        try:
-            result = real(self, *arguments, **options)
-        except BaseException as error:
-            if call and HOOK.attempt(horovod_tensorflow.graph_raised, call[1], error):
-                _ending.raised_by_framework(error)
-            hide_wrapper(error)
-            raise
-        if call:
-            HOOK.attempt(_leave, *call)
-        return result
+        return _enter(arguments[0].graph, frame) if is_eager() else None
 
-    functions._call_flat = horovod_tensorflow.unconverted(call_flat)
+    replace(functions, "_call_flat", lambda real: unconverted(around(HOOK, called, _leave)(real)))
     horovod_tensorflow.sees_graphs = True

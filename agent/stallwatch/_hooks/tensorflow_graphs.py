@@ -9,6 +9,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Iterator
 
+    from stallwatch._replacing import Function
+
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _CONDITIONS = ("If", "StatelessIf")
 _BODIES = {
@@ -17,6 +19,12 @@ _BODIES = {
     "Case": ("branches",),
     "StatelessCase": ("branches",),
 }
+
+
+def unconverted(function: Function) -> Function:
+    """AutoGraph rewrites whatever a traced function calls, unless it bears this mark."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
 
 
 class Scope:

@@ -2,60 +2,51 @@
 
 from __future__ import annotations
 
-import functools
-import sys
-
 from stallwatch._data.loaders import Pass
-from stallwatch._data.tracking import PASS, watch_next
+from stallwatch._data.tracking import passes, watch_next
 from stallwatch._guard import Hook, hide_wrapper
+from stallwatch._hooks.tensorflow_graphs import unconverted
+from stallwatch._replacing import around, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-HOOK = Hook("tf.data", communicates=False)
+    from stallwatch._replacing import Arguments, Function, Options
+
+HOOK = Hook("tf.data", "steps")
 
 
-def _begin(module: Any, dataset: Any, iterator: Any, frame: FrameType) -> None:
-    if module.context.executing_eagerly():
+def _begin(asked: Any, iterator: Any, error: BaseException | None) -> None:
+    dataset, frame = asked
+    if error is None:
         try:
             length = int(dataset.cardinality())
         except Exception:
             length = -1
-        vars(iterator)[PASS] = Pass(dataset, frame, length if length >= 0 else None, trusted=True)
-
-
-def _left_alone_by_autograph(function: Any) -> Any:
-    function.autograph_info__ = None
-    return function
+        passes.put(iterator, Pass(dataset, frame, length if length >= 0 else None, trusted=True))
 
 
 def install(module: Any) -> None:
-    real_iter = module.DatasetV2.__iter__
-    iterators = module.iterator_ops.OwnedIterator
-    real_next = iterators.__next__
-    watched_next = watch_next(real_next, HOOK)
+    # While a function is traced, no batch is read.
     is_eager = module.context.executing_eagerly
 
-    @functools.wraps(real_iter)
-    def __iter__(self: Any) -> Any:
-        try:
-            iterator = real_iter(self)
-        except BaseException as error:
-            hide_wrapper(error)
-            raise
-        HOOK.attempt(_begin, module, self, iterator, sys._getframe())
-        return iterator
+    def asked_to_iterate(arguments: Arguments, options: Options, frame: FrameType | None) -> Any:
+        return (arguments[0], frame) if is_eager() else None
 
-    @functools.wraps(real_next)
-    def __next__(self: Any) -> Any:
-        try:
-            # While a function is traced, no batch is read.
-            return watched_next(self) if is_eager() else real_next(self)
-        except BaseException as error:
-            hide_wrapper(error)
-            raise
+    def watch_eager_next(real: Function) -> Function:
+        watched = watch_next(real, HOOK)
 
-    iterators.__next__ = _left_alone_by_autograph(__next__)
-    module.DatasetV2.__iter__ = _left_alone_by_autograph(__iter__)
+        def __next__(self: Any) -> Any:
+            try:
+                return watched(self) if is_eager() else real(self)
+            except BaseException as error:
+                hide_wrapper(error)
+                raise
+
+        return unconverted(__next__)
+
+    replace(module.iterator_ops.OwnedIterator, "__next__", watch_eager_next)
+    watch_iter = around(HOOK, asked_to_iterate, _begin)
+    replace(module.DatasetV2, "__iter__", lambda real: unconverted(watch_iter(real)))

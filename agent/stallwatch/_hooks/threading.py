@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from stallwatch import _ending
+from stallwatch._replacing import around, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,11 +13,4 @@ HOOK = _ending.HOOK
 
 
 def install(threading: Any) -> None:
-    shutdown = threading._shutdown
-
-    def _shutdown() -> None:
-        HOOK.attempt(_ending.script_ended)
-        shutdown()
-
-    threading._shutdown = _shutdown
-    _ending.leave_atexit_alone()
+    replace(threading, "_shutdown", around(HOOK, lambda *_: _ending.script_ended()))

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections import deque
 
+from stallwatch._attached import Attached
 from stallwatch._data.lengths import is_safe_to_ask, length_of
 from stallwatch._data.loaders import Pass
 from stallwatch._data.steps import count_step
-from stallwatch._data.tracking import PASS, watch_next
+from stallwatch._data.tracking import passes, watch_next
 from stallwatch._guard import Hook, hide_wrapper
 from stallwatch._hooks.torch_compiler import run_as_written, uncompiled
+from stallwatch._replacing import around, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
     from typing import Any, Callable
 
-HOOK = Hook("DataLoader", communicates=False)
+    from stallwatch._replacing import Arguments, Options
 
-_INDICES = "_stallwatch_indices"
+HOOK = Hook("DataLoader", "steps")
+
 _MOST_AHEAD = 4096
 _ITERABLE_KIND = 1
+_indices = Attached()
+"""Of each iterator, those of the batches that it has yet to hand out."""
 
 
 def _is_torchs(sampler: object) -> bool:
@@ -45,37 +48,23 @@ def _length(loader: Any) -> tuple[int | None, bool]:
     return length_of(sampler), _is_torchs(sampler) or type(sampler) in (list, tuple, range)
 
 
-def _begin(loader: Any, iterator: Any, frame: FrameType) -> None:
-    vars(iterator)[PASS] = Pass(loader, frame, *_length(loader))
+def _asked_to_iterate(arguments: Arguments, options: Options, frame: FrameType | None) -> Any:
+    # Persistent workers keep their iterator, and the last pass may have been left early.
+    _indices.pop(id(getattr(arguments[0], "_iterator", None)), None)
+    return arguments[0], frame
 
 
-def _forget_indices(loader: Any) -> None:
-    """Persistent workers keep their iterator, and the last pass may have been left early."""
-    if getattr(loader, "_iterator", None) is not None:
-        vars(loader._iterator).pop(_INDICES, None)
+def _begin(asked: Any, iterator: Any, error: BaseException | None) -> None:
+    loader, frame = asked
+    if error is None:
+        passes.put(iterator, Pass(loader, frame, *_length(loader)))
 
 
-def _watch_iter(real: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    @functools.wraps(real)
-    def __iter__(self: Any) -> Any:
-        HOOK.attempt(_forget_indices, self)
-        try:
-            iterator = real(self)
-        except BaseException as error:
-            hide_wrapper(error)
-            raise
-        HOOK.attempt(_begin, self, iterator, sys._getframe())
-        return iterator
-
-    return __iter__
-
-
-def _new_queue(iterator: Any) -> deque[Any]:
+def _new_queue(iterator: Any) -> Any:
     # With workers, indices are drawn some batches ahead.
-    state = vars(iterator)
     is_known = iterator._auto_collation and iterator._dataset_kind != _ITERABLE_KIND
-    state[_INDICES] = deque(maxlen=_MOST_AHEAD if is_known and state.get("_in_order", 1) else 0)
-    return state[_INDICES]  # type: ignore[no-any-return]
+    is_known = is_known and vars(iterator).get("_in_order", True)
+    return _indices.put(iterator, deque(maxlen=_MOST_AHEAD if is_known else 0))
 
 
 def _watch_next_index(real: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -85,7 +74,7 @@ def _watch_next_index(real: Callable[[Any], Any]) -> Callable[[Any], Any]:
         except BaseException as error:
             hide_wrapper(error)
             raise
-        queue = self.__dict__.get(_INDICES)
+        queue = _indices.get(id(self))
         if queue is None:
             queue = HOOK.attempt(_new_queue, self)
         if queue is not None:
@@ -98,14 +87,14 @@ def _watch_next_index(real: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _indices_of(iterator: Any) -> Any:
-    queue = iterator.__dict__.get(_INDICES)
+    queue = _indices.get(id(iterator))
     return queue.popleft() if queue else None
 
 
 def install(module: Any) -> None:
     base = module._BaseDataLoaderIter
-    next_index = _watch_next_index(base._next_index)
-    base.__next__ = run_as_written(watch_next(base.__next__, HOOK, _indices_of))
-    base._next_index = run_as_written(next_index)
-    module.DataLoader.__iter__ = run_as_written(_watch_iter(module.DataLoader.__iter__))
+    replace(base, "__next__", lambda real: run_as_written(watch_next(real, HOOK, _indices_of)))
+    replace(base, "_next_index", lambda real: run_as_written(_watch_next_index(real)))
+    watch_iter = around(HOOK, _asked_to_iterate, _begin)
+    replace(module.DataLoader, "__iter__", lambda real: run_as_written(watch_iter(real)))
     uncompiled(count_step)

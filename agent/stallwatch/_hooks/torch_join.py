@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-import functools
-
 from stallwatch._data.loaders import joins
-from stallwatch._guard import Hook, hide_wrapper
+from stallwatch._guard import Hook
+from stallwatch._replacing import around, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-HOOK = Hook("Join", communicates=False)
+    from stallwatch._replacing import Arguments
+
+HOOK = Hook("Join", None)
+
+
+def _enter(arguments: Arguments, *_: object) -> None:
+    if getattr(arguments[0], "_enable", True):
+        joins.add(id(arguments[0]))
 
 
 def install(module: Any) -> None:
-    real_enter, real_exit = module.Join.__enter__, module.Join.__exit__
-
-    @functools.wraps(real_enter)
-    def __enter__(self: Any) -> Any:
-        if getattr(self, "_enable", True):
-            joins.append(id(self))
-        return real_enter(self)
-
-    @functools.wraps(real_exit)
-    def __exit__(self: Any, *arguments: Any) -> Any:
-        if id(self) in joins:
-            joins.remove(id(self))
-        try:
-            return real_exit(self, *arguments)
-        except BaseException as error:
-            hide_wrapper(error)
-            raise
-
-    module.Join.__enter__, module.Join.__exit__ = __enter__, __exit__
+    replace(module.Join, "__enter__", around(HOOK, _enter))
+    replace(module.Join, "__exit__", around(HOOK, lambda given, *_: joins.discard(id(given[0]))))

@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-HOOK = Hook("optimizer steps", communicates=False)
+HOOK = Hook("optimizer steps", "steps")
 
 _torch: Any = None
 _is_stepping = False

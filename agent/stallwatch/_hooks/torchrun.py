@@ -2,34 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-
-from stallwatch._guard import Hook, hide_wrapper
+from stallwatch._guard import Hook
 from stallwatch._record import record
+from stallwatch._replacing import around, replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-HOOK = Hook("torchrun", communicates=False)
+HOOK = Hook("torchrun", None)
 
 
-def _enter(stage: str) -> None:
-    record.state(stage=stage)
+def _meeting(*_: object) -> bool:
+    record.state(stage="joining")
+    return True
 
 
 def install(module: Any) -> None:
-    real = module.SimpleElasticAgent._rendezvous
-
-    @functools.wraps(real)
-    def rendezvous(*arguments: Any, **options: Any) -> Any:
-        HOOK.attempt(_enter, "joining")
-        try:
-            return real(*arguments, **options)
-        except BaseException as error:
-            hide_wrapper(error)
-            raise
-        finally:
-            HOOK.attempt(_enter, "starting")
-
-    module.SimpleElasticAgent._rendezvous = rendezvous
+    watch = around(HOOK, _meeting, lambda *_: record.state(stage="starting"))
+    replace(module.SimpleElasticAgent, "_rendezvous", watch)

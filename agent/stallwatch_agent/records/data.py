@@ -2,27 +2,19 @@
 
 import itertools
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-
-import msgspec
 
 from stallwatch import _layout as layout
 from stallwatch_agent.records.entries import CallEntry
-from stallwatch_agent.records.meters import (
-    Meter,
-    MeterEntry,
-    RhythmEntry,
-    count,
-    seconds,
-    size_of,
-)
-from stallwatch_agent.records.reader import DamagedRecord, RecordReader
+from stallwatch_agent.records.meters import Meter, count, seconds, size_of
+from stallwatch_agent.records.reader import RecordReader
 from stallwatch_agent.records.trend import SiteClock, Trend
 from stallwatch_agent.wire.base import clip
 from stallwatch_agent.wire.data import Data, Load, Loader, Rhythm, Span, Timing
+from stallwatch_agent.wire.ledger import Site
 
-_MOST_METERS = 64
+_MOST_METERS = 128
 _LOADERS_SENT = 4
 _LATEST_PASSES_SENT = 3
 _RECENT_NS = 60e9
@@ -43,39 +35,35 @@ class DataWatch:
         self._meters: dict[int, Meter] = {}
         self._trends: defaultdict[Meter | None, Trend] = defaultdict(Trend)
         self._site_clock = SiteClock()
-        self._meters_read = self._rhythms_read = 0
+        self._batches = 0
+        self._repeated: tuple[Site | None, int] = None, 0
         self._now = 0.0
         self._asked_at = float("-inf")
         self._told: object = _gist(None)
 
     def update(self, now: float) -> None:
-        """Raises ``DamagedRecord``."""
         self._now = now
-        try:
-            self._read_definitions()
-        except msgspec.DecodeError as error:
-            raise DamagedRecord(f"it is damaged: {error}") from None
+        self._follow_meters()
         for meter in self._meters.values():
             if meter.refresh():
                 self._trends[meter].add(meter.totals, self._call_counts)
+        batches = max((meter.totals.batches for meter in self._loaders()), default=0)
+        self._batches = max(self._batches, count(batches))
+        self._repeated = self._find_repeated()
         if steps := self.site_steps():
             waited_ns = self._record.word(layout.SLOTS + layout.SLOT_WAITED_NS)
             if self._site_clock.add(steps, waited_ns, now * 1e9):
                 self._trends[None].add(self._site_clock.totals, self._call_counts)
 
-    def _read_definitions(self) -> None:
-        record = self._record
-        for line in record.other_definitions["meter"][self._meters_read : _MOST_METERS]:
-            self._meters_read += 1
-            entry = msgspec.json.decode(line, type=MeterEntry)
-            if site := record.sites.get(entry.site):
-                slot = sum(other.site == site for other in self._loaders())
-                self._meters[entry.cell] = Meter(record, entry, site, slot)
-        for line in record.other_definitions["rhythm"][self._rhythms_read :]:
-            self._rhythms_read += 1
-            rhythm = msgspec.json.decode(line, type=RhythmEntry)
-            if rhythm.meter in self._meters:
-                self._meters[rhythm.meter].rhythm_entries.append(rhythm)
+    def _follow_meters(self) -> None:
+        entries = itertools.islice(self._record.meters.values(), _MOST_METERS)
+        before = self._meters
+        self._meters = {
+            entry.number: before.get(entry.number) or Meter(self._record, entry)
+            for entry in entries
+        }
+        for number in before.keys() - self._meters.keys():
+            self._trends.pop(before[number], None)
 
     def _call_counts(self) -> dict[int, int]:
         return {cell: self._record.count(cell) for cell in self._record.calls}
@@ -88,22 +76,26 @@ class DataWatch:
 
     def batches(self) -> int:
         """In all passes of the busiest loader: the steps of a job that has no better count."""
-        return count(max((meter.totals.batches for meter in self._loaders()), default=0))
+        return self._batches
 
-    def _repeated_call(self) -> CallEntry | None:
-        # Horovod's start-up broadcasts also repeat one site, but in none of the user's loops.
+    def _find_repeated(self) -> tuple[Site | None, int]:
         record = self._record
-        looped = (
-            call
-            for call in record.calls.values()
-            if any(step.startswith("for ") for step in record.sites[call.site].path)
-        )
-        return max(looped, key=lambda call: record.count(call.cell), default=None)
+        counts: Counter[tuple[int, object]] = Counter()
+        for cell, call in record.calls.items():
+            made = record.count(cell) + record.count(cell + layout.CALL_INHERITED)
+            counts[call.site, (call.group, call.op, call.needs, call.peer)] += made
+        by_site: Counter[tuple[Site, object]] = Counter()
+        for (number, kind), made in counts.items():
+            site = record.sites.get(number)
+            # Horovod's start-up broadcasts also repeat one site, but in none of the user's loops.
+            if any(step.startswith("for ") for step in site.path):
+                by_site[site, kind] += made
+        busiest = by_site.most_common(1)
+        return (busiest[0][0][0], busiest[0][1]) if busiest else (None, 0)
 
     def site_steps(self) -> int:
         """How often the busiest call in one of the user's loops was made."""
-        call = self._repeated_call()
-        return self._record.count(call.cell) if call else 0
+        return self._repeated[1]
 
     def is_news(self) -> bool:
         """Whether something has happened since ``report`` that the server should hear at once."""
@@ -160,7 +152,7 @@ class DataWatch:
         return next(filter(None, totals), None)
 
     def _made_calls(self) -> list[CallEntry]:
-        return [call for call in self._record.calls.values() if self._record.count(call.cell)]
+        return [call for call in self._record.calls.values() if self._record.count(call.key)]
 
     def _loader(self, meter: Meter, is_main: bool) -> Loader | None:
         passes = meter.passes()
@@ -169,17 +161,18 @@ class DataWatch:
         latest = passes[-1]
         orders = [each.order for each in passes[-_LATEST_PASSES_SENT - 1 :] if each.order]
         has_joined = any(call.needs == "join" for call in self._made_calls())
+        ending, driver = meter.loop()
         return Loader(
             site=meter.site,
             length=latest.figures.length,
             epoch=latest.figures.epoch,
             batches=latest.figures.batches,
             exhausted=latest.figures.exhausted,
-            slot=meter.slot,
+            slot=[each for each in self._loaders() if each.site == meter.site].index(meter),
             batch_s=meter.cycle_s(),
             trusted=latest.trusted,
-            ending="joins" if has_joined else latest.ending,
-            driver=latest.driver,
+            ending="joins" if has_joined or latest.joins else ending,
+            driver=driver,
             trains=meter.totals.stepped > 0,
             passes=tuple(each.figures for each in passes[:1] + passes[1:][-_LATEST_PASSES_SENT:]),
             rhythms=meter.rhythms(self._repertoires() if is_main else None),
@@ -213,25 +206,24 @@ class DataWatch:
                 and (call.shape or "").startswith(f"{rows}x")
             )
             for call in record.calls.values()
-            if record.count(call.cell) >= max(steps / 2, 2)
+            if record.count(call.key) >= max(steps / 2, 2)
         )
 
     def _span(self, meter: Meter | None) -> Span | None:
         record, trend = self._record, self._trends[meter]
         if not trend.is_ready():
             return None
-        calls = [record.calls[cell] for cell in trend.regular_calls()]
+        calls = [record.calls[cell] for cell in trend.regular_calls() & record.calls.keys()]
         calls = [call for call in calls if call.needs not in _MESSAGES]
         groups = {
-            (clip(group.key), size_of(group.members))
+            (clip(group.name), size_of(group.members))
             for group in (record.groups[call.group] for call in calls)
             if group.world in record.facts.worlds
         }
-        repeated = self._repeated_call() if meter is None else None
-        site = meter.site if meter else record.sites[repeated.site] if repeated else None
+        site = meter.site if meter else self._repeated[0]
         return trend.span(
             site.where if site else "",
-            _checksum(record.sites[call.site].where for call in calls),
+            _checksum(record.sites.get(call.site).where for call in calls),
             tuple(sorted(group for group in groups if group[1] > 1)[:8]),
         )
 

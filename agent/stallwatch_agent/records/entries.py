@@ -1,10 +1,15 @@
 """The JSON that a record holds. The job can write anything there, so all of it is checked."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from stallwatch_agent.wire.base import Count, RankNumber, Struct, WorldSize
 from stallwatch_agent.wire.ledger import Needs, Run
 from stallwatch_agent.wire.report import Stage, Status
+
+LARGEST_COUNT = 2**48
+Tally = Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]
 
 
 class FailureFact(Struct, frozen=True, kw_only=True):
@@ -47,46 +52,73 @@ class Facts(Struct, frozen=True, kw_only=True):
     outliving: tuple[str, ...] = ()
     blind: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    off: tuple[str, ...] = ()
+    """The counters that stand still because their hook is off: of ``communication``, ``steps``."""
+    is_another_job: bool = False
     command: CommandFact | None = None
 
 
-class Kind(Struct, frozen=True, kw_only=True):
-    kind: str
+class Entry(Struct, frozen=True, kw_only=True, tag_field="kind"):
+    key: Count
+    """Its first cell, or a site's number."""
 
 
-class SiteEntry(Struct, frozen=True, kw_only=True):
-    number: int
-    where: str
+class SiteEntry(Entry, frozen=True, kw_only=True, tag="site"):
+    folder: str
     function: str
-    path: tuple[str, ...]
+    frames: Annotated[tuple[tuple[str, int], ...], Meta(max_length=64)]
+    """The files and lines of the user's frames, innermost first."""
+    depth: Count
+    """How many of them tell it from other sites."""
 
 
-class GroupEntry(Struct, frozen=True, kw_only=True):
-    cell: Count
+class GroupEntry(Entry, frozen=True, kw_only=True, tag="group"):
+    number: int
     world: int
-    key: str
+    name: str
     label: str
     pairing: Literal["order", "name"]
     members: tuple[Run, ...]
+    remote: tuple[Run, ...]
+    earlier: tuple[tuple[str, Needs, RankNumber | None, Count | None, Tally], ...]
+    """Its recycled calls: the operation, what it needs, the peer, the tag, and how often."""
+
+    def __post_init__(self) -> None:
+        if any(step == 0 for _, _, step in self.members + self.remote):
+            raise ValueError("a group's members make no sense")
 
 
-class CallEntry(Struct, frozen=True, kw_only=True):
-    cell: Count
+class CallEntry(Entry, frozen=True, kw_only=True, tag="call"):
     group: Count
     site: int
     op: str
     needs: Needs
-    peer: RankNumber | None
-    tag: Count | None
-    ordered: bool
-    blocking: bool
-    soft: bool
+    peer: RankNumber | None = None
+    tag: Count | None = None
+    ordered: bool = False
+    blocking: bool = False
+    soft: bool = False
     computes: bool = False
-    shape: str | None
-    dtype: str | None
+    shape: str | None = None
+    dtype: str | None = None
 
 
-class SignatureEntry(Struct, frozen=True, kw_only=True):
-    call: Count
-    shape: str | None
-    dtype: str | None
+class LoopFact(Struct, frozen=True, kw_only=True):
+    runner: Literal["user", "framework", "other"]
+    """Whose loop it is. A ``framework``'s is known to take every batch."""
+    files: dict[str, dict[str, bool | int | float | str | None]]
+    """The user's files, with the plain globals of those that are running."""
+    uses_horovod: bool
+
+
+class MeterEntry(Entry, frozen=True, kw_only=True, tag="meter"):
+    number: int
+    source: Literal["loader", "step", "optimizer"]
+    site: int
+    loop: LoopFact | None = None
+
+
+class RhythmEntry(Entry, frozen=True, kw_only=True, tag="rhythm"):
+    meter: Count
+    group: int
+    """Its number, since its cell can change."""

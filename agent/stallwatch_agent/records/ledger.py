@@ -2,16 +2,30 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stallwatch import _layout as layout
 from stallwatch._layout import CELL_BITS, WORD
 from stallwatch_agent.records.entries import CallEntry, GroupEntry
 from stallwatch_agent.records.reader import RecordReader
+from stallwatch_agent.records.sites import NOWHERE
 from stallwatch_agent.wire.base import clip
-from stallwatch_agent.wire.ledger import Call, Group, Ledger, Tensors, Thread, Wait
+from stallwatch_agent.wire.ledger import (
+    MAX_CALLS,
+    MAX_GROUPS,
+    Call,
+    Group,
+    Ledger,
+    Site,
+    Tensors,
+    Thread,
+    Wait,
+)
 
 _RECENT_SINGLE_NAMES = 64
+_MESSAGES = ("send", "recv", "probe")
+_MESSAGE_SITES_KEPT = 256
 _CELL_MASK = (1 << CELL_BITS) - 1
 
 
@@ -27,28 +41,70 @@ def read_ledger(record: RecordReader, has_thread: Callable[[int], bool]) -> Ledg
     return _LedgerBuilder(record).build(has_thread)
 
 
+@dataclass
+class _Merged:
+    """Calls that are one to the diagnosis, such as those of a loop with several callers."""
+
+    entry: CallEntry
+    site: Site
+    cells: list[int] = field(default_factory=list)
+    earlier: int = 0
+
+
 class _LedgerBuilder:
     def __init__(self, record: RecordReader) -> None:
         self.record = record
         # Sorted by meaning rather than by age, so that ranks which did the same are equal.
         self.groups = sorted(
             (group for group in record.groups.values() if group.world in record.facts.worlds),
-            key=lambda group: group.key,
-        )[: layout.MAX_GROUPS]
-        self.group_index = {group.cell: index for index, group in enumerate(self.groups)}
-        # A thread may be held up in handing over a call's very first operation.
-        awaited = {record.word(slot + layout.SLOT_TARGET) for slot in record.slots()}
-        self.calls = [
-            call
-            for call in record.calls.values()
-            if call.group in self.group_index and (record.count(call.cell) or call.cell in awaited)
-        ][: layout.MAX_CALLS]
-        self.call_index = {call.cell: index for index, call in enumerate(self.calls)}
+            key=lambda group: group.name,
+        )[:MAX_GROUPS]
+        self.group_index = {group.key: index for index, group in enumerate(self.groups)}
         self.submitted: Counter[int] = Counter()
-        for call in self.calls:
-            if call.ordered:
-                self.submitted[call.group] += record.count(call.cell)
+        merged = self._merge_calls()
+        self.calls = merged[:MAX_CALLS]
+        self.cut_short = {each.entry.group for each in merged[MAX_CALLS:]}
+        self.call_index = {cell: n for n, call in enumerate(self.calls) for cell in call.cells}
         self.names = self._read_names()
+
+    def _merge_calls(self) -> list[_Merged]:
+        record = self.record
+        # A thread may be held up in handing over a call's very first operation.
+        awaited = {target & _CELL_MASK for slot in record.slots() for target in self._targets(slot)}
+        calls = [
+            call
+            for cell, call in record.calls.items()
+            if call.group in self.group_index and (record.count(cell) or cell in awaited)
+        ]
+        is_large = sum(call.needs in _MESSAGES for call in calls) > _MESSAGE_SITES_KEPT
+        merged: dict[object, _Merged] = {}
+
+        def add(call: CallEntry, site: Site) -> _Merged:
+            kind = call.group, call.op, call.needs, call.peer, call.tag
+            key = kind, site, site.where and (call.soft, call.computes)
+            return merged.get(key) or merged.setdefault(key, _Merged(call, site))
+
+        for call in calls:
+            # Of messages that are over, only the counts matter.
+            is_over = call.needs in _MESSAGES and call.key not in awaited and not self._open(call)
+            site = NOWHERE if is_large and is_over else record.sites.get(call.site)
+            add(call, site).cells.append(call.key)
+            self.submitted[call.group] += record.count(call.key) * call.ordered
+        for group in self.groups:
+            for op, needs, peer, tag, count in group.earlier:
+                if needs in (*_MESSAGES, "leave", "join") or group.pairing == "name":
+                    call = CallEntry(
+                        key=0, group=group.key, site=-1, op=op, needs=needs, peer=peer, tag=tag
+                    )
+                    add(call, NOWHERE).earlier += count
+                else:
+                    self.submitted[group.key] += count
+        return list(merged.values())
+
+    def _open(self, call: CallEntry) -> int:
+        """Its operations that have returned and not completed."""
+        completed = self.record.count(call.key + layout.CALL_COMPLETED)
+        return 0 if call.blocking else max(self.record.count(call.key) - completed, 0)
 
     def build(self, has_thread: Callable[[int], bool]) -> Ledger:
         threads = [
@@ -56,18 +112,21 @@ class _LedgerBuilder:
             for slot in self.record.slots()
             if slot == layout.SLOTS or has_thread(self.record.count(slot + layout.SLOT_THREAD))
         ]
+        if self.record.word(layout.THREADS_UNSEEN):
+            threads.append(Thread(main=False))
         waited_in = Counter(wait.call for thread in threads for wait in thread.waits)
         return Ledger(
             groups=tuple(map(self._group, self.groups)),
             calls=tuple(self._call(call, waited_in[i]) for i, call in enumerate(self.calls)),
             tensors=self._tensors(),
             threads=tuple(threads),
+            lacks_groups=bool(self.record.word(layout.GROUPS_DROPPED)),
         )
 
     def _group(self, group: GroupEntry) -> Group:
-        submitted = self.submitted[group.cell]
-        ring = group.cell + layout.GROUP_RING
-        latest = submitted or self.record.count(group.cell + layout.GROUP_TURNS)
+        submitted = self.submitted[group.key]
+        ring = group.key + layout.GROUP_RING
+        latest = submitted or self.record.count(group.key + layout.GROUP_TURNS)
         recent: list[int] = []
         # The oldest entry may already belong to an operation that is not counted yet.
         for number in range(latest, max(latest - layout.RING_LENGTH + 1, 0), -1):
@@ -75,26 +134,28 @@ class _LedgerBuilder:
             if index is None:
                 break
             recent.append(index)
+        is_doubted = self.record.word(group.key + layout.GROUP_DOUBTED)
         return Group(
-            key=clip(group.key),
+            key=clip(group.name),
             label=clip(group.label),
             pairing=group.pairing,
             members=group.members[:65536],
-            exact=not self.record.word(group.cell + layout.GROUP_DOUBTED),
+            remote=group.remote[:65536],
+            exact=not (is_doubted or group.key in self.cut_short),
             submitted=submitted,
             recent=tuple(reversed(recent)),
         )
 
-    def _call(self, call: CallEntry, waiting_threads: int) -> Call:
-        submitted = self.record.count(call.cell)
-        completed = self.record.count(call.cell + layout.CALL_COMPLETED)
+    def _call(self, merged: _Merged, waiting_threads: int) -> Call:
+        call = merged.entry
+        entries = [self.record.calls[cell] for cell in merged.cells]
         return Call(
             group=self.group_index[call.group],
             op=clip(call.op),
             needs=call.needs,
-            site=self.record.sites[call.site],
-            submitted=submitted,
-            pending=waiting_threads if call.blocking else max(submitted - completed, 0),
+            site=merged.site,
+            submitted=merged.earlier + sum(map(self.record.count, merged.cells)),
+            pending=waiting_threads if call.blocking else sum(map(self._open, entries)),
             peer=call.peer,
             tag=call.tag,
             shape=call.shape and clip(call.shape),
@@ -135,11 +196,16 @@ class _LedgerBuilder:
             for (call, submitted, pending), names in sorted(alike.items())
         )
 
-    def _thread(self, slot: int) -> Thread:
+    def _targets(self, slot: int) -> list[int]:
         first = self.record.word(slot + layout.SLOT_TARGET)
-        more = self.record.word(slot + layout.SLOT_MORE) if first else 0
-        offsets = range(min(abs(more), layout.MORE_TARGETS))
-        targets = [first, *(self.record.word(slot + layout.SLOT_TARGETS + i) for i in offsets)]
+        if not first or self.record.is_off("communication"):  # That wait may long be over.
+            return []
+        offsets = range(min(abs(self.record.word(slot + layout.SLOT_MORE)), layout.MORE_TARGETS))
+        return [first, *(self.record.word(slot + layout.SLOT_TARGETS + i) for i in offsets)]
+
+    def _thread(self, slot: int) -> Thread:
+        targets = self._targets(slot)
+        more = self.record.word(slot + layout.SLOT_MORE) if targets else 0
         waits = [wait for wait in map(self._wait, targets) if wait is not None]
         if more < 0 and len(waits) < len(targets):
             waits = []  # One that is not understood may be the one that ends the wait.
@@ -152,7 +218,9 @@ class _LedgerBuilder:
         index = self.call_index.get(cell)
         if index is None:
             return None
-        call = self.calls[index]
-        if call.ordered and not number:
-            number = self.submitted[call.group]
-        return Wait(call=index, number=number)
+        merged = self.calls[index]
+        if merged.entry.ordered:
+            return Wait(call=index, number=number or self.submitted[merged.entry.group])
+        others = (self.record.calls[other] for other in merged.cells if other != cell)
+        done = sum(self.record.count(other.key) - self._open(other) for other in others)
+        return Wait(call=index, number=number and number + done + merged.earlier)

@@ -1,16 +1,20 @@
 """Reads the cells of a record's meters. The job can write anything there, so all is checked."""
 
+import contextlib
 import struct
 from collections import deque
 from statistics import median_low
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from stallwatch._data import layout
 from stallwatch._layout import WORD
+from stallwatch_agent.records.entries import MeterEntry
 from stallwatch_agent.records.reader import RecordReader
-from stallwatch_agent.wire.base import Count, Struct, clip
+from stallwatch_agent.source.files import NotYet, full_path
+from stallwatch_agent.source.loops import calls_join, judge_loop
+from stallwatch_agent.wire.base import clip
 from stallwatch_agent.wire.data import Driver, Ending, Oddity, Pass, Rhythm, marked_batch
 from stallwatch_agent.wire.ledger import Site
 
@@ -19,18 +23,8 @@ _LARGEST_COUNT = 2**62
 _LARGEST_SECONDS = 1e12
 _STEADY_SHARE = 0.7
 _MARKS_SENT = 18
-
-
-class MeterEntry(Struct, frozen=True, kw_only=True):
-    cell: Count
-    source: Literal["loader", "step", "optimizer"]
-    site: int
-
-
-class RhythmEntry(Struct, frozen=True, kw_only=True):
-    cell: Count
-    meter: Count
-    group: Count
+_PLAIN: tuple[Ending, Driver] = ("plain", "for")
+_NOT_UNDERSTOOD: tuple[Ending, Driver] = ("open", "other")
 
 
 class Totals(NamedTuple):
@@ -53,8 +47,7 @@ class Totals(NamedTuple):
 class PassState(NamedTuple):
     figures: Pass
     trusted: bool
-    ending: Ending
-    driver: Driver
+    joins: bool
     order: int
 
 
@@ -76,16 +69,47 @@ def _block(record: RecordReader, cell: int, words: int) -> tuple[float, ...] | N
 
 
 class Meter:
-    def __init__(self, record: RecordReader, entry: MeterEntry, site: Site, slot: int) -> None:
+    def __init__(self, record: RecordReader, entry: MeterEntry) -> None:
         self.source = entry.source
-        self.site = site
-        self.slot = slot
         self.totals = Totals()
-        self.rhythm_entries: list[RhythmEntry] = []
         self._record = record
-        self._cell = entry.cell
+        self._entry = entry
+        self._cell = entry.key
+        self._loop: tuple[Ending, Driver] | None = None
+        self._sources: dict[str, bytes] = {}
+        """Those that have been read, while others are still awaited."""
         self._cycles_ns: deque[float] = deque(maxlen=15)
         self._passes: dict[int, tuple[float, ...]] = {}
+
+    @property
+    def site(self) -> Site:
+        return self._record.sites.get(self._entry.site)
+
+    def loop(self) -> tuple[Ending, Driver]:
+        if self._loop is None:
+            with contextlib.suppress(NotYet):
+                try:
+                    self._loop = self._read_loop()
+                except RecursionError:
+                    self._loop = _NOT_UNDERSTOOD
+        return self._loop or _NOT_UNDERSTOOD
+
+    def _read_loop(self) -> tuple[Ending, Driver]:
+        sites, loop = self._record.sites, self._entry.loop
+        site = sites.entries.get(self._entry.site)
+        if loop is None or site is None:
+            return _NOT_UNDERSTOOD
+        for filename in loop.files.keys() - self._sources.keys():
+            self._sources[filename] = sites.files.read(full_path(filename, site.folder))
+        sources, self._sources = self._sources, {}
+        ending, driver = _PLAIN if loop.runner == "framework" else _NOT_UNDERSTOOD
+        if loop.runner == "user" and site.frames and site.frames[0][0] in sources:
+            filename, line = site.frames[0]
+            ending, driver = judge_loop(
+                sources[filename], line, site.function, loop.files[filename]
+            )
+        joins = loop.uses_horovod and any(calls_join(sources[n], loop.files[n]) for n in sources)
+        return "joins" if joins else ending, driver
 
     def refresh(self) -> bool:
         """Say whether it has changed."""
@@ -110,7 +134,7 @@ class Meter:
         return [self._pass(block, block is blocks[-1]) for block in blocks]
 
     def _pass(self, block: tuple[float, ...], is_latest: bool) -> PassState:
-        epoch, length, trusted, ending, driver, order, state, *sums = block
+        epoch, length, trusted, joins, order, state, *sums = block
         before, after = sums[: len(layout.SUMS)], sums[len(layout.SUMS) :]
         if is_latest and state == layout.OPEN:
             after = list(map(max, after, self.totals))
@@ -126,13 +150,7 @@ class Meter:
             seconds(made.input_ns),
             seconds(made.compute_ns),
         )
-        return PassState(
-            figures,
-            bool(trusted),
-            layout.ENDINGS[int(ending) % len(layout.ENDINGS)],  # type: ignore[arg-type]
-            layout.DRIVERS[int(driver) % len(layout.DRIVERS)],  # type: ignore[arg-type]
-            int(order),
-        )
+        return PassState(figures, bool(trusted), bool(joins), int(order))
 
     def fingerprints(self) -> tuple[int, ...]:
         cells = range(self._cell + layout.FINGERPRINTS, self._cell + layout.LOADER_WORDS)
@@ -142,27 +160,27 @@ class Meter:
         """With the ``repertoires`` of their groups, they hold what tells step drift too."""
         record = self._record
         rhythms = []
-        for entry in self.rhythm_entries[:8]:
-            group = record.groups.get(entry.group)
-            usual = record.count(entry.cell + layout.RHYTHM_USUAL_SYNCS)
+        for entry in [each for each in record.rhythms.values() if each.meter == self._cell][:8]:
+            group = next((g for g in record.groups.values() if g.number == entry.group), None)
+            usual = record.count(entry.key + layout.RHYTHM_USUAL_SYNCS)
             if group is None or group.world not in record.facts.worlds or not usual:
                 continue
-            gap = max(record.count(entry.cell + layout.RHYTHM_USUAL_GAP), 1)
-            batches = record.count(entry.cell + layout.RHYTHM_BATCHES)
+            gap = max(record.count(entry.key + layout.RHYTHM_USUAL_GAP), 1)
+            batches = record.count(entry.key + layout.RHYTHM_BATCHES)
             rhythm = Rhythm(
-                group=clip(group.key),
+                group=clip(group.name),
                 size=size_of(group.members),
                 gap=gap,
-                operations=max(record.count(entry.cell + layout.RHYTHM_USUAL_OPERATIONS), 1),
+                operations=max(record.count(entry.key + layout.RHYTHM_USUAL_OPERATIONS), 1),
                 steady=usual >= 2 and (usual + 1) * gap >= _STEADY_SHARE * batches,
                 batches=batches,
             )
-            if repertoires is not None and entry.group in repertoires:
+            if repertoires is not None and group.key in repertoires:
                 rhythm = msgspec.structs.replace(
                     rhythm,
-                    marks=self._marks(entry.cell, batches),
-                    oddities=self._oddities(entry.cell, rhythm),
-                    repertoire=repertoires[entry.group],
+                    marks=self._marks(entry.key, batches),
+                    oddities=self._oddities(entry.key, rhythm),
+                    repertoire=repertoires[group.key],
                 )
             rhythms.append(rhythm)
         return tuple(rhythms)

@@ -2,25 +2,26 @@
 
 import contextlib
 import os
-from collections import defaultdict
+from typing import Any
 
 import msgspec
 
 from stallwatch import _layout as layout
 from stallwatch._layout import WORD
 from stallwatch_agent.records.entries import (
+    LARGEST_COUNT,
     CallEntry,
     Facts,
     GroupEntry,
-    Kind,
-    SignatureEntry,
+    MeterEntry,
+    RhythmEntry,
     SiteEntry,
 )
-from stallwatch_agent.wire.base import MAX_TEXT, clip
-from stallwatch_agent.wire.ledger import Site
+from stallwatch_agent.records.sites import Sites
+from stallwatch_agent.source.files import SourceFiles
 
-_LARGEST_COUNT = 2**48
 _READS_TRIED = 4
+_decode = msgspec.json.Decoder(SiteEntry | GroupEntry | CallEntry | MeterEntry | RhythmEntry).decode
 
 
 class DamagedRecord(Exception):
@@ -31,15 +32,15 @@ class RecordReader:
     def __init__(self, path: str) -> None:
         self.path = path
         self.facts = Facts()
-        self.sites: dict[int, Site] = {}
+        self.sites = Sites(SourceFiles())
         self.groups: dict[int, GroupEntry] = {}
         self.calls: dict[int, CallEntry] = {}
-        self.other_definitions: defaultdict[str, list[bytes]] = defaultdict(list)
-        """The lines of every other kind, for whoever knows it."""
+        self.meters: dict[int, MeterEntry] = {}
+        self.rhythms: dict[int, RhythmEntry] = {}
         self.snapshot = b""
         self._words = memoryview(bytes(layout.HEAD_BYTES)).cast("q")
         self._facts_sequence = 0
-        self._definitions_read = 0
+        self._definitions_read = self._revision = 0
         self._descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
 
     def close(self) -> None:
@@ -51,25 +52,39 @@ class RecordReader:
     def refresh(self) -> bool:
         """Take a new snapshot, or return False if the record is not ready yet."""
         for _ in range(_READS_TRIED):
-            used = self._within(layout.CELLS_USED, layout.CELL_COUNT)
+            used = min(max(self._fresh_word(layout.CELLS_USED), 0), layout.CELL_COUNT)
             snapshot = self.read(0, layout.CELLS + used)
             if snapshot == self.snapshot:
-                return True
+                return self.facts.pid > 0
             words = memoryview(snapshot).cast("q")
             if words[layout.MAGIC] == 0 and not self.snapshot:
                 return False
             if words[layout.MAGIC] != layout.MAGIC_NUMBER:
                 raise DamagedRecord("it is damaged, or from another version of stallwatch")
-            self._words = words
-            if words[layout.CELLS_USED] == used:
+            # They are read later, so that every cell in the snapshot that counts has its meaning.
+            definitions = self._new_definitions(words[layout.REVISION])
+            if definitions is not None and words[layout.CELLS_USED] == used:
                 break
+        if definitions is None:  # Cells are being recycled, so the earlier ones must do.
+            snapshot = snapshot[: layout.CELLS * WORD] + self.snapshot[layout.CELLS * WORD :]
+        self._words = memoryview(snapshot).cast("q")
         try:
             self._read_facts(snapshot)
-            self._read_definitions()
+            if definitions is not None:
+                self._define(definitions)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise DamagedRecord(f"it is damaged: {error}") from None
         self.snapshot = snapshot
         return self.facts.pid > 0
+
+    def operations(self) -> int:
+        """All that it has submitted, recycled calls included."""
+        earlier = sum(each[-1] for group in self.groups.values() for each in group.earlier)
+        return sum(map(self.count, self.calls)) + earlier + self.count(layout.OTHER_OPERATIONS)
+
+    def is_off(self, counters: str) -> bool:
+        """Whether a hook that keeps them has switched off."""
+        return counters in self.facts.off or bool(self.word(layout.HOOK_OVERFLOWED))
 
     def read(self, first_word: int, count: int) -> bytes:
         data = os.pread(self._descriptor, count * WORD, first_word * WORD)
@@ -89,7 +104,7 @@ class RecordReader:
     def count(self, index: int) -> int:
         """A word that is to go into a report."""
         word = self._words[index] if 0 <= index < len(self._words) else 0  # The hottest path.
-        return word if 0 <= word <= _LARGEST_COUNT else self._within(index, _LARGEST_COUNT)
+        return word if 0 <= word <= LARGEST_COUNT else self._within(index, LARGEST_COUNT)
 
     def slots(self) -> range:
         used = max(self._within(layout.SLOTS_USED, layout.SLOT_COUNT), 1)
@@ -117,40 +132,33 @@ class RecordReader:
             self.facts = msgspec.json.decode(text, type=Facts)
             self._facts_sequence = sequence
 
-    def _read_definitions(self) -> None:
-        # The length is read afresh, so that every cell in the snapshot that counts has its meaning.
-        length = self._fresh_word(layout.DEFINITIONS_LENGTH)
-        missing = min(length, layout.DEFINITIONS_BYTES) - self._definitions_read
-        if missing > 0:
-            offset = layout.DEFINITIONS * WORD + self._definitions_read
-            for line in os.pread(self._descriptor, missing, offset).splitlines():
-                self._define(line)
-            self._definitions_read += missing
+    def _new_definitions(self, revision: int) -> bytes | None:
+        """``None`` if they are not those of that revision."""
+        start = self._definitions_read if revision == self._revision else 0
+        length = min(self._fresh_word(layout.DEFINITIONS_LENGTH), layout.DEFINITIONS_BYTES)
+        lines = os.pread(
+            self._descriptor, max(length - start, 0), layout.DEFINITIONS * WORD + start
+        )
+        is_current = revision % 2 == 0 and self._fresh_word(layout.REVISION) == revision
+        return lines if is_current else None
 
-    def _define(self, line: bytes) -> None:
-        kind = msgspec.json.decode(line, type=Kind).kind
-        if kind == "site":
-            site = msgspec.json.decode(line, type=SiteEntry)
-            self.sites[site.number] = Site(
-                where=clip(site.where, MAX_TEXT),
-                function=clip(site.function),
-                path=tuple(clip(step, MAX_TEXT) for step in site.path[-64:]),
-            )
-        elif kind == "group":
-            group = msgspec.json.decode(line, type=GroupEntry)
-            if any(step == 0 for _, _, step in group.members):
-                raise DamagedRecord("it is damaged: a group's members make no sense")
-            self.groups[group.cell] = group
-        elif kind == "call":
-            call = msgspec.json.decode(line, type=CallEntry)
-            if call.group not in self.groups or call.site not in self.sites:
-                raise DamagedRecord("it is damaged: a call has no group or no site")
-            self.calls[call.cell] = call
-        elif kind == "signature":
-            signature = msgspec.json.decode(line, type=SignatureEntry)
-            if earlier := self.calls.get(signature.call):
-                self.calls[signature.call] = msgspec.structs.replace(
-                    earlier, shape=signature.shape, dtype=signature.dtype
-                )
-        else:
-            self.other_definitions[kind].append(line)
+    def _define(self, lines: bytes) -> None:
+        tables: dict[type, dict[int, Any]] = {
+            SiteEntry: self.sites.entries,
+            GroupEntry: self.groups,
+            CallEntry: self.calls,
+            MeterEntry: self.meters,
+            RhythmEntry: self.rhythms,
+        }
+        is_revised = self.word(layout.REVISION) != self._revision
+        if is_revised:
+            self._revision, self._definitions_read = self.word(layout.REVISION), 0
+            for table in tables.values():
+                table.clear()
+        for entry in map(_decode, lines.splitlines()):
+            if isinstance(entry, CallEntry) and entry.group not in self.groups:
+                raise DamagedRecord("it is damaged: a call has no group")
+            tables[type(entry)][entry.key] = entry
+        self._definitions_read += len(lines)
+        if is_revised:
+            self.sites.forget_dropped()

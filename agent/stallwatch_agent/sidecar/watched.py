@@ -35,6 +35,7 @@ class Watched:
     def __init__(self, record: RecordReader, handle: Handle, now: float) -> None:
         self.record = record
         self.handle = handle
+        record.sites.files.pid = handle.pid
         self.ancestors = handle.ancestors()
         self.is_helper = False
         """It is a rank's ancestor or descendant, so its launcher's variables are not its own."""
@@ -81,7 +82,8 @@ class Watched:
         return self.stage in _ENDED
 
     def is_waiting(self) -> bool:
-        return any(map(self.record.word, self.record.slots()))
+        record = self.record
+        return any(map(record.word, record.slots())) and not record.is_off("communication")
 
     def age_s(self, now: float) -> float:
         return now - self._born_at
@@ -130,14 +132,15 @@ class Watched:
     def _take_in(self, now: float) -> None:
         record = self.record
         self.data.update(now)
-        self._operations = sum(map(record.count, record.calls))
+        self._operations = record.operations()
         self.steps, self._step_source = self._count_steps()
         self.pace.update(self.steps, now, now - self._read_at)
         if self._under_way_at is None and self.steps >= _FIRST_STEPS:
             self._under_way_at = now
 
         slots = self._snapshot[layout.SLOTS * layout.WORD : layout.CELLS * layout.WORD]
-        communication = (self._operations, slots, self.facts.stage, self.facts.generation)
+        revision = record.word(layout.REVISION)
+        communication = (self._operations, slots, revision, self.facts.stage, self.facts.generation)
         if communication != self._communication_mark:
             self._communication_mark, self._communicated_at = communication, now
         cells = self._snapshot[layout.CELLS * layout.WORD :]

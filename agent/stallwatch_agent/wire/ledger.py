@@ -10,6 +10,11 @@ Bound = Annotated[int, Meta(ge=-MAX_RANKS, le=2 * MAX_RANKS)]
 Run = tuple[RankNumber, Bound, Bound]
 """The arguments of a ``range`` of global ranks."""
 
+OUTSIDER = MAX_RANKS - 1
+"""Stands for the rank of any process outside the job's world, such as one that MPI spawned."""
+MAX_GROUPS = 4096
+MAX_CALLS = 16384
+
 Needs = Literal["all", "root", "none", "join", "leave", "send", "recv", "probe"]
 """What must happen before a call can return.
 
@@ -36,6 +41,8 @@ class Group(Struct, frozen=True, kw_only=True):
     label: Name
     pairing: Literal["order", "name"]
     members: Annotated[tuple[Run, ...], Meta(max_length=65536)]
+    remote: Annotated[tuple[Run, ...], Meta(max_length=65536)] = ()
+    """The other side of an intercommunicator. Its collectives are sure to need only those."""
     exact: bool = True
     """False where operations may have gone unseen, so that its counts prove nothing."""
     submitted: Count = 0
@@ -57,7 +64,10 @@ class Call(Struct, frozen=True, kw_only=True):
     peer: RankNumber | None = None
     """The root of a collective or the other end of a message; ``None`` receives from anyone."""
     tag: Count | None = None
-    """``None`` receives any tag. Large tags are folded, so equal ones only may match."""
+    """``None`` receives any tag. Large tags are folded, so equal ones only may match.
+
+    Sends whose tags were forgotten have ``None`` too, and may match any receive.
+    """
     shape: Name | None = None
     dtype: Name | None = None
     blocking: bool = False
@@ -101,13 +111,15 @@ class Thread(Struct, frozen=True, kw_only=True):
 class Ledger(Struct, frozen=True, kw_only=True):
     """It holds nothing of the rank's identity, so ranks that did the same share one."""
 
-    groups: Annotated[tuple[Group, ...], Meta(max_length=1024)] = ()
-    calls: Annotated[tuple[Call, ...], Meta(max_length=8192)] = ()
+    groups: Annotated[tuple[Group, ...], Meta(max_length=MAX_GROUPS)] = ()
+    calls: Annotated[tuple[Call, ...], Meta(max_length=MAX_CALLS)] = ()
     tensors: Annotated[tuple[Tensors, ...], Meta(max_length=8192)] = ()
     threads: Annotated[tuple[Thread, ...], Meta(max_length=64)] = ()
+    lacks_groups: bool = False
+    """Some idle groups have made room for others, so a missing one may well have been used."""
 
     def __post_init__(self) -> None:
-        if any(step == 0 for group in self.groups for _, _, step in group.members):
+        if any(step == 0 for group in self.groups for _, _, step in group.members + group.remote):
             raise ValueError("a run of members has a step of 0")
         if any(call.group >= len(self.groups) for call in self.calls):
             raise ValueError("a call names a group that the ledger does not hold")

@@ -1,12 +1,13 @@
 """Whether a rank sits in a collective, and where in the script that is, from its stack."""
 
 import ast
-import os
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
-from stallwatch._source import LOOPS, enclosing
 from stallwatch_agent.process import procfs
+from stallwatch_agent.source.files import NotYet, SourceFiles, full_path
+from stallwatch_agent.source.syntax import LOOPS, enclosing, parse
 from stallwatch_agent.wire.process import Frame, Process
 from stallwatch_server.diagnosis.absence.stacks import library_calls, line_of, main_thread
 
@@ -21,6 +22,7 @@ _IN_LIBRARY = re.compile(
 _IN_BACKWARD = re.compile(r"\Atorch/autograd/\w+\.py:\w*backward$", re.MULTILINE)
 _MPI_METHOD = re.compile(rf"{_COLLECTIVE}|wait(all|any|some)?", re.IGNORECASE)
 _POLLS_PER_S = 100
+_parse = lru_cache(maxsize=16)(parse)
 
 
 class Loop(NamedTuple):
@@ -105,7 +107,8 @@ def _split(frame: Frame) -> tuple[str, int]:
 def _statements(pid: int, frame: Frame) -> list[ast.AST]:
     """The statements around a frame's line, outermost first. The file's server may be hung."""
     file, line = _split(frame)
-    if file.startswith("<"):
+    try:
+        tree = _parse(SourceFiles(pid).read(full_path(file, procfs.link(f"/proc/{pid}/cwd"))))
+    except NotYet:
         return []
-    path = f"/proc/{pid}/root{file}" if os.path.isabs(file) else f"/proc/{pid}/cwd/{file}"
-    return procfs.patiently(pid, lambda: [node for node, _ in enclosing(path, line)], [])
+    return [node for node, _ in enclosing(tree, line)] if tree else []

@@ -6,22 +6,28 @@ mpi4py makes itself, and change what ``type``, pickle and C extensions see.
 
 from __future__ import annotations
 
-import functools
 import sys
 
 from stallwatch import _ending, _waits, _world
-from stallwatch._guard import blind, hide_wrapper
+from stallwatch._guard import blind
 from stallwatch._hooks.mpi4py import collectives, communicators, messages, requests
-from stallwatch._hooks.mpi4py.patching import HOOK, replace
+from stallwatch._hooks.mpi4py.patching import HOOK, replace_method
+from stallwatch._layout import OTHER_OPERATIONS
 from stallwatch._record import record
+from stallwatch._replacing import around, replace
 from stallwatch._sites import site_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
-    from typing import Any, Callable
+    from typing import Any
+
+    from stallwatch._replacing import Arguments, Options
 
 __all__ = ["HOOK", "before_import", "install"]
+
+_ONE_SIDED = ("Fence", "Complete", "Wait", "Put", "Rput", "Accumulate", "Raccumulate")
+"""These are progress, though no wait is known in them. Reading may be a mere poll."""
 
 
 def before_import() -> None:
@@ -30,42 +36,18 @@ def before_import() -> None:
         _world.joining("mpi4py")
 
 
-def _watch_init(real: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(real)
-    def init(*arguments: Any, **options: Any) -> Any:
-        HOOK.attempt(_world.joining, "mpi4py")
-        try:
-            return real(*arguments, **options)
-        finally:
-            HOOK.attempt(communicators.join)
-
-    return init
+def _initialising(*_: object) -> bool:
+    _world.joining("mpi4py")
+    return True
 
 
-def _begin_leaving(frame: FrameType | None) -> int | None:
+def _begin_leaving(arguments: Arguments, options: Options, frame: FrameType | None) -> Any:
     group = communicators.world_group()
-    if group is None:
-        return None
-    return _waits.begin(group.call(site_of(frame), "Finalize", "leave", blocking=True).submit())
+    call = group and group.call(site_of(frame), "Finalize", "leave", blocking=True)
+    return call and (call, _waits.begin(call.submit()))
 
 
-def _watch_finalize(real: Callable[[], None]) -> Callable[[], None]:
-    @functools.wraps(real)
-    def finalize() -> None:
-        began = HOOK.attempt(_begin_leaving, sys._getframe().f_back)
-        try:
-            real()
-        except BaseException as error:
-            hide_wrapper(error)
-            raise
-        finally:
-            if began:
-                HOOK.attempt(_waits.end, began)
-
-    return finalize
-
-
-def _aborting(frame: FrameType | None) -> None:
+def _aborting(arguments: Arguments, options: Options, frame: FrameType | None) -> None:
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
     if error is not None:
         _ending.failed(error)
@@ -73,12 +55,8 @@ def _aborting(frame: FrameType | None) -> None:
         _ending.aborted(site_of(frame).where)
 
 
-def _watch_abort(real: Callable[..., Any]) -> Callable[..., Any]:
-    def abort(*arguments: Any, **options: Any) -> Any:
-        HOOK.attempt(_aborting, sys._getframe().f_back)
-        return real(*arguments, **options)
-
-    return abort
+def _count_one_sided(*_: object) -> None:
+    record.words[OTHER_OPERATIONS] += 1
 
 
 def install(mpi: Any) -> None:
@@ -89,9 +67,12 @@ def install(mpi: Any) -> None:
     if version.partition(".")[0] != "4":
         blind(f"mpi4py {version} is not supported; 4 is")
         return
-    mpi.Init, mpi.Init_thread = _watch_init(mpi.Init), _watch_init(mpi.Init_thread)
-    mpi.Finalize = _watch_finalize(mpi.Finalize)
-    replace(mpi.Comm, "Abort", _watch_abort)
+    for name in ("Init", "Init_thread"):
+        replace(mpi, name, around(HOOK, _initialising, lambda *_: communicators.join()))
+    replace(mpi, "Finalize", around(HOOK, _begin_leaving, lambda wait, *_: _waits.end(wait[1])))
+    replace_method(mpi.Comm, "Abort", around(HOOK, _aborting))
+    for name in _ONE_SIDED:
+        replace_method(mpi.Win, name, around(HOOK, after=_count_one_sided))
     collectives.install(mpi)
     messages.install(mpi)
     requests.install(mpi)

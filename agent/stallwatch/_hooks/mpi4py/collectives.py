@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from time import monotonic_ns
 
 from stallwatch import _ending, _waits
 from stallwatch._groups import describe
 from stallwatch._guard import hide_wrapper
 from stallwatch._hooks.mpi4py import communicators, requests
-from stallwatch._hooks.mpi4py.patching import HOOK, argument, replace
+from stallwatch._hooks.mpi4py.patching import HOOK, replace_method
 from stallwatch._layout import RING_LENGTH, SLOT_WAITED_NS
 from stallwatch._record import record
+from stallwatch._replacing import argument, around
 from stallwatch._sites import deciding_frames, site_of
 
 TYPE_CHECKING = False
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from stallwatch._groups import Call, Signature
-    from stallwatch._hooks.mpi4py.patching import Method
+    from stallwatch._replacing import Arguments, Function
 
 # Where the root stands among the arguments of the buffer form and of the pickle form.
 _TO_ROOT = {"Gather": (2, 1), "Gatherv": (2, 0), "Reduce": (3, 2)}
@@ -36,8 +38,12 @@ _NEED_SOME = (
 )
 _MAKERS = (
     *("Dup", "Dup_with_info", "Clone", "Split", "Split_type", "Create", "Create_cart", "Sub"),
-    *("Create_graph", "Create_dist_graph", "Create_dist_graph_adjacent"),
+    *("Create_graph", "Create_dist_graph", "Create_dist_graph_adjacent", "Merge"),
 )
+_MAKERS_WITH_OTHERS = ("Create_intercomm", "Spawn", "Spawn_multiple", "Accept", "Connect")
+"""These also wait for processes outside the parent, so they are no collectives of its own."""
+
+_mpi: Any = None
 
 
 class _Collective:
@@ -76,9 +82,15 @@ class _Collective:
         group, ranks = communicators.lookup(comm)
         if group is None:
             return None
+        has_root = self.root_at >= 0
+        given: Any = has_root and argument(arguments, options, self.root_at, "root", 0)
+        if comm.Is_inter():
+            # Only some of its members are told which rank the root is.
+            gathers = self.family in _TO_ROOT and given == _mpi.ROOT
+            needs = self._needs(False) if not has_root else "all" if gathers else "none"
+            return group.call(site_of(frame), self.op, needs, blocking=self.blocking)
         root, is_root = None, False
-        if self.root_at >= 0:
-            given = argument(arguments, options, self.root_at, "root", 0)
+        if has_root:
             if not hasattr(given, "__index__") or not 0 <= given < len(ranks):
                 return None  # MPI is about to refuse it.
             root, is_root = ranks[given], comm.Get_rank() == given
@@ -111,7 +123,7 @@ def _remember(shortcut: dict[int, Any], frames: list[FrameType], entry: Any) -> 
         shortcut[frames[-1].f_lasti] = frames[-1].f_code, None, entry
 
 
-def _watch_blocking(real: Method, collective: _Collective) -> Method:
+def _watch_blocking(real: Function, collective: _Collective) -> Function:
     """The hot path, so ``Call.submit`` and ``_waits`` are written out in it."""
     shortcut: dict[int, Any] = {}
     communicators.shortcuts.append(shortcut)
@@ -119,7 +131,8 @@ def _watch_blocking(real: Method, collective: _Collective) -> Method:
     current, get_frame = _waits.current, sys._getframe
 
     def find(arguments: Any, options: Any, frame: FrameType | None) -> Any:
-        call = collective.call(arguments[0], arguments[1:], options, frame) if arguments else None
+        is_comm = bool(arguments) and isinstance(arguments[0], _mpi.Comm)
+        call = collective.call(arguments[0], arguments[1:], options, frame) if is_comm else None
         if call is None:
             return None
         _waits.own_slot()
@@ -149,7 +162,11 @@ def _watch_blocking(real: Method, collective: _Collective) -> Method:
         if not slot:
             entry = HOOK.attempt(find, arguments, options, get_frame().f_back)
             if entry is None:
-                return real(*arguments, **options)
+                try:
+                    return real(*arguments, **options)
+                except BaseException as error:
+                    hide_wrapper(error)
+                    raise
             comm, root, call, cell, submissions, sequence, ring = entry
             slot = current.slot
         words = record.words
@@ -159,8 +176,9 @@ def _watch_blocking(real: Method, collective: _Collective) -> Method:
         began = monotonic_ns()
         try:
             return real(*arguments, **options) if options else real(*arguments)
-        except Exception as error:
-            HOOK.attempt(_went_wrong, collective, call, arguments[1:], error)
+        except BaseException as error:
+            if isinstance(error, Exception):
+                HOOK.attempt(_went_wrong, collective, call, arguments[1:], error)
             hide_wrapper(error)
             raise
         finally:
@@ -170,49 +188,49 @@ def _watch_blocking(real: Method, collective: _Collective) -> Method:
     return blocking
 
 
-def _watch_request(real: Method, collective: _Collective, persistent: bool) -> Method:
-    def calls(*arguments: Any) -> list[Call]:
-        call = collective.call(*arguments)
-        return [] if call is None else [call]
-
-    return requests.watch_start(real, calls, persistent)
+def _calls_of(collective: _Collective, *arguments: Any) -> list[Call]:
+    call = collective.call(*arguments)
+    return [] if call is None else [call]
 
 
-def _adopt(parent: Any, result: Any) -> None:
-    comm = result[0] if isinstance(result, tuple) else result
-    communicators.register(comm, communicators.lookup(parent)[0])
+def _adopt(arguments: Arguments, comm: Any, error: BaseException | None) -> None:
+    if error is None:
+        parent = communicators.lookup(arguments[0])[0]
+        communicators.register(comm, parent.key if parent else None)
 
 
-def _watch_maker(real: Method, collective: _Collective | None) -> Method:
-    watched = _watch_blocking(real, collective) if collective else real
-
-    def make(self: Any, *arguments: Any, **options: Any) -> Any:
-        result = watched(self, *arguments, **options)
-        HOOK.attempt(_adopt, self, result)
-        return result
-
-    return make
+def _adopt_connection(arguments: Arguments, comm: Any, error: BaseException | None) -> None:
+    if error is None:
+        communicators.register(comm, "")  # Its two sides have different parents.
 
 
-def _watch_free(real: Method) -> Method:
-    def free(self: Any) -> Any:
-        HOOK.attempt(communicators.forget, self)
-        return real(self)
+def _freeing(arguments: Arguments, *_: object) -> None:
+    if arguments and isinstance(arguments[0], _mpi.Comm):
+        communicators.forget(arguments[0])
 
-    return free
+
+def _watch_maker(real: Function, collective: _Collective) -> Function:
+    return around(HOOK, after=_adopt)(_watch_blocking(real, collective))
 
 
 def install(mpi: Any) -> None:
-    for owner in (mpi.Comm, mpi.Intracomm, mpi.Topocomm, mpi.Cartcomm):
+    global _mpi
+    _mpi = mpi
+    for owner in (mpi.Comm, mpi.Intracomm, mpi.Intercomm, mpi.Topocomm, mpi.Cartcomm):
+        defined = vars(owner)
         for family in (*_TO_ROOT, *_FROM_ROOT, *_NEED_ALL, *_NEED_SOME):
-            for method in (family, family.lower()):
-                replace(owner, method, _watch_blocking, _Collective(method, family, True))
-            for method, persistent in ((f"I{family.lower()}", False), (f"{family}_init", True)):
-                collective = _Collective(method, family, False)
-                replace(owner, method, _watch_request, collective, persistent)
-        for method in _MAKERS:
-            replace(owner, method, _watch_maker, _Collective(method, method, True))
+            for method in defined.keys() & {family, family.lower()}:
+                collective = _Collective(method, family, True)
+                replace_method(owner, method, partial(_watch_blocking, collective=collective))
+            for method in defined.keys() & {f"I{family.lower()}", f"{family}_init"}:
+                calls = partial(_calls_of, _Collective(method, family, False))
+                replace_method(owner, method, requests.watch_start(calls, method.endswith("_init")))
+        for method in defined.keys() & _MAKERS:
+            collective = _Collective(method, method, True)
+            replace_method(owner, method, partial(_watch_maker, collective=collective))
     # Not every member of the parent calls this one.
-    replace(mpi.Intracomm, "Create_group", _watch_maker, None)
+    replace_method(mpi.Intracomm, "Create_group", around(HOOK, after=_adopt))
+    for method in _MAKERS_WITH_OTHERS:
+        replace_method(mpi.Intracomm, method, around(HOOK, after=_adopt_connection))
     for method in ("Free", "free", "Disconnect"):
-        replace(mpi.Comm, method, _watch_free)
+        replace_method(mpi.Comm, method, around(HOOK, _freeing))

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import itertools
 import zlib
 
-from stallwatch import _world
+from stallwatch import _recycling, _world
 from stallwatch._groups import Group, as_runs
-from stallwatch._guard import blind
+from stallwatch._layout import OUTSIDER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Sequence
 
+_MOST_FREED = 16384
+
 _mpi: Any = None
 _world_now: _world.World | None = None
 _has_joined = False
 _by_handle: dict[int, tuple[Group | None, Sequence[int]]] = {}
-_by_key: dict[str, Group] = {}
-_keys_in_use: set[str] = set()
+_numbers_in_use: dict[str, int] = {}
+"""By the stem of a key, one bit for each number."""
+_freed: dict[str, Group] = {}
+"""A new communicator that gets one of these keys carries on with its counts."""
+_has_lost_counts = False
 
 shortcuts: list[dict[int, Any]] = []
 """Caches that hold communicators, to be emptied when one is freed."""
@@ -50,7 +54,7 @@ def world_group() -> Group | None:
 
 
 def lookup(comm: Any) -> tuple[Group | None, Sequence[int]]:
-    """Its group, where it can be watched, and the global rank of each of its ranks."""
+    """Its group, where it can be watched, and the global rank of each rank that it addresses."""
     if not _has_joined:
         if not _mpi.Is_initialized():
             return None, ()
@@ -59,43 +63,70 @@ def lookup(comm: Any) -> tuple[Group | None, Sequence[int]]:
     return _by_handle.get(comm.py2f()) or register(comm, None)
 
 
-def _global_ranks(comm: Any) -> list[int]:
-    own, world = comm.Get_group(), _mpi.COMM_WORLD.Get_group()
+def _global_ranks(own: Any) -> list[int]:
+    """Those of an MPI group, which is freed."""
+    world = _mpi.COMM_WORLD.Get_group()
     try:
-        return list(own.Translate_ranks(range(own.Get_size()), world))
+        ranks = own.Translate_ranks(range(own.Get_size()), world)
+        return [OUTSIDER if rank == _mpi.UNDEFINED else rank for rank in ranks]
     finally:
         own.Free()
         world.Free()
 
 
-def register(comm: Any, parent: Group | None) -> tuple[Group | None, Sequence[int]]:
+def _take_key(origin: str) -> str:
+    """Making and freeing are both collective, so all members pick the same number.
+
+    A job that makes one in every step then fills no more of the record than one that doesn't.
+    """
+    stem = f"{zlib.crc32(origin.encode()):08x}"
+    in_use = _numbers_in_use.get(stem, 0)
+    lowest_free = ~in_use & (in_use + 1)
+    _numbers_in_use[stem] = in_use | lowest_free
+    return f"{stem}.{lowest_free.bit_length() - 1}"
+
+
+def register(comm: Any, parent: str | None) -> tuple[Group | None, Sequence[int]]:
+    """``parent`` is a key that all members know, or ``None`` if it was made out of sight."""
     if _world_now is None or comm == _mpi.COMM_NULL or _mpi.Is_finalized():
         return None, ()
-    ranks = [-1] if comm.Is_inter() else _global_ranks(comm)
-    group = None
-    if min(ranks) < 0:
-        blind("mpi4py: communicators between groups or worlds are not watched")
-    else:
-        origin = f"{parent.key if parent else ''}{as_runs(ranks)}{ranks[0]}"
-        stem = f"{zlib.crc32(origin.encode()):08x}"
-        # Making and freeing are both collective, so all members pick the same number, and a
-        # job that makes one in every step fills no more of the record than one that doesn't.
-        keys = (f"{stem}.{number}" for number in itertools.count())
-        key = next(key for key in keys if key not in _keys_in_use)
-        _keys_in_use.add(key)
-        group = _by_key.get(key)
-        if group is None:
-            group = _by_key[key] = Group(_world_now, key, "communicator", "order", ranks)
-        if parent is None and len(ranks) > 1:
-            group.doubt()  # Made out of sight, so members may know it by different keys.
-    _by_handle[comm.py2f()] = group, ranks
-    return group, ranks
+    local = _global_ranks(comm.Get_group())
+    remote = _global_ranks(comm.Get_remote_group()) if comm.Is_inter() else []
+    sides = sorted((side[0], as_runs(side)) for side in (local, remote) if side)
+    key = _take_key(f"{parent or ''}{sides}")
+    group = _freed.pop(key, None)
+    if group is None:
+        members = sorted({*local, *remote})
+        label = "intercommunicator" if remote else "communicator"
+        group = Group(_world_now, key, label, "order", members, sorted(set(remote)))
+        if _has_lost_counts:
+            group.doubt()
+    if parent is None and len(group.members) > 1:
+        group.doubt()  # Its members may know it by different keys.
+    found = _by_handle[comm.py2f()] = group, remote or local
+    return found
 
 
 def forget(comm: Any) -> None:
-    if comm != _mpi.COMM_WORLD and _mpi.Is_initialized() and not _mpi.Is_finalized():
-        group, _ = _by_handle.pop(comm.py2f(), (None, ()))
-        if group is not None:
-            _keys_in_use.discard(group.key)
-        for shortcut in shortcuts:
-            shortcut.clear()
+    global _has_lost_counts
+    if comm == _mpi.COMM_WORLD or not _mpi.Is_initialized() or _mpi.Is_finalized():
+        return
+    group = _by_handle.pop(comm.py2f(), (None, ()))[0]
+    if group is not None:
+        stem, _, number = group.key.partition(".")
+        _numbers_in_use[stem] &= ~(1 << int(number))
+        if not _numbers_in_use[stem]:
+            del _numbers_in_use[stem]
+        _freed[group.key] = group
+        if len(_freed) > _MOST_FREED:
+            del _freed[next(iter(_freed))]
+            _has_lost_counts = True
+    _empty_shortcuts()
+
+
+def _empty_shortcuts() -> None:
+    for shortcut in shortcuts:
+        shortcut.clear()
+
+
+_recycling.caches.append(_empty_shortcuts)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import sys
-
 from stallwatch import _ending, _waits
-from stallwatch._guard import hide_wrapper
 from stallwatch._hooks.mpi4py import communicators, requests
-from stallwatch._hooks.mpi4py.patching import HOOK, argument, replace
+from stallwatch._hooks.mpi4py.patching import HOOK, replace_method
+from stallwatch._replacing import argument, around
 from stallwatch._sites import site_of
 
 TYPE_CHECKING = False
@@ -16,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from stallwatch._groups import Call
-    from stallwatch._hooks.mpi4py.patching import Method
+    from stallwatch._replacing import Arguments, Options, Watch
 
     Half = tuple[str, int, str]
 
@@ -50,7 +48,7 @@ class _Message:
         options: dict[str, Any],
         frame: FrameType | None,
     ) -> list[Call]:
-        group, ranks = communicators.lookup(comm)
+        group, ranks = communicators.lookup(comm) if isinstance(comm, _mpi.Comm) else (None, ())
         if group is None:
             return []
         site, calls = site_of(frame), []
@@ -78,45 +76,39 @@ class _Message:
         return calls
 
 
-def _begin(message: _Message, *arguments: Any) -> tuple[list[Call], int] | None:
-    calls = message.calls(*arguments)
-    if not calls:
-        return None
-    first, *more = [call.submit() for call in calls]
-    return calls, _waits.begin(first, more)
+def _unpack(arguments: Arguments, options: Options) -> tuple[Any, Arguments]:
+    """The communicator and what follows it. A class method of ``Message`` takes that first."""
+    if not isinstance(arguments[0], type):
+        return arguments[0], arguments[1:]
+    return argument(arguments, options, 1, "comm"), arguments[2:]
 
 
-def _watch_blocking(real: Method, message: _Message) -> Method:
-    def blocking(self: Any, *arguments: Any, **options: Any) -> Any:
-        wait = HOOK.attempt(_begin, message, self, arguments, options, sys._getframe().f_back)
-        try:
-            return real(self, *arguments, **options)
-        except Exception as error:
-            _ending.raised_by_framework(error)
-            if wait:
-                wait[0][0].group.doubt()
-            hide_wrapper(error)
-            raise
-        finally:
-            if wait:
-                HOOK.attempt(_waits.end, wait[1])
-
-    return blocking
+def _end(wait: tuple[list[Call], int], result: object, error: BaseException | None) -> None:
+    _waits.end(wait[1])
+    if isinstance(error, Exception):
+        _ending.raised_by_framework(error)
+        wait[0][0].group.doubt()
 
 
-def _matched(message: _Message, *arguments: Any) -> None:
-    for call in message.calls(*arguments):
-        call.submit()
+def _watch_blocking(message: _Message) -> Watch:
+    def begin(arguments: Arguments, options: Options, frame: FrameType | None) -> Any:
+        calls = message.calls(*_unpack(arguments, options), options, frame)
+        if not calls:
+            return None
+        first, *more = [call.submit() for call in calls]
+        return calls, _waits.begin(first, more)
+
+    return around(HOOK, begin, _end)
 
 
-def _watch_poll(real: Method, message: _Message) -> Method:
-    def poll(self: Any, *arguments: Any, **options: Any) -> Any:
-        result = real(self, *arguments, **options)
-        if result is not None:
-            HOOK.attempt(_matched, message, self, arguments, options, sys._getframe().f_back)
-        return result
+def _watch_poll(message: _Message) -> Watch:
+    def polled(given: Any, match: object, error: BaseException | None) -> None:
+        arguments, options, frame = given
+        if match is not None:
+            for call in message.calls(*_unpack(arguments, options), options, frame):
+                call.submit()
 
-    return poll
+    return around(HOOK, lambda *given: given, polled)
 
 
 def install(mpi: Any) -> None:
@@ -125,29 +117,17 @@ def install(mpi: Any) -> None:
     for family, halves in _HALVES.items():
         lower = family.lower()
         for op in (family, lower):
-            replace(mpi.Comm, op, _watch_blocking, _Message(op, halves, True))
+            replace_method(mpi.Comm, op, _watch_blocking(_Message(op, halves, True)))
         for op in (f"I{lower}", f"i{lower}", f"{family}_init"):
             calls = _Message(op, halves, False).calls
-            replace(mpi.Comm, op, requests.watch_start, calls, op.endswith("_init"))
+            replace_method(mpi.Comm, op, requests.watch_start(calls, op.endswith("_init")))
     for op in ("Probe", "probe"):
-        replace(mpi.Comm, op, _watch_blocking, _Message(op, (("probe", 0, "tag"),), True))
-    for op in ("Mprobe", "mprobe"):
-        replace(mpi.Comm, op, _watch_blocking, _Message(op, _MATCH, True))
-    for op in ("Improbe", "improbe"):
-        replace(mpi.Comm, op, _watch_poll, _Message(op, _MATCH, True))
-    # The same two, as class methods that take the communicator first.
-    for op, method in (("Probe", "Mprobe"), ("probe", "mprobe")):
-        replace(mpi.Message, op, _watch_through_comm, method)
-    for op, method in (("Iprobe", "Improbe"), ("iprobe", "improbe")):
-        replace(mpi.Message, op, _watch_through_comm, method)
-
-
-def _watch_through_comm(real: Method, method: str) -> Method:
-    watch = _watch_poll if method.lower() == "improbe" else _watch_blocking
-    message = _Message(method, _MATCH, True)
-
-    def probe(cls: type, comm: Any, *arguments: Any, **options: Any) -> Any:
-        watched = watch(lambda *given, **named: real(cls, *given, **named), message)
-        return watched(comm, *arguments, **options)
-
-    return probe
+        replace_method(mpi.Comm, op, _watch_blocking(_Message(op, (("probe", 0, "tag"),), True)))
+    for op, as_class_method, watch in (
+        ("Mprobe", "Probe", _watch_blocking),
+        ("mprobe", "probe", _watch_blocking),
+        ("Improbe", "Iprobe", _watch_poll),
+        ("improbe", "iprobe", _watch_poll),
+    ):
+        replace_method(mpi.Comm, op, watch(_Message(op, _MATCH, True)))
+        replace_method(mpi.Message, as_class_method, watch(_Message(op, _MATCH, True)))

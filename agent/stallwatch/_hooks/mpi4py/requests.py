@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import sys
-from _weakref import ref  # weakref itself is slow to import
-
 from stallwatch import _ending, _waits
-from stallwatch._guard import hide_wrapper
-from stallwatch._hooks.mpi4py.patching import HOOK, replace
+from stallwatch._attached import Attached
+from stallwatch._hooks.mpi4py.patching import HOOK, replace_method
+from stallwatch._replacing import argument, around
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Sequence
 
     from stallwatch._groups import Call
-    from stallwatch._hooks.mpi4py.patching import Method
+    from stallwatch._replacing import Arguments, Options, Watch
 
 
 class _Operation:
-    __slots__ = ("calls", "persistent", "reference", "targets")
+    __slots__ = ("calls", "persistent", "targets")
 
-    def __init__(self, request: Any, calls: list[Call], persistent: bool) -> None:
-        key = id(request)
-        # Holding the request itself would keep its buffer alive.
-        self.reference = ref(request, lambda _: _operations.pop(key, None))
+    def __init__(self, calls: list[Call], persistent: bool) -> None:
         self.calls = calls
         self.persistent = persistent
         self.targets: list[int] = []
@@ -38,40 +33,29 @@ class _Operation:
                 call.complete()
 
 
-_operations: dict[int, _Operation] = {}
+_operations = Attached()
+"""By their requests. Holding a request itself would keep its buffer alive."""
 
 
-def _started(
-    find_calls: Callable[..., list[Call]], request: Any, persistent: bool, *rest: Any
-) -> None:
-    calls = find_calls(*rest)
-    if calls:
-        operation = _operations[id(request)] = _Operation(request, calls, persistent)
-        if not persistent:
-            operation.start()
-        elif calls[0].ordered:
-            # Members may start persistent collectives in different orders.
-            calls[0].group.doubt()
+def watch_start(find_calls: Callable[..., list[Call]], persistent: bool) -> Watch:
+    def started(given: Any, request: Any, error: BaseException | None) -> None:
+        arguments, options, frame = given
+        calls = find_calls(arguments[0], arguments[1:], options, frame) if error is None else []
+        if calls:
+            operation = _operations.put(request, _Operation(calls, persistent))
+            if not persistent:
+                operation.start()
+            elif calls[0].ordered:
+                # Members may start persistent collectives in different orders.
+                calls[0].group.doubt()
+
+    return around(HOOK, lambda *given: given, started)
 
 
-def watch_start(real: Method, find_calls: Callable[..., list[Call]], persistent: bool) -> Method:
-    def start(self: Any, *arguments: Any, **options: Any) -> Any:
-        try:
-            request = real(self, *arguments, **options)
-        except Exception as error:
-            hide_wrapper(error)
-            raise
-        frame = sys._getframe().f_back
-        HOOK.attempt(_started, find_calls, request, persistent, self, arguments, options, frame)
-        return request
-
-    return start
-
-
-def _requests_in(first: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Sequence[Any]:
-    if not isinstance(first, type):
-        return (first,)
-    requests = arguments[0] if arguments else options.get("requests", ())
+def _requests_in(arguments: Arguments, options: Options) -> Sequence[Any]:
+    if arguments and not isinstance(arguments[0], type):
+        return arguments[:1]
+    requests = argument(arguments, options, 1, "requests", ())
     return requests if isinstance(requests, (list, tuple)) else ()
 
 
@@ -99,27 +83,27 @@ def _settle(requests: Sequence[Any], name: str, result: Any) -> None:
         operation = _operations.get(id(request))
         if operation is not None and (index in done if operation.persistent else not request):
             operation.finish()
+            if not operation.persistent:
+                del _operations[id(request)]  # A job that keeps its requests must not keep calls.
 
 
-def _watch_completion(real: Method, name: str) -> Method:
+def _watch_completion(name: str) -> Watch:
     blocks, any_of = name.startswith("wait"), name.endswith(("any", "some"))
 
-    def complete(first: Any, *arguments: Any, **options: Any) -> Any:
-        requests = _requests_in(first, arguments, options)
-        began = HOOK.attempt(_begin, requests, any_of) if blocks else None
-        try:
-            result = real(first, *arguments, **options)
-        except Exception as error:
-            _ending.raised_by_framework(error)
-            hide_wrapper(error)
-            raise
-        finally:
-            if began:
-                HOOK.attempt(_waits.end, began)
-        HOOK.attempt(_settle, requests, name, result)
-        return result
+    def begin(arguments: Arguments, options: Options, frame: object) -> Any:
+        requests = _requests_in(arguments, options)
+        return requests, _begin(requests, any_of) if blocks else None
 
-    return complete
+    def end(wait: Any, result: Any, error: BaseException | None) -> None:
+        requests, began = wait
+        if began:
+            _waits.end(began)
+        if error is None:
+            _settle(requests, name, result)
+        elif isinstance(error, Exception):
+            _ending.raised_by_framework(error)
+
+    return around(HOOK, begin, end)
 
 
 def _start(operation: _Operation) -> None:
@@ -131,27 +115,21 @@ def _cancel(operation: _Operation) -> None:
     operation.calls[0].group.doubt()  # It will complete, with or without its message.
 
 
-def _apply(action: Callable[[_Operation], None], requests: Sequence[Any]) -> None:
-    for request in requests:
-        if id(request) in _operations:
-            action(_operations[id(request)])
+def _watch_action(action: Callable[[_Operation], None]) -> Watch:
+    def apply(requests: Sequence[Any], result: object, error: BaseException | None) -> None:
+        for request in requests if error is None else ():
+            if id(request) in _operations:
+                action(_operations[id(request)])
 
-
-def _watch_action(real: Method, action: Callable[[_Operation], None]) -> Method:
-    def act(first: Any, *arguments: Any, **options: Any) -> Any:
-        result = real(first, *arguments, **options)
-        HOOK.attempt(_apply, action, _requests_in(first, arguments, options))
-        return result
-
-    return act
+    return around(HOOK, lambda arguments, options, _: _requests_in(arguments, options), apply)
 
 
 def install(mpi: Any) -> None:
     for verb in ("Wait", "Test"):
         for name in (verb, f"{verb}all", f"{verb}any", f"{verb}some"):
-            replace(mpi.Request, name, _watch_completion, name.lower())
-            replace(mpi.Request, name.lower(), _watch_completion, name.lower())
+            replace_method(mpi.Request, name, _watch_completion(name.lower()))
+            replace_method(mpi.Request, name.lower(), _watch_completion(name.lower()))
     for name in ("Start", "Startall"):
-        replace(mpi.Prequest, name, _watch_action, _start)
+        replace_method(mpi.Prequest, name, _watch_action(_start))
     for name in ("Cancel", "cancel"):
-        replace(mpi.Request, name, _watch_action, _cancel)
+        replace_method(mpi.Request, name, _watch_action(_cancel))

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     Counts = tuple[int, int]
     """The numbers of the operations that were last enqueued and last completed."""
 
-HOOK = Hook("completion on the device")
+HOOK = Hook("completion on the device", "communication")
 
 _POLL_S = 0.5
 _MOST_BATCHES = 4096
@@ -154,6 +154,13 @@ def queue_for(group: Group, backend: Any) -> Queue:
         _thread.start_new_thread(_keep_polling, (_watch,))
     _queues[group] = _watch.queues[str(backend.uid)] = Queue()
     return _queues[group]
+
+
+def drop(group: Group) -> None:
+    """Its process group was destroyed."""
+    queue = _queues.pop(group, None)
+    if _watch is not None:
+        _watch.queues = {uid: each for uid, each in _watch.queues.items() if each is not queue}
 
 
 def forget() -> None:

@@ -6,7 +6,7 @@ import os
 import weakref
 import zlib
 
-from stallwatch import _waits, _world
+from stallwatch import _recycling, _waits, _world
 from stallwatch._groups import Group, as_runs
 from stallwatch._guard import blind
 from stallwatch._hooks.torch_distributed import device
@@ -117,6 +117,14 @@ def channel_of(process_group: Any, tensor_device: Any) -> Channel | None:
         return channel
 
 
+def _forget_destroyed() -> None:
+    alive = set(_c10d._world.pg_names.values())
+    # The latest may be one that is just being made.
+    for key in list(_groups)[:-1]:
+        if key.rsplit(":", 2)[0] not in alive:
+            device.drop(_groups.pop(key))
+
+
 def _forget_world() -> None:
     global _world_now
     _world_now = None
@@ -124,4 +132,5 @@ def _forget_world() -> None:
     _channels.clear()
 
 
+_recycling.caches.append(_forget_destroyed)
 os.register_at_fork(after_in_child=_forget_world)

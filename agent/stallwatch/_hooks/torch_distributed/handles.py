@@ -16,13 +16,14 @@ from stallwatch._hooks.torch_compiler import uncompiled
 from stallwatch._hooks.torch_distributed import device
 from stallwatch._hooks.torch_distributed.patching import HOOK, replace
 from stallwatch._layout import MORE_TARGETS
+from stallwatch._replacing import around
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Sequence
+    from typing import Any, Sequence
 
     from stallwatch._hooks.torch_distributed.operations import Submission
-    from stallwatch._hooks.torch_distributed.patching import Function
+    from stallwatch._replacing import Arguments, Function
 
 
 class _Thread(threading.local):
@@ -85,24 +86,19 @@ def wait_in(submissions: Sequence[Submission] | None, real: Function, *arguments
     return result
 
 
-def _watch_method(real: Function) -> Function:
-    def method(*arguments: Any, **options: Any) -> Any:
-        outer = _thread.collected
-        collected = _thread.collected = []
-        try:
-            handle = real(*arguments, **options)
-        except BaseException as error:
-            hide_wrapper(error)
-            raise
-        finally:
-            _thread.collected = outer
-        if outer is not None:
-            outer.extend(collected)
-        if collected and handle is not None:
-            HOOK.attempt(attach, handle, collected)
-        return handle
+def _start_collecting(*_: object) -> tuple[list[Submission] | None, list[Submission]]:
+    outer = _thread.collected
+    collected = _thread.collected = []
+    return outer, collected
 
-    return method
+
+def _hand_over(lists: Any, handle: Any, error: BaseException | None) -> None:
+    outer, collected = lists
+    _thread.collected = outer
+    if outer is not None:
+        outer.extend(collected)
+    if collected and handle is not None:
+        attach(handle, collected)
 
 
 def watch_wait(real: Function) -> Function:
@@ -121,29 +117,9 @@ def watch_wait(real: Function) -> Function:
     return wait
 
 
-def _watch_poll(real: Function) -> Function:
-    def is_completed(self: Any) -> Any:
-        is_done = real(self)
-        if is_done:
-            HOOK.attempt(complete, submissions_of(self))
-        return is_done
-
-    return is_completed
-
-
-def _watch_coalescing(is_open: bool) -> Callable[[Function], Function]:
-    def watch(real: Function) -> Function:
-        def coalescing(*arguments: Any, **options: Any) -> Any:
-            HOOK.attempt(device.coalesce, is_open)
-            try:
-                return real(*arguments, **options)
-            except BaseException as error:
-                hide_wrapper(error)
-                raise
-
-        return coalescing
-
-    return watch
+def _polled(arguments: Arguments, is_done: bool | None, error: BaseException | None) -> None:
+    if is_done:
+        complete(submissions_of(arguments[0]))
 
 
 def _returns_work(method: object) -> bool:
@@ -154,13 +130,15 @@ def _returns_work(method: object) -> bool:
 
 def install(torch: Any) -> None:
     group_type, work_type = torch.distributed.ProcessGroup, torch._C._distributed_c10d.Work
+    collecting = around(HOOK, _start_collecting, _hand_over)
+    closing = around(HOOK, lambda *_: device.coalesce(False))
+    replace(group_type, "_end_coalescing", lambda real: closing(collecting(real)))
     for name, method in list(vars(group_type).items()):
         if _returns_work(method) and not isinstance(method, (staticmethod, type)):
-            replace(group_type, name, _watch_method)
+            replace(group_type, name, collecting)
     for name in ("_run_comm_hook", "_run_allreduce_hook"):  # How Join shadows DDP's buckets.
-        replace(torch.distributed.Reducer, name, _watch_method)
-    replace(group_type, "_start_coalescing", _watch_coalescing(True))
-    replace(group_type, "_end_coalescing", _watch_coalescing(False))
+        replace(torch.distributed.Reducer, name, collecting)
+    replace(group_type, "_start_coalescing", around(HOOK, lambda *_: device.coalesce(True)))
     uncompiled(_dropped)
     replace(work_type, "wait", watch_wait)
-    replace(work_type, "is_completed", _watch_poll)
+    replace(work_type, "is_completed", around(HOOK, after=_polled))

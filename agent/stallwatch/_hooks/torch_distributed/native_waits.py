@@ -7,18 +7,18 @@ import threading
 from functools import partial
 
 from stallwatch import _ending, _waits
-from stallwatch._guard import hide_wrapper
 from stallwatch._hooks.torch_compiler import uncompiled
 from stallwatch._hooks.torch_distributed import handles
 from stallwatch._hooks.torch_distributed.operations import first_tensor
 from stallwatch._hooks.torch_distributed.patching import HOOK, replace
+from stallwatch._replacing import around
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Sequence
 
     from stallwatch._hooks.torch_distributed.operations import Submission
-    from stallwatch._hooks.torch_distributed.patching import Function
+    from stallwatch._replacing import Arguments, Function
 
 _MOST_UNAWAITED = 1024
 
@@ -103,43 +103,25 @@ def _finish(submissions: Sequence[Submission], began: int) -> None:
     handles.complete(submissions)
 
 
-def _watch_enclosing(real: Function) -> Function:
-    def enclosing(*arguments: Any, **options: Any) -> Any:
-        outer = _thread.enclosed
-        enclosed = _thread.enclosed = []
-        try:
-            return real(*arguments, **options)
-        except BaseException as error:
-            if enclosed:
-                _ending.raised_by_framework(error)
-            hide_wrapper(error)
-            raise
-        finally:
-            _thread.enclosed = outer
-            if enclosed:
-                HOOK.attempt(_finish, enclosed, enclosed[-1].began)
-
-    return enclosing
+def _enter_enclosing(*_: object) -> tuple[list[Submission] | None, list[Submission]]:
+    outer = _thread.enclosed
+    enclosed = _thread.enclosed = []
+    return outer, enclosed
 
 
-def _became_future(work: Any, future: Any) -> None:
-    submissions = handles.submissions_of(work)
-    if submissions:
+def _leave_enclosing(lists: Any, result: object, error: BaseException | None) -> None:
+    _thread.enclosed, enclosed = lists
+    if enclosed:
+        _finish(enclosed, enclosed[-1].began)
+        if error is not None:
+            _ending.raised_by_framework(error)
+
+
+def _became_future(arguments: Arguments, future: Any, error: BaseException | None) -> None:
+    submissions = handles.submissions_of(arguments[0])
+    if submissions and error is None:
         handles.attach(future, submissions)
         _await_after_backward(submissions)  # As a communication hook hands it to DDP.
-
-
-def _watch_get_future(real: Function) -> Function:
-    def get_future(self: Any) -> Any:
-        try:
-            future = real(self)
-        except BaseException as error:
-            hide_wrapper(error)
-            raise
-        HOOK.attempt(_became_future, self, future)
-        return future
-
-    return get_future
 
 
 def install(torch: Any) -> None:
@@ -147,9 +129,10 @@ def install(torch: Any) -> None:
     _torch = torch
     distributed = torch.distributed
     uncompiled(_callback)
-    replace(distributed, "_broadcast_coalesced", _watch_enclosing)
-    replace(distributed, "_verify_params_across_processes", _watch_enclosing)
-    replace(distributed.Reducer, "_rebuild_buckets", _watch_enclosing)
-    replace(distributed.Reducer, "_delay_all_reduce", _watch_enclosing)
-    replace(torch._C._distributed_c10d.Work, "get_future", _watch_get_future)
+    enclosing = around(HOOK, _enter_enclosing, _leave_enclosing)
+    replace(distributed, "_broadcast_coalesced", enclosing)
+    replace(distributed, "_verify_params_across_processes", enclosing)
+    replace(distributed.Reducer, "_rebuild_buckets", enclosing)
+    replace(distributed.Reducer, "_delay_all_reduce", enclosing)
+    replace(torch._C._distributed_c10d.Work, "get_future", around(HOOK, after=_became_future))
     replace(torch._C.Future, "wait", handles.watch_wait)

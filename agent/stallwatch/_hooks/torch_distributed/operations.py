@@ -81,7 +81,6 @@ class Operation:
         self._group_at = parameters.index("process_group")
         self._peer_at = _position(parameters, "root_rank", "dst", "src")
         self._tag_at = _position(parameters, "tag")
-        self._shapes: dict[Call, tuple[object, int]] = {}
 
     def begin(self, arguments: tuple[Any, ...], frame: FrameType | None) -> Submission | None:
         tensor = first_tensor(arguments[0])
@@ -110,9 +109,9 @@ class Operation:
 
     def _follow_shape(self, call: Call, tensor: Any) -> None:
         """Gloo aborts the process when sizes differ, so there is no later time to record them."""
-        last, changes = self._shapes.get(call, (None, 0))
+        last, changes = call.shapes
         if changes <= _MOST_SHAPES and tensor is not None:
             shape = tensor.shape, tensor.dtype
             if shape != last:
-                self._shapes[call] = shape, changes + 1
+                call.shapes = shape, changes + 1
                 call.redescribe(describe(tensor) if changes < _MOST_SHAPES else (None, None))

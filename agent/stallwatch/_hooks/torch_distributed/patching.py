@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import inspect
 
+from stallwatch import _replacing
 from stallwatch._guard import Hook
 from stallwatch._hooks.torch_compiler import uncompiled
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable
+    from typing import Any
 
-    Function = Callable[..., Any]
+    from stallwatch._replacing import Function, Watch
 
-HOOK = Hook("torch.distributed")
+HOOK = Hook("torch.distributed", "communication")
 
 
-def replace(owner: Any, name: str, watch: Callable[[Function], Function]) -> None:
-    real = getattr(owner, name)
-    wrapper = watch(real)
-    wrapper.__name__, wrapper.__doc__ = name, real.__doc__
-    setattr(owner, name, uncompiled(wrapper))
+def replace(owner: Any, name: str, watch: Watch) -> None:
+    _replacing.replace(owner, name, lambda real: uncompiled(watch(real)))
 
 
 def bind(function: Function, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:

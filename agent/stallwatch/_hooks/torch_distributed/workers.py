@@ -12,7 +12,7 @@ import time
 
 from stallwatch._guard import Hook
 
-HOOK = Hook("the threads of torch.distributed", communicates=False)
+HOOK = Hook("the threads of torch.distributed", None)
 _TASKS = "/proc/self/task"
 _MOST_SECONDS = 1.0
 _PAUSE_SECONDS = 0.0005
@@ -25,7 +25,7 @@ def all_threads() -> set[str]:
     return set(os.listdir(_TASKS))
 
 
-def adopt_since(earlier: set[str]) -> None:
+def adopt_since(earlier: set[str], *_: object) -> None:
     """Not every version names its threads, so they are known by when they appear."""
     now = all_threads()
     _workers.intersection_update(now)

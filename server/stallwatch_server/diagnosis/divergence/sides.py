@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from stallwatch_agent.wire.ledger import Call, Site
+from stallwatch_agent.wire.ledger import OUTSIDER, Call, Site
 from stallwatch_server.diagnosis.model import Evidence, Rank
-from stallwatch_server.diagnosis.waits.book import MESSAGES, Book
+from stallwatch_server.diagnosis.waits.book import MESSAGES, Book, has_outsiders
 from stallwatch_server.diagnosis.waits.cohorts import Cohort
 from stallwatch_server.words import agree
 
@@ -63,15 +63,21 @@ class Side:
 def name_call(book: Book, call: Call) -> str:
     text = call.op
     if call.needs in MESSAGES:
-        peer = "any rank" if call.peer is None else f"rank {call.peer}"
+        peer = "any rank" if call.peer is None else _name_peer(call.peer)
         text += f" {'to' if call.needs == 'send' else 'from'} {peer}"
-    elif call.peer is not None:
+    elif call.peer not in (None, OUTSIDER):
         text += f" with root {call.peer}"
     group = book.group_of(call)
-    if group.label != "world":
+    if has_outsiders(group):
+        text += f" on {group.label} (with processes outside the job)"
+    elif group.label != "world":
         size = sum(len(range(*run)) for run in group.members)
         text += f" on {group.label} ({size} {'rank' if size == 1 else 'ranks'})"
     return text
+
+
+def _name_peer(peer: int) -> str:
+    return "a process outside the job" if peer == OUTSIDER else f"rank {peer}"
 
 
 def waiting_side(cohort: Cohort, is_past: bool = False) -> Side:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from stallwatch_agent.wire.ledger import Call, Group, Ledger, Tensors, Thread, Wait
+from stallwatch_agent.wire.ledger import OUTSIDER, Call, Group, Ledger, Tensors, Thread, Wait
 
 MESSAGES = ("send", "recv", "probe")
 
@@ -46,6 +46,11 @@ class Book:
     def calls_in(self, key: str) -> list[Call]:
         return self._calls_by_group.get(key, [])
 
+    def is_exact_in(self, key: str) -> bool:
+        """Whether it shows all that the rank has submitted to that group, be that nothing."""
+        group = self.groups.get(key)
+        return group.exact if group else not self.ledger.lacks_groups
+
     def history(self, key: str) -> list[Call]:
         """The group's latest collectives, oldest first."""
         group = self.groups.get(key)
@@ -81,6 +86,10 @@ class Book:
 
     def is_joining(self, key: str) -> bool:
         return any(call.needs == "join" and call.pending for call in self.calls_in(key))
+
+
+def has_outsiders(group: Group) -> bool:
+    return any(OUTSIDER in range(*run) for run in group.members)
 
 
 def completed(call: Call) -> int:

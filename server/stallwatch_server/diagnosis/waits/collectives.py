@@ -6,7 +6,7 @@ from stallwatch_server.diagnosis.waits.cohorts import Cohorts
 from stallwatch_server.diagnosis.waits.gate import Gate
 
 _NAMES_REMEMBERED = 64
-"""A ledger leaves out a name that was used once, completed, and followed by this many others."""
+"""A ledger leaves out a name that has completed only once this many others have followed."""
 
 
 def by_order(cohorts: Cohorts, group: Group, call: Call, number: int) -> Gate:
@@ -22,15 +22,28 @@ def by_order(cohorts: Cohorts, group: Group, call: Call, number: int) -> Gate:
             ranks = [rank for rank in ranks if rank.number == call.peer]
         if ranks:
             gate.absent[cohort] = ranks
-            gate.sure &= (theirs is None or theirs.exact) and cohort.has_ledger
+            gate.sure &= cohort.book.is_exact_in(group.key) and cohort.has_ledger
             needs_few &= not clashes and call.needs != "root"
     gate.sure &= not needs_few
+    if group.remote:
+        _keep_remote(gate, group)
     if call.needs == "root" and not gate.absent:
         # The data may still have to come through other members.
         relayed = by_order(cohorts, group, _needing_all(call), number)
         relayed.sure = False
         return relayed
     return gate
+
+
+def _keep_remote(gate: Gate, group: Group) -> None:
+    """On an intercommunicator, an operation may complete without the ranks of its own side."""
+    runs = [range(*run) for run in group.remote]
+    remote = {
+        cohort: across
+        for cohort, ranks in gate.absent.items()
+        if (across := [rank for rank in ranks if any(rank.number in run for run in runs)])
+    }
+    gate.absent, gate.sure = remote or gate.absent, gate.sure and bool(remote)
 
 
 def _needing_all(call: Call) -> Call:
@@ -64,9 +77,9 @@ def by_name(cohorts: Cohorts, book: Book, wait: Wait) -> Gate:
         if other is book or lead > 0 or (lead == 0 and _has_submitted(other, group, call, wait)):
             continue
         gate.absent[cohort] = ranks
-        theirs = other.groups.get(group.key)
-        gate.sure &= lead == 0 and cohort.has_ledger and (theirs is None or theirs.exact)
-        gate.sure &= not (wait.number == 1 and _may_have_forgotten(other, book, group.key))
+        gate.sure &= lead == 0 and cohort.has_ledger and other.is_exact_in(group.key)
+        is_listed = (group.key, call.op, wait.name) in other.tensors
+        gate.sure &= is_listed or not _may_have_forgotten(other, book, group.key)
     return gate
 
 

@@ -35,7 +35,8 @@ class WaitGraph:
         is_ordered = group.pairing == "order" and call.needs not in MESSAGES
         key: object = (cohort, wait)
         if is_ordered:
-            key = (group.key, group.exact, wait.number, call.op, call.needs, call.peer, call.soft)
+            kind = call.op, call.needs, call.peer, call.soft
+            key = (group.key, group.exact, group.remote, wait.number, kind)
         if key not in self._gates:
             if is_ordered:
                 self._gates[key] = collectives.by_order(self.cohorts, group, call, wait.number)

@@ -6,8 +6,8 @@ assignment leaves one over.
 
 from collections import defaultdict
 
-from stallwatch_agent.wire.ledger import Call, Group, Wait
-from stallwatch_server.diagnosis.waits.book import completed
+from stallwatch_agent.wire.ledger import OUTSIDER, Call, Group, Wait
+from stallwatch_server.diagnosis.waits.book import completed, has_outsiders
 from stallwatch_server.diagnosis.waits.cohorts import Cohort, Cohorts
 from stallwatch_server.diagnosis.waits.gate import Gate
 
@@ -32,16 +32,14 @@ class Post:
         peer = self._cohorts.of.get(call.peer) if call.peer is not None else None
         if peer is None:
             return Gate(unwatched=True)
-        theirs = peer.book.groups.get(group.key)
-        is_exact = group.exact and peer.has_ledger and (theirs is None or theirs.exact)
+        is_exact = group.exact and peer.has_ledger and peer.book.is_exact_in(group.key)
         ranks = [self._cohorts.rank(call.peer or 0)]
         return Gate({peer: ranks}, sure=sure and is_exact and not call.soft)
 
     def _from_anyone(self, group: Group) -> Gate:
         if group.key not in self._anyone:
             members, unwatched = self._cohorts.members(group)
-            copies = (cohort.book.groups.get(group.key) for cohort in members)
-            is_exact = all(copy is None or copy.exact for copy in copies)
+            is_exact = all(cohort.book.is_exact_in(group.key) for cohort in members)
             self._anyone[group.key] = Gate(members, True, unwatched, is_exact)
         return self._anyone[group.key]
 
@@ -55,6 +53,8 @@ class Post:
         return self._sent[group.key].get(receiver, [])
 
     def _receive_gate(self, cohort: Cohort, group: Group, call: Call, number: int) -> Gate:
+        if call.peer == OUTSIDER or (call.peer is None and has_outsiders(group)):
+            return Gate(unwatched=True)
         sends = self._sends_to(group, cohort.ranks[0].number)
         receives = [each for each in cohort.book.calls_in(group.key) if each.needs == "recv"]
 
@@ -63,7 +63,7 @@ class Post:
             sent = sum(
                 send.submitted * (len(by.ranks) if source is None else by is sender)
                 for by, send in sends
-                if _covers(tag, send.tag)
+                if _covers(tag, send.tag) or send.tag is None
             )
             taken = (r for r in receives if _covers(source, r.peer) and _covers(tag, r.tag))
             return sent - sum(map(completed, taken))
@@ -75,8 +75,9 @@ class Post:
             return self._from_anyone(group) if is_starved else Gate()
         if is_starved:
             return self._from_peer(group, call, sure=True)
-        # This rests on the counts of third ranks, which may be out of date.
-        if min(left_over(None, call.tag), left_over(None, None)) < 1:
+        # This rests on the counts of third ranks, which may be out of date, or on forgotten tags.
+        is_taken = min(left_over(None, call.tag), left_over(None, None)) < 1
+        if is_taken or any(send.tag is None for _, send in sends):
             return self._from_peer(group, call, sure=False)
         return Gate()
 

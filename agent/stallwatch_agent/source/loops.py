@@ -3,48 +3,20 @@
 The endings and drivers are explained in ``wire.data``. In doubt, a loop is ``open``.
 """
 
-from __future__ import annotations
-
 import ast
 import re
-import sys
-import threading
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from stallwatch import _source
-from stallwatch._data.constants import Constants
-from stallwatch._files import is_user_file
-from stallwatch._sites import user_frame
+from stallwatch_agent.source.constants import Constants
+from stallwatch_agent.source.syntax import LOOPS, enclosing, parse
+from stallwatch_agent.wire.data import Driver, Ending
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any, Iterable
-
-    from stallwatch._sites import Site
-
-# These hand on every batch, one at a time.
-_TRANSPARENT = ("stallwatch", "tqdm", "rich", "tensorflow")
 _WRAPPERS = ("enumerate", "iter", "tqdm", "track")
 _ITERTOOLS = ("islice", "takewhile", "cycle", "chain", "from_iterable", "zip_longest")
 _EXITS = ("exit", "_exit", "quit", "Abort")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
-_GENERATOR_FLAGS = 0x20 | 0x200
-_LARGEST_FILE = 2_000_000
-
-_known: dict[tuple[Site, bool], tuple[str, str]] = {}
-_mentions_join: dict[str, bool] = {}
-
-
-def read_loop(site: Site, frame: FrameType | None, is_loop: bool) -> tuple[str, str]:
-    """The ending and the driver of the loop for which ``frame`` asks for an iterator."""
-    if (site, is_loop) not in _known:
-        try:
-            ending, driver = ("plain", "for") if is_loop else _judge(frame)
-            _known[site, is_loop] = ("joins" if _joins(frame) else ending), driver
-        except RecursionError:
-            _known[site, is_loop] = "open", "other"
-    return _known[site, is_loop]
 
 
 def _callee(call: ast.Call) -> str:
@@ -56,40 +28,32 @@ def _names(nodes: Iterable[ast.AST]) -> set[str]:
     return {getattr(part, "id", None) or getattr(part, "attr", "") for part in parts} - {"", "self"}
 
 
-def _judge(start: FrameType | None) -> tuple[str, str]:
-    frame = user_frame(start)
-    while start is not None and start is not frame:
-        if str(start.f_globals.get("__name__")).partition(".")[0] not in _TRANSPARENT:
-            return "open", "other"
-        start = start.f_back
-    # A generator or a thread that reads ahead only serves the real loop, which is elsewhere.
-    if frame is None or frame.f_code.co_flags & _GENERATOR_FLAGS:
-        return "open", "other"
-    if threading.current_thread() is not threading.main_thread():
-        return "open", "other"
-    tree = _source.parse(frame.f_code.co_filename)
-    chain = _source.enclosing(frame.f_code.co_filename, frame.f_lineno or 0)
+def judge_loop(
+    source: bytes, line: int, function: str, values: Mapping[str, Any]
+) -> tuple[Ending, Driver]:
+    """The ending and the driver of the loop that asks for its iterator at that line."""
+    tree = parse(source)
+    chain = enclosing(tree, line) if tree else []
     if tree is None or not chain:
         return "open", "other"
-    if len(chain) > 1 and getattr(chain[-2][0], "lineno", 0) == frame.f_lineno:
+    if len(chain) > 1 and getattr(chain[-2][0], "lineno", 0) == line:
         chain.pop()  # The loop and its body are on one line.
     *around, (loop, _) = chain
     if not isinstance(loop, ast.For):
         return "open", "next"
-    outer = [node for node, field in around if isinstance(node, _source.LOOPS) and field == "body"]
-    code = _LoopCode(tree, frame.f_globals, loop)
+    outer = [node for node, field in around if isinstance(node, LOOPS) and field == "body"]
+    code = _LoopCode(tree, values, loop)
     if code.is_made_up_for() or code.has_budget(outer):
         return "open", "for"
     if not code.may_cut_short():
         return "plain", "for"
     # With no loop over epochs in sight, the caller may go round until its steps are done.
-    return ("capped" if outer or frame.f_code.co_name == "<module>" else "open"), "for"
+    return ("capped" if outer or function == "<module>" else "open"), "for"
 
 
 class _LoopCode:
-    def __init__(self, tree: ast.Module, values: dict[str, Any], loop: ast.For) -> None:
+    def __init__(self, tree: ast.Module, values: Mapping[str, Any], loop: ast.For) -> None:
         self._tree = tree
-        self._values = values
         self._loop = loop
         self._constants = Constants(tree, values)
 
@@ -116,7 +80,7 @@ class _LoopCode:
         return ends_early and self.may_cut_short()
 
     def _own(self, loop: ast.AST) -> list[ast.AST]:
-        return self._inside(loop, *_source.LOOPS)
+        return self._inside(loop, *LOOPS)
 
     def may_cut_short(self) -> bool:
         if any(isinstance(node, (ast.Break, ast.Continue)) for node in self._own(self._loop)):
@@ -143,9 +107,7 @@ class _LoopCode:
             return any(map(self._limits, node.args))
         if isinstance(node.func, ast.Attribute):
             return name in _ITERTOOLS
-        value = self._values.get(name)
-        is_aliased = isinstance(value, type) and value.__module__ == "itertools"
-        return is_aliased or name in (*_ITERTOOLS, "zip", "map", "filter")
+        return self._constants.is_itertools(name) or name in (*_ITERTOOLS, "zip", "map", "filter")
 
     def _compares_its_count(self) -> bool:
         """As in ``if index < shortest: train(batch)``."""
@@ -197,38 +159,10 @@ def _could_pad(node: ast.AST) -> bool:
     return isinstance(node, ast.While)
 
 
-def _joins(frame: FrameType | None) -> bool:
-    """Whether the job's code calls Horovod's ``join``, which it has yet to reach in epoch 1."""
-    if "horovod" not in sys.modules:
-        return False
-    modules = {}
-    for module in list(sys.modules.values()):
-        values = vars(module) if type(module) is type(sys) else {}
-        modules[values.get("__file__")] = values
-    while frame is not None:
-        modules[frame.f_code.co_filename] = frame.f_globals
-        frame = frame.f_back
-    return any(
-        isinstance(filename, str) and is_user_file(filename) and _calls_join(filename, values)
-        for filename, values in modules.items()
-    )
-
-
-def _mentions(filename: str) -> bool:
-    if filename not in _mentions_join:
-        try:
-            with open(filename, "rb") as file:
-                text = file.read(_LARGEST_FILE)
-        except (OSError, ValueError):
-            text = b"join hvd" if filename == "<string>" else b""
-        _mentions_join[filename] = b"join" in text and (b"hvd" in text or b"horovod" in text)
-    return _mentions_join[filename]
-
-
-def _calls_join(filename: str, values: dict[str, Any]) -> bool:
-    tree = (
-        _source.parse(filename) if filename.endswith((".py", ">")) and _mentions(filename) else None
-    )
+def calls_join(source: bytes, values: Mapping[str, Any]) -> bool:
+    """Whether it calls Horovod's ``join``, which a job has yet to reach in its first epoch."""
+    mentions_it = b"join" in source and (b"hvd" in source or b"horovod" in source)
+    tree = parse(source) if mentions_it else None
     if tree is None:
         return False
     aliases = {"hvd", "horovod"}

@@ -1,14 +1,12 @@
 """Which branches of a script cannot run, going by settings that it never changes."""
 
-from __future__ import annotations
-
 import ast
 import operator
 from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Iterator
+from stallwatch._data.loop_facts import ITERTOOLS, digest
 
 _UNKNOWN = object()
 _PLAIN = (type(None), bool, int, float, str)
@@ -47,29 +45,30 @@ def _bindings(nodes: Iterator[ast.AST]) -> Counter[str]:
 
 
 class Constants:
-    """Only globals are looked at: reading a frame's locals would keep their values alive."""
+    """``values`` are the module's plain globals as the probe gives them, with texts as digests."""
 
-    def __init__(self, tree: ast.Module, values: dict[str, Any]) -> None:
+    def __init__(self, tree: ast.Module, values: Mapping[str, Any]) -> None:
         self._values = values
         self._bound = _bindings(ast.walk(tree))
         self._bound_at_top = _bindings(_runs_once(tree))
 
-    def _global(self, node: ast.AST) -> Any:
+    def is_itertools(self, name: str) -> bool:
+        return bool(self._values.get(name) == ITERTOOLS)
+
+    def _global(self, node: ast.AST, attribute: str = "") -> Any:
         if isinstance(node, ast.Name) and self._bound[node.id] == self._bound_at_top[node.id] == 1:
-            return self._values.get(node.id, _UNKNOWN)
+            return self._values.get(node.id + attribute, _UNKNOWN)
         return _UNKNOWN
 
     def _value(self, node: ast.AST) -> Any:
         value = self._global(node)
         if isinstance(node, ast.Constant):
-            value = node.value
+            value = digest(node.value) if isinstance(node.value, str) else node.value
         elif isinstance(node, (ast.Tuple, ast.List, ast.Set)):
             items = [self._value(item) for item in node.elts]
             return _UNKNOWN if _UNKNOWN in items else items
         elif isinstance(node, ast.Attribute) and not self._bound[f".{node.attr}"]:
-            owner = self._global(node.value)
-            if type(owner).__module__ == "argparse":
-                value = vars(owner).get(node.attr, _UNKNOWN)
+            value = self._global(node.value, f".{node.attr}")
         return value if type(value) in _PLAIN else _UNKNOWN
 
     def truth(self, node: ast.AST) -> bool | None:
@@ -84,6 +83,8 @@ class Constants:
             left, right = self._value(node.left), self._value(node.comparators[0])
             if left is _UNKNOWN or right is _UNKNOWN:
                 return None
+            if isinstance(right, str) and not isinstance(node.ops[0], (ast.Eq, ast.NotEq)):
+                return None  # Digests have no order and no parts.
             try:
                 return bool(_COMPARISONS[type(node.ops[0])](left, right))
             except TypeError:

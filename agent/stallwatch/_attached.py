@@ -1,0 +1,22 @@
+"""What the probe knows of the job's objects, kept beside them rather than in their attributes."""
+
+from __future__ import annotations
+
+from _weakref import ref  # weakref itself is slow to import
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class Attached(dict):  # type: ignore[type-arg]
+    """Look a value up by its object's ``id``. It goes when that object does."""
+
+    def __init__(self) -> None:
+        self._references: dict[int, object] = {}
+
+    def put(self, owner: object, value: Any) -> Any:
+        key, references = id(owner), self._references
+        references[key] = ref(owner, lambda _: (self.pop(key, None), references.pop(key, None)))
+        self[key] = value
+        return value

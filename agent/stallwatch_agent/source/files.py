@@ -1,0 +1,92 @@
+"""Reads a process's source files as that process sees them, also inside a container."""
+
+import contextlib
+import os
+import stat
+import threading
+from concurrent.futures import Future
+from functools import lru_cache
+
+from stallwatch_agent.process import procfs
+from stallwatch_agent.source.syntax import Block, blocks_of, parse
+
+_LARGEST_FILE = 2_000_000
+_READ_AWAITED_S = 0.5
+_MOST_LINKS = 40
+_FILES_KEPT = 256
+
+_reading: dict[tuple[int, str], Future[bytes]] = {}
+"""Those that have outlasted their time."""
+
+
+class NotYet(Exception):
+    """The file system is slow. Ask again later."""
+
+
+class SourceFiles:
+    def __init__(self, pid: int | None = None) -> None:
+        self.pid = pid or os.getpid()
+        self._blocks: dict[str, list[Block]] = {}
+
+    def read(self, path: str) -> bytes:
+        """Empty where it cannot be read. Raises ``NotYet``: a hung mount must not hang us."""
+        if path == "<string>":
+            arguments = procfs.read_mapped(self.pid, "cmdline").split("\0")
+            return arguments[arguments.index("-c") + 1].encode() if "-c" in arguments[:-1] else b""
+        key = self.pid, path
+        is_first = not any(not each.done() for each in _reading.values())
+        if key not in _reading and is_first:
+            with contextlib.suppress(RuntimeError, TimeoutError):
+                future: Future[bytes] = Future()
+                threading.Thread(target=_read_into, args=(future, *key), daemon=True).start()
+                _reading[key] = future
+                future.exception(_READ_AWAITED_S)
+        if key not in _reading or not _reading[key].done():
+            raise NotYet
+        return _reading.pop(key).result()
+
+    def blocks(self, path: str) -> list[Block]:
+        """Raises ``NotYet``."""
+        if path not in self._blocks:
+            if len(self._blocks) >= _FILES_KEPT:
+                del self._blocks[next(iter(self._blocks))]
+            self._blocks[path] = _blocks_in(self.read(path))
+        return self._blocks[path]
+
+
+@lru_cache(maxsize=8)
+def _blocks_in(source: bytes) -> list[Block]:
+    """A node's ranks all run the same files."""
+    tree = parse(source)
+    return blocks_of(tree) if tree else []
+
+
+def _read_into(future: Future[bytes], pid: int, path: str) -> None:
+    source = b""
+    with contextlib.suppress(OSError, ValueError):
+        descriptor = os.open(_as_seen_by(pid, path), os.O_RDONLY | os.O_NONBLOCK)
+        with open(descriptor, "rb") as file:
+            if stat.S_ISREG(os.fstat(descriptor).st_mode):
+                source = file.read(_LARGEST_FILE)
+    future.set_result(source)
+
+
+def _as_seen_by(pid: int, path: str) -> str:
+    """The kernel would take an absolute link from our root, not from the container's."""
+    root = f"/proc/{pid}/root"
+    if not os.path.isdir(root):
+        return path  # It has ended, or may not be looked into.
+    resolved, parts, links = "/", path.split("/"), 0
+    while parts and links < _MOST_LINKS:
+        candidate = os.path.normpath(os.path.join(resolved, parts.pop(0)))
+        if os.path.islink(root + candidate):
+            target = os.readlink(root + candidate)
+            parts[:0], links = target.split("/"), links + 1
+            resolved = "/" if target.startswith("/") else resolved
+        else:
+            resolved = candidate
+    return root + resolved
+
+
+def full_path(filename: str, folder: str) -> str:
+    return filename if filename.startswith("<") else os.path.join(folder, filename)
