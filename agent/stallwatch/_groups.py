@@ -164,7 +164,6 @@ class Group:
         self.ring = self.cell + layout.GROUP_RING
         record.words[self.cell + layout.GROUP_DOUBTED] = self._is_doubted
         self._define()
-        record.words[layout.OTHER_OPERATIONS] -= sum(self.earlier.values())
         resident[self] = None
 
     def _define(self) -> None:
@@ -247,6 +246,7 @@ class Group:
             cell, fields = self.calls[key].cell, self.calls[key].fields
             if _recycling.drop_if_unused(self.calls, key):
                 self._remember(fields, words[cell])
+                words[layout.RECYCLED_OPERATIONS] += words[cell]
                 count = words[cell] + words[cell + CALL_INHERITED]
                 by_site[key[:4]] = by_site.get(key[:4], 0) + count
                 record.release("call", cell, layout.CALL_WORDS)
@@ -287,7 +287,6 @@ class Group:
         self.recycle(list(self.calls))
         if not self.calls:
             record.release("group", self.cell, layout.GROUP_WORDS)
-            record.words[layout.OTHER_OPERATIONS] += sum(self.earlier.values())
             record.words[layout.GROUPS_DROPPED] = 1
             self.cell = self.ring = 0
             del resident[self]

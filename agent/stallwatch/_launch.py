@@ -19,6 +19,8 @@ _RANK_AND_SIZE = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
 _ANCESTORS_SEARCHED = 8
+_LOOPBACK = ("localhost", "127.", "::1", "[::1]", "0.0.0.0")
+RUNNERS_SLURM_JOB = "STALLWATCH_RUNNER_SLURM_JOB"
 
 
 def number(environment: Environment, name: str) -> int | None:
@@ -72,12 +74,31 @@ def launch_key(environment: Environment) -> str:
     return ""
 
 
-def job_id_for(key: str, environment: Environment) -> str:
+def is_in_another_slurm_job(environment: Environment) -> bool:
+    """``sbatch`` hands the variables of a watched job on to the job that it submits."""
+    outer, own = environment.get(RUNNERS_SLURM_JOB), environment.get("SLURM_JOB_ID")
+    is_submitted = outer != "none" or environment.get("ENVIRONMENT") == "BATCH"
+    return None not in (outer, own) and own != outer and is_submitted
+
+
+def _this_network() -> str:
+    """Every host has its own loopback, and so has every container."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+            return f"{file.read()!r}{os.stat('/proc/self/ns/net').st_ino}{os.uname().nodename}"
+    except OSError:
+        return os.uname().nodename
+
+
+def job_id_for(key: str, environment: Environment, address: str | None = None) -> str:
+    """``address`` is where the ranks meet."""
     import zlib
 
     launcher = key.partition("-")[0]
     if launcher in ("torchrun", "master"):  # Jobs in a row meet at the same default port.
         key += f"-{environment.get('SLURM_JOB_ID')}"
+    if address is not None and address.lower().startswith(_LOOPBACK):
+        key += _this_network()
     text = f"{os.getuid()}-{key}".encode("utf-8", "replace")
     return f"{launcher}-{zlib.crc32(text):08x}{zlib.crc32(text[::-1]) >> 16:04x}"
 
@@ -97,7 +118,14 @@ def job_id_of_launch(environment: Environment) -> str | None:
     if key.startswith(("torchrun-", "master-")):
         # Many jobs copy one --rdzv-id or port from an example, but no two can meet at one place.
         key += f"-{get('MASTER_ADDR')}-{get('MASTER_PORT')}"
-    return job_id_for(key, environment) if key else None
+    address = get("HOROVOD_GLOO_RENDEZVOUS_ADDR" if key.startswith("gloo-") else "MASTER_ADDR")
+    if (
+        get("LOCAL_WORLD_SIZE", "") == get("WORLD_SIZE")
+        and get("TORCHELASTIC_RUN_ID", "none") == "none"
+    ):
+        address = "localhost"  # A name such as `master` may mean another host in each job.
+    uses_address = key.startswith(("torchrun-", "master-", "gloo-"))
+    return job_id_for(key, environment, address if uses_address else None) if key else None
 
 
 def restarts_failed_ranks(environment: Environment) -> bool:

@@ -29,13 +29,15 @@ END_AGREED = 13
 REVISION = 14
 """Odd while cells change their meaning. Each revision writes all definitions anew."""
 OTHER_OPERATIONS = 15
-"""Those that no defined call or group counts: one-sided ones, and those of dropped groups."""
+"""Those that have no call, such as one-sided ones."""
 GROUPS_DROPPED = 16
 """Set once the record lacks a group that this rank has used."""
 THREADS_UNSEEN = 17
 """Set once a thread has found no slot."""
 HOOK_OVERFLOWED = 18
 """Set once a hook has switched off at the recursion limit."""
+RECYCLED_OPERATIONS = 19
+"""Those of calls that have been recycled. It changes only during a revision."""
 PHASE_LENGTH = 31
 PHASE = 32
 PHASE_BYTES = 128

@@ -28,13 +28,13 @@ _MOST_NODES = 32768
 
 
 class Site:
-    __slots__ = ("__weakref__", "loop", "number", "where")
+    __slots__ = ("__weakref__", "loops", "number", "where")
 
     def __init__(self, number: int, where: str) -> None:
         self.number = number
         self.where = where
-        self.loop: dict[str, Any] | None = None
-        """What is known of the loop over batches that starts here."""
+        self.loops: dict[bool, dict[str, Any]] = {}
+        """What is known of the loop over batches that starts here, and of a framework's."""
 
 
 class _Node:

@@ -19,6 +19,8 @@ def _in_forked_child() -> None:
 def start() -> bool:
     """Say whether this process is now watched."""
     environment = dict(os.environ)
+    if _launch.is_in_another_slurm_job(environment):
+        return False
     job_id = environment.get("STALLWATCH_JOB_ID") or _launch.shared_job_id(environment)
     is_under_prolog = "SLURM_JOB_ID" in environment and "STALLWATCH_PYTHON" in environment
     if job_id is None and not is_under_prolog:

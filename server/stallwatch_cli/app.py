@@ -2,9 +2,11 @@
 
 import gc
 import importlib
+import io
 import sys
 
 from stallwatch_cli.errors import UserError, did_you_mean
+from stallwatch_cli.process_list import hide_secrets
 
 COMMANDS = {
     "run": "Run a command and say why, if it stalls.",
@@ -36,6 +38,9 @@ def _usage() -> str:
 
 
 def run_command_line() -> None:
+    hide_secrets()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A job's text may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help"):
         print(_usage())

@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import random
 import ssl
 import time
 import urllib.error
@@ -12,22 +11,31 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from stallwatch_agent.wire import munge
+from stallwatch_agent.wire.backoff import backoff_s, seconds_in_header
 from stallwatch_cli.errors import UserError
 from stallwatch_server.headlines import Json, printable
 from stallwatch_server.network import is_local
 
 DEFAULT_SERVER = "http://127.0.0.1:8642"
-_TRIES = 4
+_TRIES = 3
+_LONGEST_RETRY_AFTER_S = 6
 _LARGEST_ANSWER = 512 * 2**20
 
 
 class ServerError(UserError):
     """``status`` is the HTTP status, or ``None`` where no stallwatch server answered."""
 
-    def __init__(self, message: str, status: int | None = None, challenge: str = "") -> None:
+    def __init__(
+        self,
+        message: str,
+        status: int | None = None,
+        challenge: str = "",
+        retry_after_s: float = 0.0,
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.challenge = challenge
+        self.retry_after_s = retry_after_s
 
     @property
     def may_pass(self) -> bool:
@@ -78,7 +86,7 @@ class Client:
         self._timeout = timeout
         self._headers = {"Content-Type": "application/json", **(headers or {})}
         self._uses_munge = False
-        self.poll_after_s = 0
+        self.poll_after_s = 0.0
         """The pause that a server with many jobs has asked for."""
         handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
         if urllib.request.getproxies() and is_local(urlsplit(self.url).hostname or ""):
@@ -102,12 +110,12 @@ class Client:
         return self.post(f"/api/v1/jobs/{job_id}/token", claim)
 
     def request(self, method: str, path: str, body: Json | None = None) -> Json:
-        for _ in range(_TRIES - 1):
+        for failures in range(1, _TRIES):
             try:
                 return self._send(method, path, body)
             except ServerError as error:
-                if error.status == 429:
-                    time.sleep(random.uniform(0.5, 1.5))
+                if error.status == 429 and error.retry_after_s <= _LONGEST_RETRY_AFTER_S:
+                    time.sleep(backoff_s(failures, error.retry_after_s))
                 elif "munge" in error.challenge.lower() and not (self._token or self._uses_munge):
                     self._uses_munge = True
                 else:
@@ -125,8 +133,7 @@ class Client:
         try:
             with self._opener.open(request, timeout=self._timeout) as response:
                 answer = _parse(response.read(_LARGEST_ANSWER))
-                pause = response.headers.get("Poll-After", "")
-                self.poll_after_s = int(pause) if pause.isdecimal() and len(pause) < 4 else 0
+                self.poll_after_s = min(seconds_in_header(response.headers["Poll-After"]), 999)
         except urllib.error.HTTPError as error:
             raise self._refusal(error) from None
         except (OSError, UnicodeError, http.client.HTTPException) as error:
@@ -152,7 +159,8 @@ class Client:
         message = f"{self.url} answered {error.code}: {printable(str(detail or error.reason))}"
         if error.code == 401 and not self._token:
             message += ". Pass --token-file, or set STALLWATCH_TOKEN"
-        return ServerError(message, error.code, error.headers.get("WWW-Authenticate", ""))
+        pause_s = seconds_in_header(error.headers["Retry-After"])
+        return ServerError(message, error.code, error.headers.get("WWW-Authenticate", ""), pause_s)
 
 
 def _parse(body: bytes) -> Json | None:

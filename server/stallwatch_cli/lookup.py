@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 from stallwatch_cli import local_jobs
 from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.errors import UserError
+from stallwatch_server import saved
 from stallwatch_server.document import SCHEMA_VERSION, read_document
 from stallwatch_server.headlines import Json, printable
 
@@ -45,12 +46,12 @@ def find_on_server(client: Client, name: str | None) -> str:
 
 def means_own_jobs(server: str | None) -> bool:
     """With no server named, a command is about the jobs that the user has run here, if any."""
-    return not server and bool(local_jobs.document_paths())
+    return not server and bool(saved.document_paths())
 
 
 def saved_documents() -> Iterator[Json]:
     """Latest first. One that cannot be read does not hide the others."""
-    for path in local_jobs.document_paths():
+    for path in saved.document_paths():
         with contextlib.suppress(ValueError):
             yield read_document(path).model_dump(mode="json")
 
@@ -87,18 +88,18 @@ def live_client(name: str | None) -> Client | None:
     return None
 
 
-def refreshed(saved: Json, ranks: bool = True) -> Json:
+def refreshed(document: Json, ranks: bool = True) -> Json:
     """From the job's own server if it still answers; a job that has lost it is not running."""
-    job = saved["job"]
+    job = document["job"]
     if job["state"] in ("finished", "failed"):
-        return saved
+        return document
     client = embedded_client(job["id"], timeout=3)
     if client is None:
-        return saved | {"job": job | {"state": "unknown"}}
+        return document | {"job": job | {"state": "unknown"}}
     try:
         return fetch_document(client, job["id"], ranks)
     except ServerError:
-        return saved  # Its server may listen on the loopback of another host.
+        return document  # Its server may listen on the loopback of another host.
 
 
 @contextlib.contextmanager

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from stallwatch import _node
 from stallwatch_agent.sidecar.requests import Request, open_requests
 from stallwatch_agent.sidecar.settings import read_settings
+from stallwatch_agent.wire.backoff import backoff_s
 from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.running.child import say
 from stallwatch_server.headlines import printable
 
 _SCAN_S = 0.25
-_RETRY_S = 3.0
 _LAST_REPORTS_S = 4.0
 _LIVES = 3
 _STOPPING = {signal.SIGTERM, signal.SIGINT}
@@ -33,6 +33,7 @@ class _Charge:
     sidecar: subprocess.Popen[bytes] | None = None
     lives: int = 0
     due_at: float = 0.0
+    failures: int = 0
     problem: str = ""
 
     def is_served(self) -> bool:
@@ -97,7 +98,9 @@ class NodeService:
         except (ValueError, OSError, ServerError) as error:
             if str(error) != charge.problem:
                 say(f"stallwatch: {charge.job_id} is not watched: {printable(str(error))}")
-            charge.problem, charge.due_at = str(error), time.monotonic() + _RETRY_S
+            charge.problem, charge.failures = str(error), charge.failures + 1
+            pause_s = backoff_s(charge.failures, getattr(error, "retry_after_s", 0.0))
+            charge.due_at = time.monotonic() + pause_s
             return
         charge.lives, charge.problem, self._has_served = charge.lives + 1, "", True
         say(f"stallwatch: watching {job_id}")

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from stallwatch_agent.wire.durations import parse_duration
+from stallwatch_agent.wire.quantities import parse_duration
 from stallwatch_cli.errors import UserError
 from stallwatch_server.headlines import printable
 from stallwatch_server.textfiles import read_secret

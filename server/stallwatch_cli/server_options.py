@@ -16,6 +16,13 @@ def option(name: str, purpose: str, metavar: str | None = None) -> typer.models.
     return made
 
 
+def target(name: str, purpose: str, metavar: str | None = None) -> object:
+    """It says what a command acts on, so it has no variable, which would do that unasked."""
+    flag = option(name, purpose, metavar)
+    flag.envvar = None
+    return flag
+
+
 def setting(name: str, purpose: str, metavar: str | None = None) -> object:
     """``load_settings`` reads the variable itself, so that an error names where a value was set."""
     flag = option(name, "", metavar)

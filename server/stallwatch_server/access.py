@@ -13,6 +13,7 @@ from pydantic import SecretStr
 
 from stallwatch_server.errors import Refusal
 from stallwatch_server.leases import LEASE_PATTERN, under_lease
+from stallwatch_server.local_users import user_name
 from stallwatch_server.munge import Munge
 from stallwatch_server.network import digest_of
 from stallwatch_server.settings import Right, Settings
@@ -25,7 +26,7 @@ _JOB_TOKEN = re.compile(
 _PERSONAL = "user:"
 
 SHARED = "shared"
-"""The owner of jobs that were reported with the site's token, or with none."""
+"""The owner of jobs that were reported with the site's token, or by an administrator with none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,9 +122,23 @@ class Access:
         self._key = _signing_key(settings)
         self.is_open = not self._callers and not self._munge
 
+    def local_caller(self, uid: int | None, path: str) -> Caller:
+        """Without tokens, the kernel says who calls. Those who administer may name any user."""
+        if path == "/metrics":
+            return Caller("a scraper", frozenset(["read"]))
+        if uid is None:
+            raise Refusal(403, "the kernel does not say which user of this host is calling")
+        user = user_name(uid)
+        if uid in (0, os.geteuid()) or user in self._admins:
+            return Caller(user, frozenset(["report", "read", "admin"]))
+        return Caller(user, frozenset(["report", "read"]), _PERSONAL + user)
+
+    @staticmethod
+    def need_to_be_owner(uid: int | None) -> None:
+        if uid not in (None, 0, os.geteuid()):
+            raise Refusal(403, "this token is another user's")
+
     async def identify(self, authorization: str | None) -> Caller:
-        if self.is_open:
-            return Caller("anyone", frozenset(["report", "read", "admin"]))
         scheme, _, credential = (authorization or "").partition(" ")
         scheme, credential = scheme.lower(), credential.strip()
         if scheme == "munge" and self._munge:

@@ -1,13 +1,13 @@
 """The server that ``stallwatch run`` starts for one job.
 
-It reads one line of JSON from stdin and serves until stdin closes. Then it writes
-``{"undelivered": [reasons]}`` to stdout. It ignores the signals that end a job, so that it can
-still page for one.
+It reads its settings from stdin, as one line of JSON. It answers each further line,
+``{"is_leaving": bool}``, with ``{"undelivered": [reasons], "is_retrying": bool}`` on stdout. It
+ignores the signals that end a job, so that it can still page for one, and outlives ``run`` for as
+long as the job or a page needs it.
 """
 
 import gc
 import json
-import os
 import signal
 import sys
 
@@ -22,11 +22,7 @@ def main() -> None:
     from stallwatch_server.one_job import serve_one_job
 
     gc.enable()
-    undelivered = serve_one_job(json.loads(line))
-    try:
-        print(json.dumps({"undelivered": undelivered}), flush=True)
-    finally:
-        os._exit(0)  # The job's user is waiting, and nothing is left to tidy.
+    serve_one_job(json.loads(line))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
-from stallwatch_server.diagnosis.model import Diagnosis, Finding, Job, Options
+from stallwatch_server.diagnosis.model import Diagnosis, Finding, Hearing, Job, Options
 from stallwatch_server.diagnosis.verdict import Auditor
 from stallwatch_server.watched import WatchedJob
 
@@ -18,7 +18,9 @@ _LATE_S = 3.0
 
 
 class Examination:
-    def __init__(self, job: WatchedJob, now: float, all_audits_s: float, lag_s: float) -> None:
+    def __init__(
+        self, job: WatchedJob, now: float, all_audits_s: float, lag_s: float, hearing: Hearing
+    ) -> None:
         self.job = job
         self.now = now
         self.view: Job | None = None
@@ -30,6 +32,8 @@ class Examination:
         job.pacing.begin(now)
         with self.step():
             self.view = job.current_view(min(math.floor(lag_s), _LONGEST_LAG_S))
+        if self.view:
+            self.view.hearing = dataclasses.replace(hearing, missed_at=job.missed_at)
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:

@@ -45,8 +45,14 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def _is_unobserved(incident: Json) -> bool:
+    return incident["kind"] == "slow_phase" and incident.get("stalled_seconds") is None
+
+
 def title(incident: Json) -> str:
     kind: str = incident["kind"]
+    if _is_unobserved(incident):
+        return "its progress is not observed"
     return TITLES.get(kind, kind.replace("_", " "))
 
 
@@ -55,8 +61,10 @@ def _condition(job: Json, incident: Json) -> str:
         return "will hang" if incident["severity"] == "page" else "may hang"
     if job["state"] == "failed":
         return "has failed"
+    if job["state"] == "unknown" and incident["kind"] == "node_lost":
+        return "is out of contact"
     if incident["kind"] == "slow_phase":
-        return "makes no steps"
+        return "may be advancing" if _is_unobserved(incident) else "makes no steps"
     if incident["kind"] == "exit_hang":
         return "has finished"
     if incident.get("stalled_seconds") is None:
@@ -110,6 +118,9 @@ def facts(job: Json, incident: Json) -> list[tuple[str, str]]:
         ("Hosts", name_hosts(incident["hosts"] or job.get("hosts", []))),
         ("Last checkpoint", None if checkpoint is None else f"{format_duration(checkpoint)} ago"),
         ("Wasted", f"{wasted:,.1f} rank-hours" if wasted >= 0.1 else None),
-        ("Also stalled there", name_hosts(incident.get("related_jobs", []))),
+        (
+            "Also lost" if job["state"] == "unknown" else "Also stalled there",
+            name_hosts(incident.get("related_jobs", [])),
+        ),
     ]
     return [(label, printable(value)) for label, value in found if value]

@@ -1,5 +1,7 @@
 """Turns the findings of one job, pass after pass, into incidents that open, change and resolve."""
 
+import zlib
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
@@ -7,7 +9,7 @@ from datetime import datetime
 from pydantic import Field
 
 from stallwatch_server.describe import incident_from, incident_id
-from stallwatch_server.diagnosis.model import STALL, Diagnosis, Finding, Job, Severity
+from stallwatch_server.diagnosis.model import CONTACT, STALL, Diagnosis, Finding, Job, Severity
 from stallwatch_server.document import Incident, Model, Resolution
 
 HISTORY = 50
@@ -53,6 +55,8 @@ class Record(Model):
     origin: str = ""
     """The id of the first incident that had this evidence."""
     occurrence: int = 0
+    is_own_fault: bool = False
+    """Its hosts are not to be suspected."""
     told: dict[str, Told] = Field(default_factory=dict)
 
     @property
@@ -81,7 +85,7 @@ def gist(incident: Incident) -> str:
     """Changes with the diagnosis, and not with wording whose numbers tick."""
     suspects = set(incident.ranks)
     located = any(line.where and suspects.intersection(line.ranks) for line in incident.evidence)
-    ranks = f"{len(suspects)}:{sum(rank * rank + rank for rank in suspects)}"
+    ranks = f"{len(suspects)}:{zlib.crc32(array('q', sorted(suspects)))}"
     return f"{incident.kind} {incident.certainty} {ranks} {located}"
 
 
@@ -117,6 +121,8 @@ class IncidentBook:
 
         found: set[str] = set()
         for finding in sorted(diagnosis.findings, key=lambda finding: finding.topic != STALL):
+            if finding.topic == CONTACT and (stall := self.stall()) and stall.is_page:
+                continue  # Whoever was paged for that has probably ended the job.
             continued = self._continued_by(finding, at)
             if continued and continued.incident.id in found:
                 continue
@@ -153,6 +159,7 @@ class IncidentBook:
         # One fault can be found both as a prediction and as the stall that it foretold.
         for record in self.open_records():
             is_counterpart = (STALL in record.topics) != (finding.topic == STALL)
+            is_counterpart &= CONTACT not in (finding.topic, *record.topics)
             if is_counterpart and record.incident.kind == finding.kind:
                 if holder:
                     self.resolve(holder, "merged", at)
@@ -175,6 +182,7 @@ class IncidentBook:
         record = Record(
             incident=incident, topics=[finding.topic], origin=origin, occurrence=occurrence
         )
+        record.is_own_fault = finding.is_own_fault
         self.records[incident.id] = record
         self._sightings[incident.id] = _Sighting(current.watched, current.progress)
         self._trim()
@@ -207,6 +215,7 @@ class IncidentBook:
             latest.wasted_rank_hours = incident.wasted_rank_hours
         for name in _DIAGNOSED:
             setattr(incident, name, getattr(latest, name))
+        record.is_own_fault = finding.is_own_fault
         if finding.severity == "page":
             incident.severity = "page"
         sighting.progress = current.progress
@@ -227,14 +236,16 @@ class IncidentBook:
             return "cancelled"
         if diagnosis.state == "finished":
             return "ended"
-        if diagnosis.state == "failed" or ended_by:
+        if CONTACT not in record.topics and (diagnosis.state == "failed" or ended_by):
             # Someone still has to look at a job that its fault has ended.
             return None if record.is_page else "ended"
         sighting = self._sighting(record, current)
         if sighting.missing_since is None:
             sighting.missing_since = now
         missing_s = now - sighting.missing_since
-        if STALL not in record.topics:
+        if CONTACT in record.topics:
+            is_gone = diagnosis.state != "failed"
+        elif STALL not in record.topics:
             is_gone = missing_s >= _OTHER_GONE_S and diagnosis.state != "stalled"
         elif record.is_page:
             is_overdue = missing_s >= _STALL_GONE_S and diagnosis.state != "paused"

@@ -1,6 +1,7 @@
 """The live state of one job, rebuilt from its nodes' reports."""
 
 import math
+from collections import Counter
 from collections.abc import Collection
 
 from stallwatch_agent.wire.report import JobInfo, Report
@@ -60,6 +61,29 @@ def _without_the_probe(ranks: Collection[Rank], silent: set[Node]) -> set[int]:
     return {rank.number for rank in unjoined if rank.report.world_size == size}
 
 
+class _Launches:
+    """Counts the launches before the present one, also those that this server has not seen.
+
+    A sidecar goes on reporting the ranks of earlier launches, so they can be counted again.
+    """
+
+    def __init__(self) -> None:
+        self.known = 0
+        """From the database, or from before the job began anew."""
+        self.found_ended: set[Identity] = set()
+        """Processes that had exited when their node was first heard."""
+        self._past: Counter[int] = Counter()
+        self._seen: Counter[int] = Counter()
+
+    def replace(self, rank: Rank) -> None:
+        (self._past if _identity(rank) in self.found_ended else self._seen)[rank.number] += 1
+
+    def count(self) -> int:
+        numbers = self._past.keys() | self._seen.keys()
+        counts = (max(self.known, self._past[n]) + self._seen[n] for n in numbers)
+        return max(counts, default=self.known)
+
+
 class JobState:
     def __init__(self, job_id: str, info: JobInfo) -> None:
         self.id = job_id
@@ -74,10 +98,15 @@ class JobState:
         self._heard_since = 0.0
         self._first_seen: dict[Identity, float] = {}
         self._superseded: set[Identity] = set()
-        self._relaunches = 0
+        self._launches = _Launches()
         self._is_paused = False
         self._resumed_at = -math.inf
         self._view: Job | None = None
+
+    def carry_on_from(self, attempt: int) -> None:
+        """The job had got to that attempt before this server heard of it."""
+        self._launches.known = max(self._launches.known, attempt - self.info.restarts)
+        self._view = None
 
     def begins_anew(self, report: Report, now: float) -> bool:
         """It was restarted, or a later job has arrived at the same id."""
@@ -105,7 +134,9 @@ class JobState:
 
         self.ledgers = pool
         if is_restart:
-            self._relaunches += report.job.restarts == self.info.restarts
+            known = self._launches.count() + (report.job.restarts == self.info.restarts)
+            self._launches = _Launches()
+            self._launches.known = known
             self._forget_attempt()
         self.info = report.job
         self._positions[report.node] = report.sidecar, report.number
@@ -121,9 +152,10 @@ class JobState:
             report.last,
             report.ending,
             report.notes,
+            report.may_fall_silent,
         )
         self._nodes[node.id] = node
-        before = self._processes.get(node.id, {})
+        before, is_first = self._processes.get(node.id, {}), node.id not in self._processes
         processes = {}
         for entry in report.ranks:
             ledger = None if entry.ledger is None else ledgers[entry.ledger]
@@ -132,6 +164,8 @@ class JobState:
             earlier = before.get(identity)
             if earlier is None:
                 self._first_seen[identity] = now - entry.age_s
+                if is_first and entry.stage == "exited":
+                    self._launches.found_ended.add(identity)
             else:
                 rank.confirmed |= ledger is not None and ledger is earlier.ledger
                 self._sharer.share(entry, earlier.report)
@@ -188,7 +222,7 @@ class JobState:
         return Job(
             id=self.id,
             info=self.info,
-            attempt=self.info.restarts + self._relaunches,
+            attempt=self.info.restarts + self._launches.count(),
             world_size=max((rank.report.world_size for rank in ranks.values()), default=0),
             ranks=ranks,
             nodes=list(self._nodes.values()),
@@ -204,9 +238,10 @@ class JobState:
         return self._first_seen[_identity(rank)]
 
     def _supersede(self, processes: list[Rank]) -> None:
-        self._superseded.update(map(_identity, processes))
-        if any(rank.report.framework for rank in processes):
-            self._relaunches += 1
+        for rank in processes:
+            if rank.report.framework and _identity(rank) not in self._superseded:
+                self._launches.replace(rank)
+            self._superseded.add(_identity(rank))
 
     def _latest_launch(self, processes: list[Rank]) -> tuple[list[Rank], list[str]]:
         """A command may call launchers several times. Ranks of two launches never mix."""

@@ -3,22 +3,24 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections import Counter
 from concurrent.futures import Executor
 from functools import partial
 
 from stallwatch_agent.wire.report import Reply, Report
-from stallwatch_server.access import proven_user
+from stallwatch_server.access import SHARED, proven_user
 from stallwatch_server.clock import utc_now
-from stallwatch_server.diagnosis.model import Diagnosis, Job
+from stallwatch_server.diagnosis.model import Diagnosis, Hearing, Job
 from stallwatch_server.diagnosis.verdict import diagnose
-from stallwatch_server.document import Delivery
+from stallwatch_server.document import Delivery, JobSummary
 from stallwatch_server.errors import Refusal
 from stallwatch_server.examination import Diagnose, Examination
 from stallwatch_server.garbage import Respite
 from stallwatch_server.headlines import headline
 from stallwatch_server.incidents import Record
+from stallwatch_server.paging.outages import TOGETHER_S
 from stallwatch_server.paging.outbox import Outbox
 from stallwatch_server.paging.pager import Pager, note_delivery, point_to
 from stallwatch_server.paging.receiver import Message, make_receivers
@@ -37,6 +39,8 @@ _LONGEST_WAITING_INTERVAL_S = 300.0
 _HEALTHY_REPORTS_PER_S = 200
 _CHEAP_S = 0.02
 _SAVE_EVERY_S = 60.0
+_LATE_S = 3.0
+_PAGE_GOES_FIRST_S = 1.0
 
 
 def _taken(job_id: str) -> Refusal:
@@ -66,8 +70,12 @@ class Monitor:
         self.is_central = is_central
         self._diagnose = diagnose
         self._all_audits_s = 0.0
-        self._pager = Pager(settings, self.outbox, self.silences)
+        self._pager = Pager(settings, self.outbox, self.silences, self._silent_with)
         self._report_rate = RateLimit("reports")
+        self._lookup_rate = RateLimit("new jobs")
+        self._hearing = Hearing()
+        self._next_report_due_at = -math.inf
+        self._storing: set[asyncio.Task[None]] = set()
         self._respite = Respite()
         self._lookups: dict[tuple[str, str], asyncio.Task[bool]] = {}
 
@@ -82,6 +90,7 @@ class Monitor:
             if summary.state not in ("finished", "failed"):
                 summary.state = "unknown"
             job = self.jobs[summary.id] = WatchedJob(stored.owner, summary, time.monotonic())
+        job.restore(stored.document)
         self._save_job(job, time.monotonic())
         known = set(job.book.records)
         job.book.adopt(stored.records)
@@ -114,8 +123,11 @@ class Monitor:
             self._report_rate.spend(job_id, limits.reports_per_node_second * (job.nodes + 1), now)
             is_new = job.take(report, size, limits, now)
         except Refusal:
-            job.deaf_at = now
+            job.deaf_at = job.missed_at = now
             raise
+        since = self._hearing.since if now <= self._next_report_due_at else now
+        self._hearing = Hearing(now, since)
+        self._next_report_due_at = max(self._next_report_due_at, now + report.interval_s + _LATE_S)
         if job_id not in self.jobs:
             self._admit(job)
         self.counts["accepted" if is_new else "overtaken"] += 1
@@ -132,13 +144,15 @@ class Monitor:
 
     def examine(self, job: WatchedJob, now: float) -> None:
         """Diagnose one job and act on it."""
-        examination = Examination(job, now, self._all_audits_s, self.lag_s)
+        examination = Examination(job, now, self._all_audits_s, self.lag_s, self._hearing)
         examination.run(self._diagnose, self.settings.options)
         self._finish(examination)
 
     async def examine_aside(self, job: WatchedJob, threads: Executor) -> None:
         """The same, while reports are heard and other jobs are paged for."""
-        examination = Examination(job, time.monotonic(), self._all_audits_s, self.lag_s)
+        examination = Examination(
+            job, time.monotonic(), self._all_audits_s, self.lag_s, self._hearing
+        )
         run = partial(examination.run, self._diagnose, self.settings.options)
         await asyncio.wrap_future(threads.submit(run))
         if self.jobs.get(job.id) is job and not job.is_leaving:
@@ -196,19 +210,61 @@ class Monitor:
         job.diagnosed.clear()
 
     def _act(self, job: WatchedJob, view: Job, diagnosis: Diagnosis, now: float) -> None:
-        has_turned = job.view is None or diagnosis.state != job.diagnosis.state
+        before = job.view and (job.diagnosis.state, job.view.attempt)
+        has_turned = before != (diagnosis.state, view.attempt)
+        has_news = has_turned or (job.view is not None and view.nodes != job.view.nodes)
         job.conclude(view, diagnosis)
         changed = job.book.update(view, diagnosis, now, utc_now())
         for record in changed:
             if record.is_page:
                 incident = record.incident.model_dump(exclude={"ranks", "waiting", "evidence"})
                 _log.info("%s", headline(job.summary.model_dump(), incident))
+        has_paged = any(record.is_page and record.is_open for record in changed)
         if now - job.saved_at > _SAVE_EVERY_S:
             changed += job.book.open_records()
         if has_turned or changed or now - job.saved_at > _SAVE_EVERY_S:
             self._save_job(job, now)
         self.review(job, changed, now)
-        job.order = job.decide_order()
+        has_ended = has_news and (job.is_over or diagnosis.state == "unknown")
+        job.has_unstored_evidence |= has_paged or has_ended
+        self.store_evidence(job)
+        job.order = job.decide_order(self.settings.options, now)
+
+    def store_evidence(self, job: WatchedJob, at_once: bool = False) -> None:
+        """Store the job's whole document, if it has changed in a way that must not be lost."""
+        if not self.is_central:  # Its `run` saves it.
+            job.has_unstored_evidence = False
+        elif (at_once and job.is_being_stored) or job.has_unstored_evidence:
+            if at_once or not job.is_large:
+                job.has_unstored_evidence = False
+                self.journal.put(
+                    "documents", job.id, rows.document_row(job.owner, job.final_document())
+                )
+            elif not job.is_being_stored:
+                job.is_being_stored = True
+                self._storing.add(task := asyncio.create_task(self._store_aside(job)))
+                task.add_done_callback(self._storing.discard)
+
+    async def _store_aside(self, job: WatchedJob) -> None:
+        try:
+            await asyncio.sleep(_PAGE_GOES_FIRST_S)
+            began, job.has_unstored_evidence = time.monotonic(), False
+            document = await job.whole_document(is_final=True)
+            row = await asyncio.to_thread(rows.document_row, job.owner, document)
+            self.journal.put("documents", job.id, row)
+            await asyncio.sleep(3 * (time.monotonic() - began))
+        finally:
+            job.is_being_stored = False
+
+    def _silent_with(self, job_id: str) -> list[JobSummary]:
+        """The other jobs that were last heard at about the same time."""
+        heard_at = self.jobs[job_id].heard_at
+        return [
+            job.summary
+            for job in self.jobs.values()
+            if job.view and job.diagnosis.state == "unknown" and job.id != job_id
+            if abs(job.heard_at - heard_at) < TOGETHER_S
+        ]
 
     async def _await_diagnosis(self, job: WatchedJob) -> None:
         is_small = job.pacing.cost_s < _CHEAP_S and job.nodes <= 32
@@ -229,6 +285,8 @@ class Monitor:
             # All nodes of a new job report at once, and share one question to the database.
             key = job_id, owner
             if key not in self._lookups:
+                limit = self.settings.limits.requests_per_second
+                self._lookup_rate.spend(owner, limit, time.monotonic())
                 self._lookups[key] = asyncio.create_task(self._look_up(job_id, owner))
             is_confirmed = await asyncio.shield(self._lookups[key])
         job = self.jobs.get(job_id)
@@ -236,7 +294,7 @@ class Monitor:
             self._check_room(owner)
             job = WatchedJob.new(job_id, owner, time.monotonic(), utc_now())
             job.is_confirmed = is_confirmed
-        elif job.owner != owner:
+        elif not self._is_theirs(job.owner, job.user, owner):
             raise _taken(job_id)
         return job
 
@@ -248,11 +306,16 @@ class Monitor:
             return False
         finally:
             del self._lookups[job_id, owner]
-        if stored and stored.owner != owner:
+        if stored and not self._is_theirs(stored.owner, stored.document.job.user, owner):
             raise _taken(job_id)
         if stored:
             self.adopt(stored)
         return True
+
+    def _is_theirs(self, holder: str, user: str, owner: str) -> bool:
+        """Without tokens, a job that an administrator has reported is also that of its user."""
+        is_named = holder == SHARED and not self.settings.is_guarded and user == proven_user(owner)
+        return holder == owner or is_named
 
     def _check_room(self, owner: str) -> None:
         limits, now = self.settings.limits, time.monotonic()
@@ -275,18 +338,21 @@ class Monitor:
 
     def _release(self, job: WatchedJob, now: float) -> bool:
         """Resolve what is open, and move the job to the database once that has been delivered."""
+        if job.pacing.has_news or job.is_examined:
+            return False
         at = utc_now()
         still_open = job.book.open_records()
         for record in still_open:
             job.book.resolve(record, "ended" if job.is_over else "lost", at)
         self.review(job, still_open, now)
         job.is_leaving = True
-        if self.outbox.holds(job.book.records):
+        self.store_evidence(job)
+        if job.is_being_stored or self.outbox.holds(job.book.records):
             return False
-        final = job.final_document()
-        if not job.is_over:
-            final.job.state = "unknown"
-        self.journal.put("jobs", job.id, rows.job_row(job.owner, final.job, at, final))
+        summary = (
+            job.summary if job.is_over else job.summary.model_copy(update={"state": "unknown"})
+        )
+        self.journal.put("jobs", job.id, rows.job_row(job.owner, summary, at, is_in_memory=False))
         self._pager.forget(job.id, job.book.records)
         del self.jobs[job.id]
         return True

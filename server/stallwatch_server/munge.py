@@ -1,7 +1,6 @@
 """Asks the cluster's MUNGE daemon which user made a credential."""
 
 import asyncio
-import pwd
 import re
 import shutil
 import subprocess
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from stallwatch_agent.wire.munge import PAYLOAD
 from stallwatch_server.errors import Refusal, SetupError
+from stallwatch_server.local_users import user_name
 
 _CREDENTIAL = re.compile(r"MUNGE:[A-Za-z0-9+/=]{1,2048}:")
 _ANSWER = re.compile(rb"UID: +[^\n]*\(([0-9]+)\)\n\n(.*)", re.DOTALL)
@@ -45,7 +45,4 @@ class Munge:
             raise ValueError("MUNGE refused the credential: it is expired, used or from elsewhere")
         if answer[2] != PAYLOAD.encode():
             raise ValueError(f"the credential should carry the text {PAYLOAD!r}")
-        try:
-            return pwd.getpwuid(int(answer[1])).pw_name
-        except KeyError:
-            return answer[1].decode()
+        return user_name(int(answer[1]))

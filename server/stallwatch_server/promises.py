@@ -19,6 +19,9 @@ class Promises:
         self._journal.put("promises", digest, {"job_id": job_id, "owner": owner, "may": right})
         self._remember(digest, right, owner, job_id)
 
+    def known(self, digest: str) -> Caller | None:
+        return self._callers.get(digest)
+
     async def find(self, digest: str) -> Caller | None:
         """Raises ``Unavailable``."""
         if digest not in self._callers and (stored := await self._journal.find_promise(digest)):

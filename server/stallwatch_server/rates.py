@@ -24,3 +24,7 @@ class RateLimit:
             wait = int(self._window_ends - now) + 1
             reason = f"more than {per_second} {self._what} a second"
             raise Refusal(429, reason, {"Retry-After": str(wait)})
+
+    def refund(self, key: str) -> None:
+        if self._counts[key] > 0:
+            self._counts[key] -= 1

@@ -11,6 +11,7 @@ import time
 import httpx2
 from pydantic import ValidationError
 
+from stallwatch_agent.wire.backoff import backoff_s, seconds_in_header
 from stallwatch_server.document import Document
 from stallwatch_server.headlines import Json
 from stallwatch_server.incidents import Record
@@ -21,36 +22,48 @@ from stallwatch_server.watched import WatchedJob
 _POLL_S = 0.5
 
 
-async def relay(monitor: Monitor, job: WatchedJob, upstream: Json, stop: asyncio.Event) -> None:
-    trust = ssl.create_default_context(cafile=upstream.get("ca_file"))
-    is_direct = is_local(httpx2.URL(upstream["url"]).host)
-    client = httpx2.AsyncClient(
-        base_url=upstream["url"],
-        headers={"Authorization": f"Bearer {upstream['token']}"} if upstream.get("token") else {},
-        verify=trust,
-        transport=httpx2.AsyncHTTPTransport(verify=trust) if is_direct else None,
-        timeout=3,
-    )
-    earlier: set[str] | None = None
-    async with client:
-        while True:
-            is_last = stop.is_set()
-            with contextlib.suppress(httpx2.HTTPError, ValidationError):
-                response = await client.get(f"/api/v1/jobs/{job.id}", params={"ranks": "false"})
-                document = Document.model_validate_json(response.raise_for_status().content)
-                if earlier is None:
-                    earlier = {
-                        incident.id for incident in document.incidents if incident.resolved_at
-                    }
-                _mirror(monitor, job, document, earlier)
-            if is_last:
-                return
+class Relay:
+    def __init__(self, monitor: Monitor, job: WatchedJob, upstream: Json) -> None:
+        trust = ssl.create_default_context(cafile=upstream.get("ca_file"))
+        is_direct = is_local(httpx2.URL(upstream["url"]).host)
+        self._client = httpx2.AsyncClient(
+            base_url=upstream["url"],
+            headers={"Authorization": f"Bearer {upstream['token']}"} if upstream["token"] else {},
+            verify=trust,
+            transport=httpx2.AsyncHTTPTransport(verify=trust) if is_direct else None,
+            timeout=3,
+        )
+        self._monitor = monitor
+        self._job = job
+        self._earlier: set[str] | None = None
+        self._failures = 0
+        self._pause_s = _POLL_S
+
+    async def follow(self, stop: asyncio.Event) -> None:
+        while not stop.is_set():
+            await self.poll()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), _POLL_S)
+                await asyncio.wait_for(stop.wait(), self._pause_s)
+
+    async def poll(self) -> None:
+        job, response = self._job, None
+        try:
+            response = await self._client.get(f"/api/v1/jobs/{job.id}", params={"ranks": "false"})
+            document = Document.model_validate_json(response.raise_for_status().content)
+        except (httpx2.HTTPError, ValidationError):
+            if response is None or response.status_code != 404:  # It has yet to report.
+                self._failures += 1
+                asked_s = seconds_in_header(response.headers.get("Retry-After") if response else "")
+                self._pause_s = backoff_s(self._failures, asked_s)
+            return
+        self._failures, self._pause_s = 0, _POLL_S
+        if self._earlier is None:
+            self._earlier = {each.id for each in document.incidents if each.resolved_at}
+        _mirror(self._monitor, job, document, self._earlier)
 
 
 def _mirror(monitor: Monitor, job: WatchedJob, document: Document, earlier: set[str]) -> None:
-    job.remember(document.job)
+    job.remember(document.job, time.monotonic())
     for incident in document.incidents:
         record = job.book.records.get(incident.id)
         if incident.id in earlier or (record and not record.is_open):

@@ -36,8 +36,9 @@ async def running(monitor: Monitor, *more: Coroutine[None, None, None]) -> Async
         tasks[0].cancel()
         for job in monitor.jobs.values():
             is_behind = job.pacing.has_news or job.is_examined
-            if not job.is_leaving and (is_behind or not monitor.is_central):
+            if not job.is_leaving and is_behind:
                 monitor.examine(job, time.monotonic())
+            monitor.store_evidence(job, at_once=True)
         await monitor.outbox.drain(_DRAIN_S)
         await monitor.journal.flushed(2.0)
         for task in tasks:
@@ -107,7 +108,8 @@ class _Diagnoser:
         """Sleep, and notice if the process was stopped or too busy to hear reports meanwhile."""
         await asyncio.sleep(seconds)
         monitor, now = self._monitor, time.monotonic()
-        late, monitor.queued_s = max(monitor.queued_s, now - self._awake_at - seconds), 0.0
+        frozen_s = now - self._awake_at - seconds
+        late, monitor.queued_s = max(monitor.queued_s, frozen_s), 0.0
         monitor.lag_s = max(late, monitor.lag_s * 0.95)
         self._awake_at = now
         if late > _DEAF_S:
@@ -116,4 +118,7 @@ class _Diagnoser:
                 _log.warning("the server is %.1f s behind, and awaits fresh reports", late)
             for job in monitor.jobs.values():
                 job.deaf_at = now
+                # One that was already overdue had fallen silent by itself.
+                if frozen_s > _DEAF_S and job.diagnosis.state != "unknown":
+                    job.missed_at = now
                 job.heard_at = min(now, job.heard_at + late)

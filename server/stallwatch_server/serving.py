@@ -1,31 +1,56 @@
-"""Runs the HTTP server beside the monitor.
-
-It runs on asyncio's own loop. uvloop accepts one connection in each turn, which shuts new callers
-out of a busy server.
-"""
+"""Runs the HTTP server beside the monitor: uvicorn's protocol, on connections that we accept."""
 
 import asyncio
 import contextlib
 import gc
+import logging
 import resource
 import socket
 import sys
-from collections.abc import Iterator
+from email.utils import formatdate
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
 
 from stallwatch_server.access import Access
 from stallwatch_server.api.front import Front
 from stallwatch_server.api.gate import Gate
+from stallwatch_server.connections import Connection, Connections
 from stallwatch_server.errors import SetupError
 from stallwatch_server.monitor import Monitor
 
+_LONGEST_HEAD = 2**20
 
-class HttpServer(uvicorn.Server):
+
+class _Protocol(HttpToolsProtocol):
+    """uvicorn keeps a request's line and headers however long they grow."""
+
+    _head_bytes: int | None = 0
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > _LONGEST_HEAD:
+                self.send_400_response(f"the headers may be {_LONGEST_HEAD} bytes long")
+                return
+        super().data_received(data)
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+
+class HttpServer:
     def __init__(self, monitor: Monitor, access: Access) -> None:
         settings = monitor.settings
         self.front = Front(Gate(monitor, access))
-        config = uvicorn.Config(
+        self._state = ServerState()
+        self._config = uvicorn.Config(
             self.front,
             interface="asgi3",
             lifespan="off",
@@ -33,43 +58,34 @@ class HttpServer(uvicorn.Server):
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            server_header=False,
-            backlog=8192,
             timeout_keep_alive=75,
-            timeout_graceful_shutdown=1,
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,
         )
         try:
-            config.load()
+            self._config.load()
         except OSError as error:
             raise SetupError(f"cannot use tls_cert and tls_key: {error.strerror}") from None
-        super().__init__(config)
+        # It warns of each malformed request, with which anyone could fill the disk.
+        logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
 
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are the caller's business."""
-        yield
+    def _speak(self, connection: Connection) -> asyncio.Protocol:
+        return _Protocol(self._config, self._state, {"connection": connection})
 
     async def serve_until(self, stop: asyncio.Event, listener: socket.socket) -> None:
-        self._stop = stop
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
-        await self.serve([listener])
-
-    async def main_loop(self) -> None:
-        """Uvicorn's own notices a stop only at its next tick, while a job's user waits."""
-        ticking = asyncio.create_task(super().main_loop())
-        await self._stop.wait()
-        ticking.cancel()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self.server_state.tasks:
-            await super().shutdown(sockets)
-            return
-        for server in self.servers:
-            server.close()
-        for connection in list(self.server_state.connections):
-            connection.shutdown()
+        connections = Connections(listener, self._speak, self._config.ssl)
+        async with asyncio.TaskGroup() as group:
+            accepting = group.create_task(connections.accept())
+            while not stop.is_set():
+                self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
+                connections.close_idle()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(stop.wait(), 1.0)
+            accepting.cancel()
+        if self._state.tasks:
+            await asyncio.wait(self._state.tasks, timeout=1.0)
+        connections.close()
 
 
 def prepare_process() -> None:

@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from stallwatch_agent.wire.durations import parse_duration
+from stallwatch_agent.wire.quantities import parse_duration, parse_share
 from stallwatch_server.diagnosis.model import Kind, Options, Severity
 
 Right = Literal["report", "read", "admin"]
@@ -87,6 +87,7 @@ def _default_data_dir() -> Path:
 
 
 Duration = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
+Share = Annotated[float, BeforeValidator(lambda value: parse_share(str(value)))]
 Url = Annotated[str, AfterValidator(_check_url)]
 SecretUrl = Annotated[SecretStr, AfterValidator(_check_secret_url)]
 Token = Annotated[SecretStr, AfterValidator(_check_token)]
@@ -186,8 +187,8 @@ class Settings(Section):
 
     stall_after: Duration = Options().stall_after
     busy_after: Duration = Options().busy_after
-    imbalance: Annotated[float, Field(gt=0, le=1000)] = Options().imbalance
-    straggler_cost: Annotated[float, Field(gt=0, le=1)] = Options().straggler_cost
+    imbalance: Annotated[Share, Field(gt=0, le=1000)] = Options().imbalance
+    straggler_cost: Annotated[Share, Field(gt=0, le=1)] = Options().straggler_cost
 
     webhook: SecretUrl | None = None
     webhook_secret: SigningSecret | None = None

@@ -28,9 +28,9 @@ class Thrifty(Generic[T]):
     def set(self, make: Callable[[], list[T]]) -> None:
         self._make = make
 
-    def get(self) -> list[T]:
+    def get(self, is_final: bool = False) -> list[T]:
         began = time.monotonic()
-        if self._make and began >= self._good_until:
+        if self._make and (is_final or began >= self._good_until):
             cpu_s = time.thread_time()
             self._made, self._make = self._make(), None
             cpu_s = time.thread_time() - cpu_s

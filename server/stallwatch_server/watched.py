@@ -2,30 +2,28 @@
 
 import asyncio
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 
 import msgspec
 
 from stallwatch_agent.wire.report import EndOrder, Report
 from stallwatch_server.access import proven_user
-from stallwatch_server.describe import identity_of, rank_table, stalled_stacks, summarize
-from stallwatch_server.diagnosis.model import Diagnosis, Job
-from stallwatch_server.document import Document, Incident, JobSummary
+from stallwatch_server.describe import identity_of, rank_table, summarize
+from stallwatch_server.diagnosis.model import Diagnosis, Job, Options
+from stallwatch_server.document import Document, Incident, JobSummary, RankRow
 from stallwatch_server.errors import Refusal
-from stallwatch_server.histories import History, compare_histories
+from stallwatch_server.evidence import Evidence
 from stallwatch_server.incidents import IncidentBook, ender
 from stallwatch_server.jobs import JobState
 from stallwatch_server.pacing import Audit, Pacing, Stance
+from stallwatch_server.recovery import end_order
 from stallwatch_server.settings import Limits
-from stallwatch_server.stacks import MergedStack
 from stallwatch_server.tally import Tally
-from stallwatch_server.thrift import Thrifty
 
 _LARGE = 2048
 _COSTLY_S = 0.05
 _RANKS_AT_ONCE = 1024
-_RANKS_STORED = 4096
 
 
 def undelivered(incidents: Iterable[Incident]) -> list[str]:
@@ -60,6 +58,10 @@ class WatchedJob:
         """What the last diagnosis raised."""
         self.deaf_at = -math.inf
         """When the server last missed or refused reports, which is no silence of the job's."""
+        self.missed_at = -math.inf
+        """When a report may have been lost for good, which could have been its last."""
+        self.has_unstored_evidence = False
+        self.is_being_stored = False
         self.doubted_since: float | None = None
         self.diagnosed = asyncio.Event()
         self.diagnosed_as_of = -math.inf
@@ -73,8 +75,10 @@ class WatchedJob:
         self._tally: Tally | None = None
         self._sizes: dict[str, tuple[int, int]] = {}
         self._ranks = self._bytes = 0
-        self._stacks: Thrifty[MergedStack] = Thrifty()
-        self._histories: Thrifty[History] = Thrifty()
+        self._evidence = Evidence()
+        self._stored_ranks: list[RankRow] = []
+        """From the database, for as long as their nodes have not reported to this process."""
+        self._paged_at: float | None = None
 
     @classmethod
     def new(cls, job_id: str, owner: str, now: float, at: datetime) -> "WatchedJob":
@@ -147,7 +151,7 @@ class WatchedJob:
                 report, job=msgspec.structs.replace(report.job, user=user)
             )
         is_first = self._state is None
-        state = self._state or JobState(self.id, report.job)
+        state = self._state or self._first_state(report)
         try:
             if not state.apply(report, now):
                 return False
@@ -160,14 +164,33 @@ class WatchedJob:
         if is_first:  # It is found by its name from now on, though its first diagnosis may wait.
             self._summary = self._summary.model_copy(update=identity_of(report.job))
         if is_restart:
-            self.order = None
+            self.order, self._stored_ranks = None, []
+            self._evidence.note_recovery()
             self.pacing.forget_nodes()
         self.pacing.hear(report.node, _stance(report, state), now)
         return True
 
-    def remember(self, summary: JobSummary) -> None:
+    def _first_state(self, report: Report) -> JobState:
+        state = JobState(self.id, report.job)
+        is_running = any(rank.stage != "exited" for rank in report.ranks) and not report.ending
+        is_later_job = self.is_over and is_running and not report.job.restarts
+        state.carry_on_from(self._summary.attempt + is_later_job)
+        if is_later_job:
+            self._stored_ranks = []
+        return state
+
+    def restore(self, stored: Document) -> None:
+        """Take up what the database has of it. What has been reported here is newer."""
+        self._evidence.restore(stored)
+        self._stored_ranks = stored.ranks
+        if self._state:
+            self._state.carry_on_from(stored.job.attempt)
+
+    def remember(self, summary: JobSummary, now: float) -> None:
         """For a job that reports to another server."""
-        self._summary = summary
+        self._summary, self.diagnosis = summary, Diagnosis(summary.state)
+        if summary.state != "unknown":
+            self.heard_at = now
 
     def current_view(self, lag_s: float) -> Job | None:
         return self._state.view(lag_s) if self._state else None
@@ -177,76 +200,65 @@ class WatchedJob:
         if view is not self.view:
             self._tally = None
         self.view, self.diagnosis = view, diagnosis
-        stall = diagnosis.stall
-        is_stalled = stall is not None and stall.stalled_s is not None
-        if is_stalled and any(rank.report.process for rank in view.ranks.values()):
-            # Kept when the job is ended, and merged only if someone asks.
-            self._stacks.set(lambda: stalled_stacks(view, diagnosis))
-        elif diagnosis.state == "running" and not self.book.stall() and not ender(view):
-            self._stacks.clear()
-            self._histories.clear()
-        if stall and (is_stalled or not self._histories.is_set):
-            self._histories.set(lambda: compare_histories(view, stall.ranks))
+        self.has_unstored_evidence |= self._evidence.gather(view, diagnosis)
+        if diagnosis.state == "running" and not (
+            diagnosis.stall or self.book.stall() or ender(view)
+        ):
+            self._evidence.note_recovery()
+        if not view.lacks_ranks and view.ranks:
+            self._stored_ranks = []
 
     def document(self) -> Document:
         """Without the table of ranks."""
         incidents = [record.incident for record in self.book.records.values()]
         document = Document(job=self.summary.model_copy(), incidents=incidents)
-        document.stacks = self._stacks.get()
+        document.stacks = self._evidence.stacks()
         if self.failure:
             note = f"the server failed to diagnose this job ({self.failure})"
             document.job.not_watched = [*document.job.not_watched, note]
         document.undelivered = undelivered(incidents)
         return document
 
-    async def whole_document(self) -> Document:
-        """Made in pieces, so that reports are heard meanwhile."""
-        document, view = self.document(), self.view
-        document.histories = self._histories.get()
-        if view:
-            numbers = sorted(view.ranks)
-            for start in range(0, len(numbers), _RANKS_AT_ONCE):
-                piece = numbers[start : start + _RANKS_AT_ONCE]
-                document.ranks += rank_table(view, piece, document.job.steps)
-                await asyncio.sleep(0)
+    def _fill(self, document: Document, is_final: bool) -> Iterator[None]:
+        """Add what grows with the job, pausing after each piece."""
+        view, stored = self.view, self._stored_ranks
+        document.stacks = self._evidence.stacks(is_final)
+        document.histories = self._evidence.histories(is_final)
+        numbers = sorted(view.ranks) if view else []
+        for start in range(0, len(numbers), _RANKS_AT_ONCE):
+            assert view is not None
+            piece = numbers[start : start + _RANKS_AT_ONCE]
+            document.ranks += rank_table(view, piece, document.job.steps)
+            yield
+        if stored:
+            document.ranks += [row for row in stored if not view or row.rank not in view.ranks]
+            document.ranks.sort(key=lambda row: row.rank)
+
+    async def whole_document(self, is_final: bool = False) -> Document:
+        """Made in pieces, so that reports are heard meanwhile. A final one spares no effort."""
+        document = self.document()
+        for _ in self._fill(document, is_final):
+            await asyncio.sleep(0)
         return document
 
     def final_document(self) -> Document:
-        """To be stored. Of a very large job it has the blamed ranks and the lowest."""
+        """The same at once, for a small job."""
         document = self.document()
-        document.histories = self._histories.get()
-        if self.view:
-            blamed = (rank for one in reversed(document.incidents) for rank in one.ranks)
-            numbers = [
-                n
-                for n in dict.fromkeys([*blamed, *sorted(self.view.ranks)])
-                if n in self.view.ranks
-            ]
-            document.ranks = rank_table(self.view, numbers[:_RANKS_STORED], document.job.steps)
+        for _ in self._fill(document, is_final=True):
+            pass
         return document
 
-    def decide_order(self) -> EndOrder | None:
+    def decide_order(self, defaults: Options, now: float) -> EndOrder | None:
         """Only for a job that opted in, and only while it is found to stand still."""
         if self.order and self.view and ender(self.view) == "stallwatch":
             return self.order  # One node has obeyed, and the others have yet to hear of it.
-        finding, record = self.diagnosis.stall, self.book.stall()
-        if not (self.view and finding and record):
+        stall, record = self.diagnosis.stall, self.book.stall()
+        if not (self.view and stall and record and stall.severity == "page"):
+            self._paged_at = None
             return None
-        if finding.severity != "page" or finding.stalled_s is None:
-            return None
-        info, incident = self.view.info, record.incident.id
-        if finding.kind == "exit_hang" and info.options.on_exit_hang == "finish":
-            if not _has_come_to_rest(self.view):
-                return None
-            status = _asked_status(self.view)
-            return EndOrder(
-                action="finish", incident=incident, restarts=info.restarts, status=status
-            )
-        if info.options.on_stall == "notify" or finding.stalled_s < info.options.end_after:
-            return None
-        # A script that has run to its end must not be run again.
-        action = "kill" if finding.kind == "exit_hang" else info.options.on_stall
-        return EndOrder(action=action, incident=incident, restarts=info.restarts)
+        self._paged_at = now if self._paged_at is None else self._paged_at
+        options = defaults.chosen_by(self.view.info.options)
+        return end_order(self.view, stall, record.incident.id, options, now - self._paged_at)
 
 
 def _stance(report: Report, state: JobState) -> Stance:
@@ -254,17 +266,3 @@ def _stance(report: Report, state: JobState) -> Stance:
         return "settled" if report.last or state.has_settled(report.node) else "unsettled"
     has_ranks = not report.last and any(rank.framework for rank in report.ranks)
     return "moving" if has_ranks else "apart"
-
-
-def _has_come_to_rest(job: Job) -> bool:
-    """On every node, since ending one node's ranks makes the launcher end the rest."""
-    alive = [rank.report for rank in job.ranks.values() if rank.report.stage != "exited"]
-    return all(report.process and not report.process.may_be_writing for report in alive)
-
-
-def _asked_status(job: Job) -> int | None:
-    reports = [job.ranks[number].report for number in sorted(job.ranks)]
-    statuses = [r.status if r.asked_status is None else r.asked_status for r in reports]
-    if None in statuses or len(statuses) < job.world_size:
-        return None
-    return next(filter(None, statuses), 0)

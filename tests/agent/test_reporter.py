@@ -51,7 +51,7 @@ class Node:
         while (now := self._tick / TICKS_PER_S) < end_s:
             self._tick += 1
             ranks = [rank.watched_at(now) for rank in self.ranks]
-            if self._reporter.is_due(ranks, now, has_failed=False):
+            if self._reporter.is_due(ranks, now):
                 report = self._reporter.make(ranks, now, asked_s=60)
                 reports.append((now, all(rank.steady for rank in report.ranks)))
         return reports

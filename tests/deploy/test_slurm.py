@@ -1,11 +1,12 @@
 """The templates and the prolog, on a real SLURM."""
 
 import os
+import re
 
 import pytest
 
 from tests.deploy.machines import USER
-from tests.deploy.slurm import Cluster
+from tests.deploy.slurm import BatchJob, Cluster
 from tests.support.tools import BIN, ROOT, tool_environment, wait_for
 
 TRAIN = ROOT / "tests/deploy/jobs/train.py"
@@ -73,6 +74,50 @@ def test_a_stalled_job_is_requeued_and_then_finishes(cluster):
         assert (document["job"]["attempt"], document["job"]["state"]) == (1, "finished")
         wait_for(lambda: len(job.events()) > 1, "the resolution")
         assert [body["event"] for body in job.events()] == ["firing", "resolved"]
+
+
+def test_a_preemption_does_not_use_up_the_restarts(cluster):
+    lines = f"""
+        [ -n "$SLURM_RESTART_COUNT" ] || FAULT=none
+        exec stallwatch run --on-stall requeue --max-restarts 1 -- \\
+            srun --mpi=pmi2 python {TRAIN} ${{FAULT:-uneven}}
+    """
+    with cluster.submit(lines, options=["--open-mode=append"]) as job:
+        job.await_output("step 20\n")
+        cluster.command("scontrol", "requeue", job.number)
+        job.skip_requeue_delay()
+        job.await_output("stallwatch: requeueing")
+        job.skip_requeue_delay()
+        assert job.finish() == ("FAILED", 124), job.output
+        assert job.field("Restarts") == "2"
+
+
+def test_only_the_stalled_task_of_an_array_is_requeued(cluster):
+    """The last task has the id of the whole array."""
+    lines = f"""
+        [ "$SLURM_JOB_ID" = "$SLURM_ARRAY_JOB_ID" ] || {{ echo waits; exec sleep 600; }}
+        exec stallwatch run --on-stall requeue -- srun --mpi=pmi2 python {TRAIN} uneven
+    """
+    with cluster.submit(lines, options=["--array=0-1", "--open-mode=append"]) as job:
+
+        def states():
+            return cluster.command("squeue", "-hr", "-j", job.number, "-o", "%K %T").splitlines()
+
+        wait_for(lambda: "requeueing" in job.output and "1 PENDING" in states(), job.story)
+        assert "0 RUNNING" in states()
+
+
+def test_a_job_that_a_watched_job_submits_is_its_own(cluster):
+    inner = (
+        f"sbatch -p covered -N2 -n4 -o $OUT/inner --wrap 'srun --mpi=pmi2 python {TRAIN} uneven'"
+    )
+    with cluster.submit(f'exec stallwatch run --job outer -- sh -c "{inner}"') as job:
+        assert job.finish() == ("COMPLETED", 0), job.output
+        submitted = BatchJob(cluster, re.search(r"batch job (\d+)", job.output)[1], job.home)
+        try:
+            assert assert_blames_last_rank(submitted)["job"]["name"] != "outer"
+        finally:
+            cluster.command("scancel", submitted.number)
 
 
 def test_an_exit_hang_frees_the_allocation(cluster):

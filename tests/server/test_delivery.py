@@ -54,3 +54,24 @@ def test_retry_after_is_seconds_or_a_date():
     assert parse_retry_after(soon) == pytest.approx(3600, abs=60)
     assert parse_retry_after(" 7") == 7
     assert [parse_retry_after(text) for text in ("", "-1", "nan", "soon")] == [None] * 4
+
+
+def test_a_receiver_that_is_briefly_not_found_gets_its_page(tmp_path, inbox):
+    inbox.answer = lambda post: (404, {}, "")
+    job = SimulatedJob()
+    with Server(tmp_path, f'webhook = "{inbox.url}"') as server, job.reporting(server):
+        job.deadlock()
+        wait_for(lambda: len(inbox.attempts) >= 2, "a second try")
+        assert server.get("/healthz")["problems"] == ["a receiver is failing"]
+        del inbox.answer
+        inbox.await_event(job.id, "firing")
+        wait_for(lambda: server.get("/healthz")["status"] == "ok", "its health to return")
+
+
+def test_a_page_that_was_given_up_leaves_the_server_degraded(tmp_path, inbox):
+    inbox.answer = lambda post: (410, {}, "")
+    job = SimulatedJob()
+    with Server(tmp_path, f'webhook = "{inbox.url}"') as server, job.reporting(server):
+        job.deadlock()
+        wait_for(lambda: server.metric("deliveries_total", result="failed"), "giving up")
+        assert server.get("/healthz")["status"] == "degraded"

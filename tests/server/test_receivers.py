@@ -119,6 +119,7 @@ class Relay:
             "sender": "stallwatch@example.org",
             "to": ["{user}@example.org"],
         }
+        self.refusals = {}
         self.controller = Controller(
             self,
             hostname="127.0.0.1",
@@ -132,6 +133,12 @@ class Relay:
                 success=given[-1].password == b"correct horse", handled=False
             ),
         )
+
+    async def handle_RCPT(self, server, session, envelope, address, options):
+        if refusal := self.refusals.get(address):
+            return refusal
+        envelope.rcpt_tos.append(address)
+        return "250 OK"
 
     async def handle_DATA(self, server, session, envelope):
         mail = email.message_from_bytes(envelope.content, policy=email.policy.default)
@@ -216,7 +223,7 @@ def test_hostile_text_fits_pagerduty():
         settings = {"url": service.url, "routing_key": service.ROUTING_KEY}
         assert send(hostile_message(), type="pagerduty", **settings) is None
         refusal = send(hostile_message(), type="pagerduty", **settings | {"routing_key": "wrong"})
-    assert refusal.permanent
+    assert refusal.tries == 1
 
 
 def test_hostile_text_is_taken_by_alertmanager(alertmanager):
@@ -236,26 +243,26 @@ def test_hostile_text_adds_no_header_or_recipient_to_a_mail(relay):
     assert (recipients, mail["Bcc"]) == (["alice@example.org"], None)
     assert "\x1b" not in mail.get_content()
     for user in ("evil@example.com,alice", "a\r\nBcc: b", ""):
-        assert send(hostile_message(user=user), **relay.settings).permanent
+        assert send(hostile_message(user=user), **relay.settings).tries == 1
     assert len(relay.mails) == 1
 
 
 def test_which_mail_errors_are_permanent(relay):
-    assert send(hostile_message(), **relay.settings | {"password": "wrong"}).permanent
-    assert not send(hostile_message(), **relay.settings | {"port": free_port()}).permanent
+    assert send(hostile_message(), **relay.settings | {"password": "wrong"}).tries == 1
+    assert send(hostile_message(), **relay.settings | {"port": free_port()}).tries is None
     assert "certificate" in str(send(hostile_message(), **relay.settings | {"ca_file": None}))
-    for relay.verdict, is_permanent in (("451 Later", False), ("554 Never", True)):
-        assert send(hostile_message(), **relay.settings).permanent == is_permanent
+    for relay.verdict, tries in (("451 Later", None), ("554 Never", 1)):
+        assert send(hostile_message(), **relay.settings).tries == tries
 
 
 @pytest.mark.parametrize(
-    ("status", "is_permanent"),
-    [(302, True), (400, True), (404, True), (410, True), (408, False), (429, False), (500, False)],
+    ("status", "tries"),
+    [(302, 9), (400, 1), (401, 9), (404, 9), (410, 1), (408, None), (429, None), (500, None)],
 )
-def test_which_http_errors_are_permanent(inbox, status, is_permanent):
+def test_how_often_an_http_error_is_tried(inbox, status, tries):
     inbox.answer = lambda post: (status, {"Location": inbox.url}, f"no route {inbox.url}")
     error = send(hostile_message(), type="webhook", url=inbox.url)
-    assert (error.permanent, len(inbox.attempts)) == (is_permanent, 1)
+    assert (error.tries, len(inbox.attempts)) == (tries, 1)
     assert "secret-path" not in str(error)
 
 
@@ -274,3 +281,29 @@ def test_notify_test(tmp_path, inbox, relay):
     ]
     assert inbox.events("notify-test") == ["firing", "resolved"]
     assert relay.mails[0][0] == ["bob@example.org"]
+
+
+def test_a_recipient_that_was_refused_is_tried_again_alone(tmp_path, relay):
+    relay.refusals = {"later@example.org": "451 Later", "gone@example.org": "550 Unknown"}
+    mail = relay.settings | {"to": ["ops@example.org", *relay.refusals]}
+    job = SimulatedJob()
+    with Server(tmp_path, as_toml(mail=mail)) as server, job.reporting(server):
+        job.deadlock()
+        wait_for(lambda: relay.mails, "the first mail")
+        del relay.refusals["later@example.org"]
+        wait_for(lambda: server.metric("deliveries_total", result="failed"), "giving up")
+        ((delivery,),) = [incident["deliveries"] for incident in server.incidents(job.id)]
+    assert [to for to, _ in relay.mails] == [["ops@example.org"], ["later@example.org"]]
+    assert delivery["error"] == "the relay refused gone@example.org with 550"
+
+
+def test_a_page_after_its_notice_is_a_new_alert_to_pagerduty():
+    notice = hostile_message()
+    notice.incident["severity"] = "notice"
+    with receivers.PagerDuty() as service:
+        settings = {"type": "pagerduty", "url": service.url, "routing_key": service.ROUTING_KEY}
+        settings["severities"] = ["page", "notice"]
+        assert send(notice, **settings) is send(hostile_message(), **settings) is None
+        assert list(service.alerts.values()) == ["trigger", "trigger"]
+        assert send(hostile_message("resolved"), **settings) is None
+        assert list(service.alerts.values()) == ["resolve", "resolve"]

@@ -43,7 +43,16 @@ def command(folder, *arguments, **variables):
 
 class Server:
     def __init__(
-        self, folder, config="", *, host="127.0.0.1", port=0, token=None, verify=True, **variables
+        self,
+        folder,
+        config="",
+        *,
+        host="127.0.0.1",
+        port=0,
+        token=None,
+        verify=True,
+        prefix=(),
+        **variables,
     ):
         folder.mkdir(exist_ok=True)
         self.folder = folder
@@ -54,6 +63,7 @@ class Server:
         self.process = None
         self.config = folder / "stallwatch.toml"
         self.config.write_text(config)
+        self._prefix = prefix
         self._variables = variables
         self._log = folder / "server.log"
         self._log.touch()
@@ -73,7 +83,14 @@ class Server:
         arguments = ["--config", self.config, "--data-dir", self.folder / "data"]
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
-                [STALLWATCH, "serve", "--listen", f"{self.host}:{self.port}", *arguments],
+                [
+                    *self._prefix,
+                    STALLWATCH,
+                    "serve",
+                    "--listen",
+                    f"{self.host}:{self.port}",
+                    *arguments,
+                ],
                 env=clean_environment(self.folder, **self._variables),
                 stdin=subprocess.DEVNULL,
                 stdout=log,

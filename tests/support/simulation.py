@@ -10,7 +10,7 @@ import msgspec
 
 from stallwatch_agent.wire.ledger import Call, Group, Ledger, Site, Thread, Wait
 from stallwatch_agent.wire.process import Blocker, Frame, Process, ThreadState
-from stallwatch_agent.wire.report import VERSION, Ending, JobInfo, RankReport, Report
+from stallwatch_agent.wire.report import VERSION, Ending, Failure, JobInfo, RankReport, Report
 
 _IDLE_S = 300.0
 
@@ -25,6 +25,8 @@ class SimulatedJob:
         self.where = "train.py:58"
         self.interval_s = 5.0
         self.steady = False
+        self.launch = 0
+        self._earlier = {}
         self._per_host = per_host
         self._size = len(hosts) * per_host
         self._numbers = itertools.count(1)
@@ -39,8 +41,19 @@ class SimulatedJob:
         """That rank has slept on a file for minutes, and the others wait for it."""
         self._state = "blocked", rank
 
+    def crash(self, rank=2):
+        """That rank has raised, and the others wait for it."""
+        self._state = "raised", rank
+
     def recover(self):
         self._state = "running", None
+
+    def launch_again(self):
+        """As the next stage of a script. Sidecars go on reporting the ranks that have ended."""
+        for number in range(self._size):
+            ended = msgspec.structs.replace(self._rank(number, "finished", None), age_s=2000)
+            self._earlier.setdefault(number // self._per_host, []).append(ended)
+        self.launch += 1
 
     def finish(self):
         self._state = "finished", None
@@ -90,7 +103,7 @@ class SimulatedJob:
             interval_s=self.interval_s,
             last=state == "finished",
             ending=Ending(status=0) if state == "finished" else None,
-            ranks=tuple(self._rank(number, state, culprit) for number in numbers),
+            ranks=(*self._earlier.get(node, ()), *(self._rank(n, state, culprit) for n in numbers)),
             ledgers=tuple(msgspec.Raw(msgspec.json.encode(one)) for one in ledgers * is_stalled),
         )
 
@@ -109,10 +122,14 @@ class SimulatedJob:
                 "waiting": not is_asleep,
                 "process": self._process(number, is_asleep, quiet_s),
             }
+            if state == "raised" and number == culprit:
+                failure = Failure(type="KeyError", where=self.where, age_s=5)
+                fields |= {"failure": failure, "stage": "finalizing", "waiting": False}
         return RankReport(
             rank=number,
             world_size=self._size,
-            pid=4000 + number,
+            pid=4000 + number + 100 * self.launch,
+            launch=f"launch-{self.launch}",
             framework="mpi4py",
             age_s=1000,
             progress=self._steps,

@@ -37,8 +37,9 @@ joins: set[int] = set()
 
 
 class _Loader:
-    def __init__(self, site: Site) -> None:
-        self.meter = Meter("loader", site, layout.LOADER_WORDS)
+    def __init__(self, site: Site, loop: object) -> None:
+        self.loop = loop
+        self.meter = Meter("loader", site, layout.LOADER_WORDS, loop)
         self.current: Pass | None = None
 
     def holds(self, source: object) -> bool:
@@ -54,10 +55,10 @@ class _Loader:
         del self.meter
 
 
-def _loader_for(site: Site, source: object) -> _Loader:
+def _loader_for(site: Site, loop: object, source: object) -> _Loader:
     """One line may go through several sources in turn, and one may be made anew for each epoch."""
     with record.lock:
-        here = [each for each in _loaders if each.meter.site is site]
+        here = [each for each in _loaders if each.loop is loop]
         loader = next((each for each in reversed(here) if each.holds(source)), None)
         loader = loader or next((each for each in here if each.holds(None)), None)
         if loader is None and len(here) == _MOST_AT_ONE_SITE:
@@ -66,7 +67,7 @@ def _loader_for(site: Site, source: object) -> _Loader:
             _loaders.remove(loader)
         elif len(_loaders) >= _MOST_LOADERS:
             record.revise(_recycle_half)
-        loader = loader or _Loader(site)
+        loader = loader or _Loader(site, loop)
         _loaders.append(loader)
         return loader
 
@@ -102,7 +103,9 @@ class Pass:
     ) -> None:
         self.source = weakref.ref(source)
         self._site = site_of(frame)
-        self._site.loop = self._site.loop or describe_loop(frame, is_loop)
+        if is_loop not in self._site.loops:
+            self._site.loops[is_loop] = describe_loop(frame, is_loop)
+        self._loop = self._site.loops[is_loop]
         self._joins = False
         self._length, self._trusted = length, trusted
         self._meter: Meter | None = None
@@ -114,7 +117,7 @@ class Pass:
     def _begin(self) -> None:
         """Not before the first batch is asked for: a graph may be the one that reads them."""
         self._epoch = 1
-        loader = _loader_for(self._site, self.source())
+        loader = _loader_for(self._site, self._loop, self.source())
         meter = loader.meter
         if loader.current is None:
             self._fingerprints = Fingerprints(meter.cell + layout.FINGERPRINTS)

@@ -22,13 +22,15 @@ _numbers = itertools.count()
 class Meter:
     """``source`` is ``loader``, ``step`` or ``optimizer``."""
 
-    def __init__(self, source: str, site: Site, words: int = layout.TOTALS_WORDS) -> None:
+    def __init__(
+        self, source: str, site: Site, words: int = layout.TOTALS_WORDS, loop: object = None
+    ) -> None:
         self.site = site  # Held, so that it is not recycled.
         with record.lock:
             _recycling.make_room()
             self.cell = record.allocate(words)
             fields = {"number": next(_numbers), "source": source, "site": site.number}
-            record.define("meter", self.cell, {**fields, "loop": site.loop})
+            record.define("meter", self.cell, {**fields, "loop": loop})
         self.rhythms = Rhythms(self.cell)
         self._span = slice(self.cell * WORD, (self.cell + layout.TOTALS_WORDS) * WORD)
         # Sums are floats, which are quicker to pack.

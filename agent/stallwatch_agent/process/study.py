@@ -38,6 +38,7 @@ class Study:
         self._starvation = Starvation()
         self._rates = [0.0] * 4
         self._quiet_s = 0.0
+        self._main_ran_at = self._began
         self._worked_s: float | None = None
         self._main_worked_s: float | None = None
         self._wrote_s: float | None = None
@@ -170,6 +171,9 @@ class Study:
             self._worked_s = quiet_s
         if self._pid in self._subjects[self._pid].working_threads:
             self._main_worked_s = quiet_s
+        effort = self._subjects[self._pid].efforts.get(self._pid)
+        if effort is None or effort.cpu or effort.wakes:
+            self._main_ran_at = self._sampled_at
         writers = [subject for subject in subjects if subject.wrote_anything()]
         on_disk = any(
             blocker is not None and blocker.kind in ("file", "flush")
@@ -213,6 +217,7 @@ class Study:
             may_be_writing=self.may_be_writing(),
             worked_s=self._worked_s,
             main_worked_s=self._main_worked_s,
+            motionless_s=round(self._sampled_at - self._main_ran_at, 1),
             wrote_s=self._wrote_s,
             starved_s=round(self._starvation.seconds, 1),
             cpu=round(cpu, 2),

@@ -40,7 +40,7 @@ class RecordReader:
         self.snapshot = b""
         self._words = memoryview(bytes(layout.HEAD_BYTES)).cast("q")
         self._facts_sequence = 0
-        self._definitions_read = self._revision = 0
+        self._definitions_read = self._revision = self._recycled = 0
         self._descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
 
     def close(self) -> None:
@@ -79,8 +79,8 @@ class RecordReader:
 
     def operations(self) -> int:
         """All that it has submitted, recycled calls included."""
-        earlier = sum(each[-1] for group in self.groups.values() for each in group.earlier)
-        return sum(map(self.count, self.calls)) + earlier + self.count(layout.OTHER_OPERATIONS)
+        counted = sum(map(self.count, self.calls))
+        return counted + self._recycled + self.count(layout.OTHER_OPERATIONS)
 
     def is_off(self, counters: str) -> bool:
         """Whether a hook that keeps them has switched off."""
@@ -161,4 +161,5 @@ class RecordReader:
             tables[type(entry)][entry.key] = entry
         self._definitions_read += len(lines)
         if is_revised:
+            self._recycled = self.count(layout.RECYCLED_OPERATIONS)
             self.sites.forget_dropped()

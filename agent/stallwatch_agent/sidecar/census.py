@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import shutil
+import signal
 
 from stallwatch import _layout as layout
 from stallwatch_agent import mount
@@ -18,6 +19,7 @@ _MOST_RANKS = 1024
 _MOST_NOTES = 8
 _LINGERING_S = 1.0
 _SETTLED_S = 1.5
+_KILLED_TOGETHER_S = 2.0
 
 
 class Command(Watched):
@@ -26,6 +28,7 @@ class Command(Watched):
     def __init__(self, record: RecordReader, runner: Handle, pid: int, now: float) -> None:
         super().__init__(record, Handle(pid), now)
         self.runner = runner
+        self._orphaned_at: float | None = None
         folder = mount.beside(record.path)
         self.mount = folder if os.path.isdir(folder) else None
         """What it shares with a container, which ``run`` has furnished before starting it."""
@@ -38,8 +41,21 @@ class Command(Watched):
     def is_console(self) -> bool:
         return identify_program(self.handle.pid, "").console
 
+    def status(self) -> int:
+        """Once it is over. A ``run`` that was killed cannot tell, and the kernel may not."""
+        known = self.handle.status() if self.told.status is None else self.told.status
+        if known is not None:
+            return known
+        is_together = abs((self.exited_at or 0.0) - (self._orphaned_at or 0.0)) < _KILLED_TOGETHER_S
+        return -signal.SIGKILL if is_together else 0
+
+    def update(self, now: float) -> None:
+        super().update(now)
+        if self._orphaned_at is None and self.runner.state() == "X":
+            self._orphaned_at = now
+
     def is_over(self) -> bool:
-        is_orphan = self.exited_at is not None and self.runner.state() == "X"
+        is_orphan = self.exited_at is not None and self._orphaned_at is not None
         return self.told.status is not None or is_orphan
 
 
@@ -68,6 +84,9 @@ class Census:
             except DamagedRecord as error:
                 self.note(f"a record cannot be read: {error}")
                 self.drop(watched)
+            else:
+                if watched.facts.is_another_job:
+                    self.drop(watched)
 
     def _count_output(self) -> None:
         counted = [c for c in self.commands if c.told.counts_output]

@@ -2,6 +2,7 @@
 
 import http.client
 import threading
+import time
 import zlib
 from urllib.parse import urlsplit
 
@@ -9,6 +10,7 @@ import msgspec
 
 from stallwatch_agent.sidecar.settings import Settings
 from stallwatch_agent.wire import munge
+from stallwatch_agent.wire.backoff import backoff_s, seconds_in_header
 from stallwatch_agent.wire.report import Reply, Report
 
 _TIMEOUT_S = 20.0
@@ -32,6 +34,10 @@ class Courier:
         self.delivered = 0
         """The number of the last report that the server took."""
         self.problem: str | None = None
+        self._paused_until = 0.0
+        self._is_sending = False
+        self._failures = 0
+        self._retry_after_s = 0.0
         self._settings = settings
         self._token = settings.token
         self._url = urlsplit(settings.server)
@@ -39,6 +45,10 @@ class Courier:
         self._next: Report | None = None
         self._changed = threading.Condition()
         threading.Thread(target=self._run, name="courier", daemon=True).start()
+
+    def is_due_to_retry(self) -> bool:
+        is_idle = self._next is None and not self._is_sending
+        return is_idle and time.monotonic() >= self._paused_until
 
     def send(self, report: Report) -> None:
         with self._changed:
@@ -53,12 +63,14 @@ class Courier:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._next is not None)
-                report, self._next = self._next, None
-            if report is not None:
+                report, self._next, self._is_sending = self._next, None, True
+            # One that was made while the one before was failing must not cut the pause short.
+            if report is not None and (report.last or time.monotonic() >= self._paused_until):
                 self._deliver(report)
+            self._is_sending = False
 
     def _deliver(self, report: Report) -> None:
-        was_connected = self._connection is not None
+        was_connected, self._retry_after_s = self._connection is not None, 0.0
         try:
             reply = self._post(report)
         except (OSError, ValueError, http.client.HTTPException, msgspec.MsgspecError) as error:
@@ -69,10 +81,14 @@ class Courier:
                 self._deliver(report)  # The server had closed an idle connection.
             else:
                 # A report holds ages, so sending this one later would tell a lie.
+                self._failures += 1
+                pause_s = backoff_s(self._failures, self._retry_after_s)
+                self._paused_until = time.monotonic() + pause_s
                 self.problem = str(error) or type(error).__name__
             return
         with self._changed:
             self.reply, self.delivered, self.problem = reply, report.number, None
+            self._failures = 0
             self._changed.notify_all()
 
     def _connect(self) -> http.client.HTTPConnection:
@@ -109,6 +125,7 @@ class Courier:
         answer = response.read(_LARGEST_REPLY)
         if response.status == 200:
             return answer
+        self._retry_after_s = seconds_in_header(response.getheader("Retry-After"))
         offers_munge = "munge" in response.getheader("WWW-Authenticate", "").lower()
         refusal = _Unidentified if offers_munge and not self._token else ValueError
         detail = answer[:200].decode("utf-8", "replace")

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from stallwatch import _layout as layout
 from stallwatch_agent.process import procfs
-from stallwatch_agent.process.tree import descendants
 from stallwatch_agent.sidecar.census import Census
 from stallwatch_agent.sidecar.handles import Handle
+from stallwatch_agent.sidecar.other_jobs import environment_of, holds_another_job, own_family
 from stallwatch_agent.sidecar.settings import Settings
 from stallwatch_agent.wire.report import EndOrder
 
@@ -82,18 +82,25 @@ class Termination:
 
     def _gather(self) -> None:
         watched = [*self._census.processes, *self._census.commands]
-        roots = [each.handle for each in watched] + list(self._targets.values())
-        for root in [handle for handle in roots if handle.state() != "X"]:
-            for pid in [root.pid, *descendants(root.pid)]:
-                self._add(pid)
+        roots = {each.handle.pid: each.handle for each in watched} | self._targets
+        seen: set[int] = set()
+        for root in roots.values():
+            if root.pid not in seen and root.state() != "X":
+                seen.update(own_family(root.pid))
+        for pid in seen:
+            self._add(pid)
 
     def _gather_orphans(self) -> None:
         """Those whose parent has gone still have the variables that ``run`` gave the command."""
-        settings = self._settings
-        marks = (f"JOB_ID={settings.job_id}\0", f"SERVER={settings.server}\0", "RUNNER=")
+        marks = {
+            "STALLWATCH_JOB_ID": self._settings.job_id,
+            "STALLWATCH_SERVER": self._settings.server,
+        }
         for pid in set(procfs.numbered("/proc")) - self._targets.keys():
-            variables = "\0" + procfs.read_mapped(pid, "environ")
-            if all(f"\0STALLWATCH_{mark}" in variables for mark in marks):
+            variables = environment_of(pid)
+            is_marked = marks.items() <= variables.items() and "STALLWATCH_RUNNER" in variables
+            # A tmux server, say, would take the other job with it.
+            if is_marked and not holds_another_job(pid):
                 self._add(pid)
 
     def _add(self, pid: int) -> None:

@@ -12,6 +12,7 @@ from stallwatch_agent.sidecar import ending
 from stallwatch_agent.sidecar.census import Census
 from stallwatch_agent.sidecar.courier import Courier
 from stallwatch_agent.sidecar.exits import Exits
+from stallwatch_agent.sidecar.other_jobs import holds_another_job
 from stallwatch_agent.sidecar.reporter import Reporter
 from stallwatch_agent.sidecar.scheduler import Scheduler
 from stallwatch_agent.sidecar.settings import Settings
@@ -61,7 +62,13 @@ class Sidecar:
         """A scheduler signals all of a job's processes, so this one learns that it is cancelled."""
         self._reporter.cancelled_ns = time.monotonic_ns()
 
+    def on_suspension(self, number: int, _: object) -> None:
+        """SLURM sends SIGTSTP two seconds before it stops a job, this process included."""
+        self._reporter.is_suspending = number == signal.SIGTSTP
+
     def run(self) -> None:
+        for number in (signal.SIGTSTP, signal.SIGCONT):
+            signal.signal(number, self.on_suspension)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self.on_signal)
         while True:
@@ -89,7 +96,8 @@ class Sidecar:
             self._scheduler.explain_exits(ranks)
         self._reporter.cancelled_ns = self._scheduler.cancelled_ns or self._reporter.cancelled_ns
         has_failed = self.courier.problem is not None
-        if (ranks or self.census.commands) and self._reporter.is_due(ranks, now, has_failed):
+        is_due = self.courier.is_due_to_retry() if has_failed else self._reporter.is_due(ranks, now)
+        if (ranks or self.census.commands) and is_due:
             self.courier.send(self._reporter.make(ranks, now, self.courier.reply.interval_s))
         if has_failed or self._reporter.is_eventful(ranks, now):
             for command in self.census.commands:
@@ -97,6 +105,9 @@ class Sidecar:
 
     def _observe(self, rank: Watched, now: float) -> None:
         pid = rank.handle.pid
+        is_only_a_driver = not (rank.facts.framework or rank.steps)
+        if is_only_a_driver and rank.is_unusually_quiet(now) and holds_another_job(pid):
+            rank.resume(now)  # It waits for a job that is watched in its own right.
         if rank.is_worth_observing(now):
             self._observer.watch(pid, rank.quiet_s(now))
             rank.process = self._observer.latest(pid)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from stallwatch_agent.process import procfs
 from stallwatch_agent.sidecar.census import Census, Command
 from stallwatch_agent.sidecar.settings import Settings
 from stallwatch_agent.sidecar.watched import Watched, age
@@ -17,7 +18,8 @@ _SETTLED_AFTER_S, _SETTLED_INTERVAL_S = 30.0, 4.0
 """A job that has stepped for this long is worth fewer reports, whose cost it bears itself."""
 _CONFIRM_AFTER_S = 0.45
 _LONGEST_HOLD_S = 1.0
-_RETRY_S = 1.0
+_LEDGER_BYTES = 8 * 2**20
+"""Half of what a server takes by default. A report that it refused would tell it nothing."""
 _FINDING_TAKES_S = 1.0
 _DATA_ASKED_EVERY_S = 4.5
 
@@ -35,6 +37,8 @@ class Reporter:
         self.number = 0
         self.was_ended = False
         self.cancelled_ns: int | None = None
+        self.is_suspending = False
+        self._is_in_step = "/step_" in procfs.read("/proc/self/cgroup")
         self._settings = settings
         self._census = census
         self._node = node
@@ -46,9 +50,7 @@ class Reporter:
         self._held_since = self._held_until = -math.inf
         self._sent_at = self._due_at = self._asked_at = self._data_news_at = -math.inf
 
-    def is_due(self, ranks: list[Watched], now: float, has_failed: bool) -> bool:
-        if has_failed:
-            return now >= self._sent_at + _RETRY_S
+    def is_due(self, ranks: list[Watched], now: float) -> bool:
         if self._has_data_news(ranks, now):
             self._data_news_at = now
             return True
@@ -101,11 +103,21 @@ class Reporter:
             events=(
                 [(rank.handle.pid, rank.stage, rank.facts, rank.stopped_at) for rank in ranks],
                 [command.told for command in self._census.commands],
-                (self.was_ended, self.cancelled_ns, len(self._census.notes)),
+                (self.was_ended, self.cancelled_ns, self.is_suspending, len(self._census.notes)),
             ),
             silent=frozenset(rank for rank in ranks if rank.is_silent(now)),
-            observed=[_observed(rank, now) for rank in ranks],
+            observed=[self._observed(rank, now) for rank in ranks],
         )
+
+    def _observed(self, rank: Watched, now: float) -> tuple[bool, bool] | None:
+        """A rank that waits for others explains nothing, so its stacks go with the next report.
+
+        A job that is to be ended sends them at once, since the server waits for them.
+        """
+        if rank.is_silent(now) and rank.is_waiting():
+            may_be_ended = self._settings.job.options.on_stall != "notify"
+            return (True, False) if may_be_ended and rank.process else None
+        return rank.is_unusually_quiet(now), rank.process is None
 
     def make(self, ranks: list[Watched], now: float, asked_s: float, last: bool = False) -> Report:
         situation = self._situation_of(ranks, now)
@@ -126,11 +138,17 @@ class Reporter:
         self.number += 1
 
         distinct: dict[bytes, int] = {}
-        entries = []
+        entries, room = [], _LEDGER_BYTES
         for rank in ranks:
             ledger = self._ledgers.get(rank)
-            index = None if ledger is None else distinct.setdefault(ledger, len(distinct))
-            entries.append(rank.report(now, index, self._status_of(rank), rank in steady))
+            if ledger and ledger not in distinct and len(ledger) <= room:
+                distinct[ledger], room = len(distinct), room - len(ledger)
+            index = distinct.get(ledger or b"")
+            entry = rank.report(now, index, self._status_of(rank), rank in steady)
+            if ledger and index is None:
+                blind = (*entry.blind[:15], "its operations are too many to report")
+                entry = msgspec.structs.replace(entry, blind=blind, waiting=False)
+            entries.append(entry)
         return Report(
             version=VERSION,
             job=self._settings.job,
@@ -140,6 +158,8 @@ class Reporter:
             number=self.number,
             interval_s=interval_s,
             last=last,
+            # Under cgroups, SLURM kills all that is left in a step when its tasks have ended.
+            may_fall_silent=self.is_suspending or (self._is_in_step and not self._census.commands),
             ranks=tuple(entries),
             ledgers=tuple(map(msgspec.Raw, distinct)),
             ending=self._ending(self._census.commands),
@@ -159,7 +179,7 @@ class Reporter:
         cancelled_ns = max((moment for moment in moments if moment), default=None)
         status = None
         if commands and all(command.is_over() for command in commands):
-            status = next((c.told.status for c in commands if c.told.status), 0)
+            status = next(filter(None, (command.status() for command in commands)), 0)
         if status is None and cancelled_ns is None and not self.was_ended:
             return None
         return Ending(
@@ -172,13 +192,6 @@ class Reporter:
 
 def _read_ledgers(ranks: list[Watched]) -> dict[Watched, bytes]:
     return {rank: msgspec.json.encode(rank.ledger()) for rank in ranks if rank.facts.framework}
-
-
-def _observed(rank: Watched, now: float) -> tuple[bool, bool] | None:
-    """A rank that waits for others explains nothing, so its stacks go with the next report."""
-    if rank.is_silent(now) and rank.is_waiting():
-        return None
-    return rank.is_unusually_quiet(now), rank.process is None
 
 
 def _is_starved(rank: Watched) -> bool:

@@ -11,8 +11,8 @@ import msgspec
 
 from stallwatch._launch import number
 from stallwatch_agent.wire.base import clip
-from stallwatch_agent.wire.durations import parse_duration
-from stallwatch_agent.wire.report import JOB_ID_PATTERN, JobInfo, JobOptions
+from stallwatch_agent.wire.quantities import parse_duration, parse_share
+from stallwatch_agent.wire.report import JOB_ID_PATTERN, NEVER_S, JobInfo, JobOptions
 
 DEFAULT_GRACE_S = 10.0
 DEFAULT_MAX_RESTARTS = 3
@@ -46,15 +46,18 @@ def _value(environment: Mapping[str, str], name: str, parse: Callable[[str], T])
         raise ValueError(f"--{flag}: {error}") from None
 
 
-def parse_share(text: str) -> float:
-    """``0.1`` or ``10%``."""
+def _total(environment: Mapping[str, str], *names: str) -> int:
+    return sum(number(environment, name) or 0 for name in names)
+
+
+def _parse_act_after(text: str) -> float:
     try:
-        return float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
-    except ValueError:
-        raise ValueError(f"{text!r} is not a share, such as 0.1 or 10%") from None
+        return NEVER_S if text.strip().lower() == "never" else parse_duration(text)
+    except ValueError as error:
+        raise ValueError(f"{error}, nor the word never") from None
 
 
-def _options(environment: Mapping[str, str], restarts: int) -> JobOptions:
+def _options(environment: Mapping[str, str]) -> JobOptions:
     stall_after = _value(environment, "STALLWATCH_STALL_AFTER", parse_duration)
     on_stall, end_after = environment.get("STALLWATCH_ON_STALL"), 0
     warn_after = number(environment, "HOROVOD_STALL_CHECK_TIME_SECONDS")
@@ -63,6 +66,8 @@ def _options(environment: Mapping[str, str], restarts: int) -> JobOptions:
     if not on_stall and shut_down_after >= (warn_after or 60):
         on_stall, end_after = "kill", shut_down_after
     allowed = number(environment, "STALLWATCH_MAX_RESTARTS")
+    restarts = _total(environment, "STALLWATCH_RESTARTS", "STALLWATCH_REQUEUES")
+    act_after = _value(environment, "STALLWATCH_ACT_AFTER", _parse_act_after)
     is_spent = restarts >= (DEFAULT_MAX_RESTARTS if allowed is None else allowed)
     chosen = {
         "stall_after": stall_after or warn_after or None,
@@ -71,6 +76,7 @@ def _options(environment: Mapping[str, str], restarts: int) -> JobOptions:
         "straggler_cost": _value(environment, "STALLWATCH_STRAGGLER_COST", parse_share),
         "on_stall": "kill" if is_spent and on_stall in ("restart", "requeue") else on_stall,
         "on_exit_hang": environment.get("STALLWATCH_ON_EXIT_HANG"),
+        "act_after": act_after or end_after or None,
         "end_after": end_after,
     }
     try:
@@ -110,18 +116,16 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
     def text(name: str) -> str | None:
         return clip(environment.get(name, "")) or None
 
-    counters = ("SLURM_RESTART_COUNT", "STALLWATCH_RESTARTS")
-    restarts = sum(number(environment, name) or 0 for name in counters)
     return Settings(
         job_id=job_id,
         job=JobInfo(
             name=text("STALLWATCH_JOB") or text("SLURM_JOB_NAME") or job_id,
             user=clip(_user()),
-            restarts=restarts,
+            restarts=_total(environment, "SLURM_RESTART_COUNT", "STALLWATCH_RESTARTS"),
             scheduler_id=text("SLURM_JOB_ID"),
             partition=text("SLURM_JOB_PARTITION"),
             account=text("SLURM_JOB_ACCOUNT"),
-            options=_options(environment, restarts),
+            options=_options(environment),
         ),
         server=environment.get("STALLWATCH_SERVER", ""),
         host=host_name(environment),

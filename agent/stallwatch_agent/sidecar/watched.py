@@ -22,6 +22,7 @@ SILENT_AFTER_S = 0.7
 _UNUSUAL_BOUNDS_S = (0.7, 5.0)
 _OUTPUT_CHECKED_EVERY_S = 1.0
 _FIRST_STEPS = 16
+_OVERFLOWED = "a hook of the probe switched off at the job's recursion limit"
 _ENDED = ("script_ended", "finalizing", "exited")
 
 
@@ -61,6 +62,8 @@ class Watched:
         self._hint = Hint(handle.pid)
         self._longest_idle_s = 0.0
         self._ledger: Ledger | None = None
+        self._gaps: object = None
+        self._gap_opened_at = self._stepped_at = now
 
     def _age_at_discovery(self) -> float:
         started_s = (self.handle.started or 0) / os.sysconf("SC_CLK_TCK")
@@ -80,6 +83,12 @@ class Watched:
 
     def has_ended(self) -> bool:
         return self.stage in _ENDED
+
+    def is_unobserved(self) -> bool:
+        """Something of it is not watched, and no counter has shown since that it still counts."""
+        if self.facts.blind or self.record.is_off("communication"):
+            return self._stepped_at <= self._gap_opened_at
+        return self.record.is_off("steps") and self._changed_at <= self._gap_opened_at
 
     def is_waiting(self) -> bool:
         record = self.record
@@ -133,7 +142,13 @@ class Watched:
         record = self.record
         self.data.update(now)
         self._operations = record.operations()
+        before = self.steps
         self.steps, self._step_source = self._count_steps()
+        if self.steps != before and self._step_source != "site":
+            self._stepped_at = now
+        gaps = self.facts.blind, self.facts.off, record.word(layout.HOOK_OVERFLOWED)
+        if gaps != self._gaps:
+            self._gaps, self._gap_opened_at = gaps, now
         self.pace.update(self.steps, now, now - self._read_at)
         if self._under_way_at is None and self.steps >= _FIRST_STEPS:
             self._under_way_at = now
@@ -238,6 +253,7 @@ class Watched:
             max(record.word(slot + layout.SLOT_WAITED_NS), 0) for slot in record.slots()[:1]
         )
         still_waiting_s = until - self._communicated_at if record.word(layout.SLOTS) else 0.0
+        overflowed = [_OVERFLOWED] * bool(record.word(layout.HOOK_OVERFLOWED))
         checkpoint_ns = record.word(layout.CHECKPOINT_NS)
         return RankReport(
             rank=place[0],
@@ -272,7 +288,8 @@ class Watched:
             exit_site=None if facts.exit_site is None else record.sites.get(facts.exit_site),
             status=status,
             exited_s=0.0 if self.exited_at is None else max(now - self.exited_at, 0),
-            blind=tuple(clip(text, MAX_TEXT) for text in facts.blind[:16]),
+            blind=tuple(clip(text, MAX_TEXT) for text in (*facts.blind[:15], *overflowed)),
+            unobserved=self.is_unobserved(),
             notes=tuple(clip(text, MAX_TEXT) for text in facts.notes[:16]),
             ledger=ledger,
             steady=steady,

@@ -126,6 +126,8 @@ class Process(Member, frozen=True, kw_only=True):
     """When it or a relative last worked; ``None`` if never since it fell quiet."""
     main_worked_s: Seconds | None = None
     """The same for its main thread alone."""
+    motionless_s: Seconds = 0.0
+    """For how long its main thread has not run at all."""
     wrote_s: Seconds | None = None
     """When it or a relative last wrote to a file, however little."""
     may_be_writing: bool = False

@@ -11,6 +11,7 @@ from stallwatch_agent.wire.ledger import Site
 from stallwatch_agent.wire.process import Process
 
 VERSION = 1
+NEVER_S = 1e12
 JOB_ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 
 Stage = Literal["starting", "joining", "running", "script_ended", "finalizing", "exited"]
@@ -33,8 +34,10 @@ class JobOptions(Struct, frozen=True, kw_only=True):
     straggler_cost: Annotated[float, Meta(gt=0, le=1)] | None = None
     on_stall: OnStall = "notify"
     on_exit_hang: OnExitHang = "notify"
+    act_after: Seconds | None = None
+    """How long a stall that is not proven must last before ``on_stall`` applies."""
     end_after: Seconds = 0.0
-    """How long a stall that has paged must have lasted before ``on_stall`` applies."""
+    """The same for any stall, as Horovod's own variable asks."""
 
 
 class JobInfo(Struct, frozen=True, kw_only=True):
@@ -114,6 +117,8 @@ class RankReport(Struct, frozen=True, kw_only=True):
     exited_s: Seconds = 0.0
     blind: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
     """Why some of what it communicates may be unseen."""
+    unobserved: bool = False
+    """It may be advancing in a way that is not seen, so its being quiet means nothing."""
     notes: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
     """Other things that could not be watched."""
 
@@ -153,6 +158,8 @@ class Report(Struct, frozen=True, kw_only=True):
     interval_s: Seconds = 5.0
     """The next report is due within this time."""
     last: bool = False
+    may_fall_silent: bool = False
+    """Its sidecar is about to be suspended, or will be killed as soon as its ranks have ended."""
     ranks: Annotated[tuple[RankReport, ...], Meta(max_length=1024)] = ()
     ledgers: Annotated[tuple[msgspec.Raw, ...], Meta(max_length=1024)] = ()
     """Encoded ``Ledger`` values: the server decodes each distinct one once for all nodes."""

@@ -4,10 +4,11 @@ from typing import Annotated
 
 import typer
 
-from stallwatch_cli import local_jobs, lookup
+from stallwatch_cli import lookup
 from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect
+from stallwatch_server import saved
 from stallwatch_server.headlines import Json, printable, title
 
 app = command()
@@ -44,7 +45,7 @@ def ack(
 
 
 def _embedded_clients() -> list[Client]:
-    clients = (lookup.embedded_client(path.stem) for path in local_jobs.document_paths())
+    clients = (lookup.embedded_client(path.stem) for path in saved.document_paths())
     return [client for client in clients if client]
 
 

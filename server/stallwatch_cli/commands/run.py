@@ -9,7 +9,7 @@ from stallwatch_cli.errors import UserError
 from stallwatch_cli.options import is_disabled, is_flag, secret_in, variable_for
 from stallwatch_cli.running import arguments, child, session
 from stallwatch_cli.running.arguments import Option
-from stallwatch_cli.running.plan import Plan, Webhook
+from stallwatch_cli.running.plan import Plan, Webhook, without_secrets
 from stallwatch_server.headlines import printable
 
 _PURPOSE = """Run a command unchanged and say why, if it stalls.
@@ -20,7 +20,8 @@ _FOR_SIDECARS = {
     "busy-after": Option("DURATION", "Page when it works this long with no step (30m)."),
     "imbalance": Option("SHARE", "Page on a shard this far above the median (10%)."),
     "straggler-cost": Option("SHARE", "Page on a straggler that costs this much (25%)."),
-    "on-stall": Option("notify|kill|restart|requeue", "What to do once a stall pages."),
+    "on-stall": Option("notify|kill|restart|requeue", "What to do about a stall."),
+    "act-after": Option("DURATION|never", "Act on an unproven stall after this (5 x stall-after)."),
     "on-exit-hang": Option("notify|finish", "What to do when a finished job won't exit."),
     "grace": Option("DURATION", "Between SIGTERM and SIGKILL (10s)."),
     "max-restarts": Option("N", "After this many, a stall ends the job (3)."),
@@ -99,6 +100,7 @@ def _plan(given: dict[str, str], command: list[str]) -> Plan:
         advertise=given.get("advertise"),
         save=_writable(paths.get("save")),
         progress=_pattern(given.get("progress")),
+        flags=frozenset(name for name in given if is_flag(name, given[name])),
     )
 
 
@@ -112,5 +114,5 @@ def app(words: list[str], prog_name: str) -> None:
     if not command:
         raise UserError("say what to run: stallwatch run -- mpiexec -n 4 python train.py")
     if is_disabled():
-        child.become(command, child.original_environment())
+        child.become(command, without_secrets(child.original_environment()))
     session.run(_plan(given, command))

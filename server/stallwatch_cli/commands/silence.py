@@ -7,9 +7,18 @@ import typer
 
 from stallwatch_cli import lookup
 from stallwatch_cli.errors import UserError
-from stallwatch_cli.options import seconds_in
+from stallwatch_cli.options import is_flag, seconds_in
 from stallwatch_cli.render import moment, table
-from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect, option
+from stallwatch_cli.server_options import (
+    CaFile,
+    Server,
+    Token,
+    TokenFile,
+    command,
+    connect,
+    option,
+    target,
+)
 from stallwatch_server.headlines import Json, printable
 
 app = command()
@@ -18,12 +27,12 @@ app = command()
 @app.command()
 def silence(
     job: Annotated[str | None, typer.Argument(help="An id, a name or the scheduler's id.")] = None,
-    host: Annotated[str | None, option("host", "Incidents that blame this host.", "NAME")] = None,
-    kind: Annotated[str | None, option("kind", "Incidents of this kind.", "KIND")] = None,
-    everything: Annotated[bool, option("all", "Every job that you may silence.")] = False,
+    host: Annotated[str | None, target("host", "Incidents that blame this host.", "NAME")] = None,
+    kind: Annotated[str | None, target("kind", "Incidents of this kind.", "KIND")] = None,
+    everything: Annotated[bool, target("all", "Every job that you may silence.")] = False,
     duration: Annotated[str, option("for", "How long. Default: 1h.", "D")] = "1h",
     reason: Annotated[str, option("reason", "Shown in the list.", "TEXT")] = "",
-    lift: Annotated[str | None, option("lift", "End a silence early.", "ID")] = None,
+    lift: Annotated[str | None, target("lift", "End a silence early.", "ID")] = None,
     server: Server = None,
     token: Token = None,
     token_file: TokenFile = None,
@@ -47,7 +56,7 @@ def silence(
         made = client.post("/api/v1/silences", wanted)
         print(printable(f"Pages for {_scope(made)} are held until {moment(made['until'])}."))
         print(f"To end that early: stallwatch silence --lift {made['id']}")
-    elif reason or duration != "1h":
+    elif (reason and is_flag("reason", reason)) or (duration != "1h" and is_flag("for", duration)):
         raise UserError("say what to silence: a job, --host, --kind or --all")
     else:
         rows = [

@@ -19,7 +19,7 @@ from stallwatch_cli.server_options import (
     TokenFile,
     command,
     connect,
-    option,
+    target,
 )
 from stallwatch_server.document import read_document
 
@@ -32,7 +32,7 @@ def why(
         str | None,
         typer.Argument(help="An id, a name or the scheduler's id. Default: the latest job."),
     ] = None,
-    source: Annotated[Path | None, option("from", "Read a saved document.", "FILE")] = None,
+    source: Annotated[Path | None, target("from", "Read a saved document.", "FILE")] = None,
     save: Save = None,
     as_json: AsJson = False,
     server: Server = None,

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shutil
-import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from stallwatch import _layout as layout
 from stallwatch._record import Record
 from stallwatch_agent import mount
 from stallwatch_agent.sidecar.settings import read_settings
-from stallwatch_cli.running import launchers
+from stallwatch_cli.running import launchers, requeue
 from stallwatch_cli.running.child import Supervisor
 from stallwatch_cli.running.progress import StepCounter, Tap
 
@@ -39,6 +38,8 @@ class Audience(Protocol):
 
     def save_evidence(self) -> None: ...
 
+    def await_pages(self) -> None: ...
+
     def patience_s(self) -> float:
         """For the last report to be delivered."""
 
@@ -53,7 +54,7 @@ class Attempt:
         self._folder = _node.folder_for(environment)
         self._nudged_ns = 0
         self._revive_at = 0.0
-        launched_as = _launch.identify(environment)
+        launched_as = None if is_whole_job else _launch.identify(environment)
         self._leads = launched_as is None or launched_as[0] == 0
         self._command: dict[str, object] = {"whole_job": is_whole_job}
         self._record = Record()
@@ -159,22 +160,18 @@ class Attempt:
         ordered = self._ordered()
         if ordered and not self._record.words[layout.END_AGREED]:
             self._audience.save_evidence()
+            if ordered == "requeue" and self._leads:
+                self._audience.await_pages()  # SLURM is about to end whoever sends them.
             self._record.words[layout.END_AGREED] = 1
             if ordered == "requeue" and self._leads:
                 self._requeue()
         return ordered
 
     def _requeue(self) -> None:
-        job = self._environment["SLURM_JOB_ID"]
-        self._audience.tell("requeue", f"requeueing job {job}")
-        try:
-            done = subprocess.run(
-                ["scontrol", "requeue", job], capture_output=True, text=True, timeout=30
-            )
-            problem = done.stderr.strip() if done.returncode else ""
-        except (OSError, subprocess.TimeoutExpired) as error:
-            problem = str(error)
-        if problem:
+        self._audience.tell(
+            "requeue", f"requeueing job {requeue.job_to_requeue(self._environment)}"
+        )
+        if problem := requeue.requeue(self._environment):
             self._audience.tell(
                 "not requeued", f"scontrol failed, so the job is only ended: {problem}"
             )

@@ -1,10 +1,11 @@
 """Links a job to a central server, also to one that is away when the job begins."""
 
-import random
+import itertools
 import secrets
 import threading
 import time
 
+from stallwatch_agent.wire.backoff import backoff_s
 from stallwatch_cli import local_jobs
 from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.running.child import say
@@ -13,8 +14,6 @@ from stallwatch_cli.running.plan import Plan
 from stallwatch_server.headlines import Json
 from stallwatch_server.leases import lease_name, under_lease
 from stallwatch_server.network import PROMISED_PREFIX, digest_of
-
-_CLAIM_AGAIN_S = (1.0, 5.0)
 
 
 def connect(server: str, plan: Plan, job_id: str, leads: bool, is_whole_job: bool) -> Link:
@@ -40,7 +39,7 @@ def connect(server: str, plan: Plan, job_id: str, leads: bool, is_whole_job: boo
         # A central server fetches no URL on a job's word, so its webhook is served from here.
         ca_file = plan.ca_file and str(plan.ca_file.resolve())
         upstream = {"url": link.url, "token": link.read_token, "ca_file": ca_file}
-        link.start_server(job_id, plan.webhook, upstream=upstream)
+        link.start_server(job_id, plan, upstream=upstream)
     return link
 
 
@@ -54,11 +53,13 @@ def _promise_tokens(client: Client, job_id: str, lease: str | None) -> tuple[str
 
 
 def _vouch(client: Client, job_id: str, claim: Json) -> None:
-    while True:
-        time.sleep(random.uniform(*_CLAIM_AGAIN_S))
+    retry_after_s = 0.0
+    for failures in itertools.count(1):
+        time.sleep(backoff_s(failures, retry_after_s))
         try:
             client.job_tokens(job_id, claim)
         except ServerError as error:
+            retry_after_s = error.retry_after_s
             if error.may_pass:
                 continue
         return

@@ -53,7 +53,9 @@ def part_of(command: Sequence[str], environment: Environment) -> Part | None:
     meeting = options.get("rdzv-endpoint") or (
         f"{options.get('master-addr', '127.0.0.1')}:{options.get('master-port', '29500')}"
     )
-    job_id = _launch.job_id_for(f"torchrun-{options.get('rdzv-id')}-{meeting}", environment)
+    job_id = _launch.job_id_for(
+        f"torchrun-{options.get('rdzv-id')}-{meeting}", environment, meeting
+    )
     is_static = options.get("rdzv-backend", "static") == "static"
     number = _launch.number({"node-rank": "0", **options}, "node-rank") if is_static else None
     return Part(job_id, number, is_started_by_hand=True)

@@ -5,26 +5,35 @@ import fcntl
 import json
 import os
 import secrets
+import select
 import socket
 import subprocess
 import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from stallwatch_cli import local_jobs
 from stallwatch_cli.running import addresses
-from stallwatch_cli.running.plan import Plan, Webhook
+from stallwatch_cli.running.plan import Plan
+from stallwatch_server import saved
 from stallwatch_server.headlines import Json
 
 CONNECT_TIMEOUT_S = 3.0
 _LEADER_AWAITED_S = 15.0
-_SHUTDOWN_S = 30.0
+_ANSWER_AWAITED_S = 30.0
 
 
 class NoLeader(Exception):
     """Says why, and what to do."""
+
+
+class Pages(NamedTuple):
+    undelivered: tuple[str, ...] = ()
+    """Why they have not arrived."""
+    is_retrying: bool = False
 
 
 @dataclass
@@ -48,20 +57,33 @@ class Link:
     def is_loopback(self) -> bool:
         return addresses.is_loopback(self.address()[0])
 
-    def close(self) -> list[str]:
-        """Let pages go out, and return the reasons of those that did not."""
-        with self.cleanup:
-            if self._process is None:
-                return []
-            try:
-                answer, _ = self._process.communicate(timeout=_SHUTDOWN_S)
-                return list(json.loads(answer)["undelivered"])
-            except (subprocess.TimeoutExpired, OSError, ValueError, KeyError):
-                self._process.kill()
-                self._process.wait()
-                return []
+    def pages(self, is_leaving: bool = False) -> Pages:
+        """Ask the job's own server, which answers once each page has been tried."""
+        process = self._process
+        if process is None or process.stdin is None or process.stdout is None:
+            return Pages()
+        try:
+            process.stdin.write(json.dumps({"is_leaving": is_leaving}).encode() + b"\n")
+            process.stdin.flush()
+            if select.select([process.stdout], [], [], _ANSWER_AWAITED_S)[0]:
+                answer = json.loads(process.stdout.readline())
+                return Pages(tuple(answer["undelivered"]), answer["is_retrying"])
+        except (OSError, ValueError, KeyError):
+            pass
+        process.kill()
+        self._process = None
+        return Pages()
 
-    def start_server(self, job_id: str, webhook: Webhook, **settings: object) -> None:
+    def close(self) -> Pages:
+        """A server that is still retrying goes on by itself."""
+        with self.cleanup:
+            pages = self.pages(is_leaving=True)
+            if self._process is not None and not pages.is_retrying:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_ANSWER_AWAITED_S)
+            return pages
+
+    def start_server(self, job_id: str, plan: Plan, **settings: object) -> int:
         """In a process of its own, so that nothing which befalls it reaches the job."""
         listener = settings.get("listen_fd")
         self._process = subprocess.Popen(
@@ -80,13 +102,15 @@ class Link:
             "url": self.url,
             "report_token": self.report_token,
             "read_token": self.read_token,
-            "webhook": webhook.url,
-            "webhook_secret": webhook.secret,
+            "webhook": plan.webhook.url,
+            "webhook_secret": plan.webhook.secret,
+            "save": plan.save and str(plan.save),
             **settings,
         }
         assert self._process.stdin is not None
         self._process.stdin.write(json.dumps(configuration).encode() + b"\n")
         self._process.stdin.flush()
+        return self._process.pid
 
 
 def embed(job_id: str, plan: Plan, hosts: list[str] | None) -> Link:
@@ -98,12 +122,12 @@ def embed(job_id: str, plan: Plan, hosts: list[str] | None) -> Link:
         tokens = secrets.token_urlsafe(24), secrets.token_urlsafe(24)
         url = addresses.advertised_url(listener, plan.advertise, hosts or [])
         link = Link(url, *tokens, is_embedded=True)
-        link.start_server(job_id, plan.webhook, listen_fd=listener.fileno())
+        pid = link.start_server(job_id, plan, listen_fd=listener.fileno())
     info: Json = {
         "url": link.url,
         "report_token": link.report_token,
         "read_token": link.read_token,
-        "pid": os.getpid(),
+        "pid": pid,
         "host": os.uname().nodename,
     }
     with contextlib.suppress(OSError):
@@ -115,8 +139,8 @@ def embed(job_id: str, plan: Plan, hosts: list[str] | None) -> Link:
 def wins_lead(job_id: str) -> bool:
     """The first to ask does, until it exits. So does each whose home folder is its own."""
     try:
-        local_jobs.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        path = local_jobs.folder() / f"{job_id}.lead"
+        saved.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        path = saved.folder() / f"{job_id}.lead"
         lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:

@@ -7,10 +7,12 @@ import threading
 import time
 from pathlib import Path
 
-from stallwatch_cli import figures, local_jobs, render
+from stallwatch_agent.wire.backoff import backoff_s
+from stallwatch_cli import figures, render
 from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.running.child import say
 from stallwatch_cli.running.link import Link
+from stallwatch_server import saved
 from stallwatch_server.headlines import Json, printable
 from stallwatch_server.leases import LEASE_HEADER
 from stallwatch_server.words import counted
@@ -24,6 +26,10 @@ _SAVE_EVERY_S = 10.0
 _PAGES_AWAITED_S = 3.0
 _ALL_RANKS_AWAITED_S = 10.0
 _FIRST_REPORT_AWAITED_S = 20.0
+_HELD = {
+    "silenced": "the page is silenced. See `stallwatch silence`.",
+    "flapping": "the job has paged often in the last hour, so this stall has to last first.",
+}
 
 
 def _gist(incident: Json) -> object:
@@ -55,6 +61,8 @@ class Narrator:
         self._alert = threading.Event()
         self._alerted_at = self._began
         self._is_running = self._has_announced = False
+        self._failures = 0
+        self._retry_after_s = 0.0
         threading.Thread(target=self._follow, name="narrator", daemon=True).start()
 
     def say_once(self, topic: str, text: str) -> None:
@@ -70,6 +78,8 @@ class Narrator:
         while True:
             self._alert.clear()
             pause_s = max(_POLL_S[self._kind], self._client.poll_after_s)
+            if self._failures:
+                pause_s = max(pause_s, backoff_s(self._failures, self._retry_after_s))
             if self._is_calm():
                 self._alert.wait(_CALM_POLL_S - pause_s)
             if self._stop.wait(pause_s):
@@ -85,6 +95,7 @@ class Narrator:
         self._is_running = False
         try:
             document = self._client.get(f"{self._path}?ranks=false")
+            self._failures = 0
             with self._lock:
                 if final or not self._stop.is_set():
                     self._tell(document, final)
@@ -93,6 +104,8 @@ class Narrator:
                     for line in figures.summary(self.document or document) if final else ():
                         self.say_once(line, line)
         except ServerError as error:
+            self._failures = 0 if error.status == 404 else self._failures + 1
+            self._retry_after_s = error.retry_after_s
             if final or not self._stop.is_set():
                 self._explain(error)
         except (KeyError, TypeError, ValueError, AttributeError):
@@ -150,6 +163,9 @@ class Narrator:
                 continue
             ending = "" if incident.get("resolved_at") else "\n"
             say(render.render_incident(document, incident, self._color) + ending)
+        for incident in document["incidents"]:
+            if held := _HELD.get(incident.get("held")):
+                self.say_once(incident["id"] + held, f"nobody was paged: {held}")
         for reason in document.get("undelivered", []):
             self.say_once(reason, f"page not delivered: {reason}")
 
@@ -214,7 +230,8 @@ class Narrator:
     def _keep(self, brief: Json, final: bool) -> None:
         job = brief["job"]
         incidents = [(_gist(each), each["paged_at"]) for each in brief["incidents"]]
-        gist = (job["state"], job["watched"], job["attempt"], incidents)
+        stacks = len({rank for stack in brief.get("stacks", []) for rank in stack["ranks"]})
+        gist = (job["state"], job["watched"], job["attempt"], incidents, stacks)
         is_due = final or gist != self._saved or time.monotonic() - self._saved_at > _SAVE_EVERY_S
         if not is_due or not (self._save_to or self._link.is_embedded or final):
             return
@@ -222,9 +239,9 @@ class Narrator:
         self._saved, self._saved_at = gist, time.monotonic()
         if self._link.is_embedded:
             with contextlib.suppress(OSError):
-                local_jobs.save_document(document)
+                saved.save_document(job["id"], json.dumps(document))
         if self._save_to:
             try:
-                local_jobs.write_atomically(self._save_to, json.dumps(document, indent=1) + "\n")
+                saved.write_atomically(self._save_to, json.dumps(document, indent=1) + "\n")
             except OSError as error:
                 self.say_once("save", f"cannot save {self._save_to}: {error.strerror}")

@@ -12,6 +12,7 @@ from pathlib import Path
 import stallwatch
 from stallwatch import _launch
 from stallwatch_agent import mount
+from stallwatch_agent.sidecar.other_jobs import OWN_JOB
 from stallwatch_agent.sidecar.settings import read_settings
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.running.launchers import Part
@@ -43,6 +44,12 @@ class Plan:
     advertise: str | None = None
     save: Path | None = None
     progress: re.Pattern[str] | None = None
+    flags: frozenset[str] = frozenset()
+    """The options that its command line gave."""
+
+
+def without_secrets(given: dict[str, str]) -> dict[str, str]:
+    return {key: given[key] for key in given if not _KEPT_FROM_RANKS.fullmatch(key)}
 
 
 def _name_of(command: Sequence[str]) -> str:
@@ -64,7 +71,8 @@ def _new_job_id(name: str, given: dict[str, str]) -> str:
 
 
 def job_environment(plan: Plan, given: dict[str, str], part: Part | None) -> dict[str, str]:
-    environment = {key: given[key] for key in given if not _KEPT_FROM_RANKS.fullmatch(key)}
+    environment = without_secrets(given)
+    environment.pop(OWN_JOB, None)
     environment.update(plan.variables)
     if not environment.get("STALLWATCH_JOB"):
         scheduled_as = environment.get("SLURM_JOB_NAME", "stallwatch")

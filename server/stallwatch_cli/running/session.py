@@ -5,15 +5,25 @@ import os
 import time
 from typing import NoReturn
 
+from stallwatch_agent.process import procfs
 from stallwatch_agent.sidecar.settings import read_settings
-from stallwatch_cli.running import child, launchers, link
+from stallwatch_cli.running import child, launchers, link, nesting, requeue
 from stallwatch_cli.running.attempt import Attempt, Outcome
 from stallwatch_cli.running.child import say
 from stallwatch_cli.running.launchers import Part
-from stallwatch_cli.running.plan import Plan, check_settings, job_environment
+from stallwatch_cli.running.plan import (
+    BOOT_FOLDER,
+    Plan,
+    check_settings,
+    job_environment,
+    without_secrets,
+)
 
 _OTHER_RANKS_AWAITED_S = 3.0
 _OTHER_NODES_AWAITED_S = 6.0
+_PAGES_AWAITED_S = 120.0
+_SCHEDULERS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "KUBERNETES_SERVICE_HOST")
+_CONTAINER_INITS = ("tini", "docker-init", "dumb-init", "catatonit")
 
 
 def _leads(plan: Plan, part: Part | None, job_id: str) -> bool:
@@ -39,28 +49,52 @@ def run(plan: Plan) -> NoReturn:
     child.exit_like(watch(plan).status)
 
 
+def _run_inside(plan: Plan, given: dict[str, str]) -> NoReturn:
+    if nesting.is_own_job(given, plan.flags):
+        nesting.start_apart(given, BOOT_FOLDER)
+    part = launchers.part_of(plan.command, given)
+    if plan.flags and not (part and part.number):
+        ignored = ", ".join(f"--{flag}" for flag in sorted(plan.flags))
+        say(
+            f"stallwatch: an outer `run` watches this command already, so {ignored} has no effect. "
+            "Pass --job to make it a job of its own."
+        )
+    child.become(plan.command, given)
+
+
+def _ends_all_processes(environment: dict[str, str]) -> bool:
+    """Whether nothing that ``run`` leaves behind will outlive it."""
+    parent = procfs.stat(os.getppid())
+    is_container = os.getpid() == 1 or (parent is not None and parent.name in _CONTAINER_INITS)
+    return is_container or any(name in environment for name in _SCHEDULERS)
+
+
 def watch(plan: Plan) -> Outcome:
     given = child.original_environment()
-    if given.get("STALLWATCH_RUNNER"):
-        child.become(plan.command, given)  # An outer `run` watches already.
-    part = launchers.part_of(plan.command, given)
+    if nesting.is_inside_a_job(given):
+        _run_inside(plan, given)
+    part = None if nesting.is_whole_job(given) else launchers.part_of(plan.command, given)
     environment = job_environment(plan, given, part)
     check_settings(environment, part is not None)
+    if environment.get("STALLWATCH_ON_STALL") == "requeue":
+        environment["STALLWATCH_REQUEUES"] = str(requeue.requeues_so_far(environment))
+    unwatched = without_secrets(given)
     job_id = environment["STALLWATCH_JOB_ID"]
     leads = _leads(plan, part, job_id)
     try:
         connection = _connect(plan, given, job_id, leads, part is None)
     except OSError as error:
         say(f"stallwatch: cannot start its server ({error}), so the job runs unwatched")
-        child.become(plan.command, given)
+        child.become(plan.command, unwatched)
     except link.NoLeader as error:
         say(f"stallwatch: a command on {os.uname().nodename} runs unwatched, since {error}.")
-        child.become(plan.command, given)
+        child.become(plan.command, unwatched)
     environment["STALLWATCH_SERVER"] = connection.url
     environment["STALLWATCH_REPORT_TOKEN"] = connection.report_token
+    environment.update(nesting.marks(given, environment))
     if not connection.is_loopback():
         environment.update(launchers.open_mpi_forwarding(environment))
-    return _Session(plan, connection, environment, leads, part is None).run(given)
+    return _Session(plan, connection, environment, leads, part is None).run(unwatched)
 
 
 class _Session:
@@ -79,6 +113,7 @@ class _Session:
         self._link = connection
         self._environment = environment
         self._alone = alone
+        self._has_awaited_pages = False
         self._supervisor = child.Supervisor()
         job_id = environment["STALLWATCH_JOB_ID"]
         # Of many `run`s under one launcher, only the first speaks.
@@ -96,6 +131,16 @@ class _Session:
         if self._narrator:
             self._narrator.save_evidence()
 
+    def await_pages(self) -> None:
+        deadline = time.monotonic() + _PAGES_AWAITED_S
+        while (pages := self._link.pages()).is_retrying and time.monotonic() < deadline:
+            if self._supervisor.is_cancelled():
+                return
+            reasons = "; ".join(pages.undelivered)
+            self.tell("waiting", f"waiting up to 2 min for a page to be delivered ({reasons})")
+            time.sleep(0.5)
+        self._has_awaited_pages = True
+
     def patience_s(self) -> float:
         """An embedded server may still be starting."""
         if self._narrator and not self._narrator.is_reachable:
@@ -111,11 +156,17 @@ class _Session:
                 self._narrator.stop()
             child.cannot_run(self._plan.command, error)
         else:
+            may_wait = not (self._has_awaited_pages or outcome.was_cancelled)
+            if may_wait and _ends_all_processes(self._environment):
+                self.await_pages()
             if self._narrator:
                 self._narrator.finish()
         finally:
-            for reason in self._link.close():
+            pages = self._link.close()
+            for reason in pages.undelivered:
                 self.tell(reason, f"page not delivered: {reason}")
+            if pages.is_retrying and not _ends_all_processes(self._environment):
+                self.tell("retrying", "it will be tried again for 10 min, in the background")
             self._supervisor.close()
         if outcome.ended_to == "finish":
             self.tell("end", f"ended the finished job, with status {outcome.status}")
@@ -150,6 +201,7 @@ class _Session:
                 self._narrator.catch_up()
             say(f"stallwatch: starting the command again (restart {restarts})")
             self._environment["STALLWATCH_RESTARTS"] = str(restarts)
+            self._environment.update(nesting.marks(given, self._environment))
 
     def _await_other_ranks(self, outcome: Outcome) -> None:
         """This ``run`` speaks for all, and may hold the server that other nodes still need.

@@ -37,7 +37,7 @@ TheGate = Annotated[Gate, Depends(_gate)]
 async def _caller(
     request: Request, gate: TheGate, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]
 ) -> Caller:
-    return await gate.admit(request.method, request.headers)
+    return await gate.admit(request.scope, request.headers)
 
 
 async def _reader(caller: Annotated[Caller, Depends(_caller)]) -> Caller:

@@ -25,7 +25,7 @@ async def health(monitor: TheMonitor) -> Health:
     checks = {
         "the database is unavailable": monitor.journal.fault,
         "the server is overloaded": monitor.lag_s > 2,
-        "a receiver is failing": any(error for _, error in monitor.outbox.waiting()),
+        "a receiver is failing": monitor.outbox.is_failing(),
         "diagnosis is failing": any(job.failure for job in monitor.jobs.values()),
     }
     problems = [problem for problem, is_so in checks.items() if is_so]

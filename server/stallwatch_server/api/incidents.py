@@ -135,19 +135,19 @@ async def rank_hosts(
         for record in job.book.records.values():
             one = record.incident
             if record.is_page and one.opened_at >= since:
-                pages[one.id] = one.hosts, one.kind, job.id, one.opened_at
-    by_host: dict[str, list[tuple[str, str, datetime]]] = defaultdict(list)
-    for blamed, kind, job_id, opened_at in pages.values():
+                pages[one.id] = one.hosts, one.kind, job.id, one.opened_at, record.is_own_fault
+    by_host: dict[str, list[tuple[str, str, datetime, bool]]] = defaultdict(list)
+    for blamed, kind, job_id, opened_at, is_own_fault in pages.values():
         for host in blamed:
-            by_host[host].append((kind, job_id, opened_at))
+            by_host[host].append((kind, job_id, opened_at, is_own_fault or kind in PROGRAM_KINDS))
     hosts = [
         Host(
             host=host,
             incidents=len(found),
-            suspect=sum(kind not in PROGRAM_KINDS for kind, _, _ in found),
-            jobs=len({job_id for _, job_id, _ in found}),
-            kinds=dict(Counter(kind for kind, _, _ in found).most_common()),
-            last_at=max(opened_at for _, _, opened_at in found),
+            suspect=sum(not is_own for *_, is_own in found),
+            jobs=len({job_id for _, job_id, *_ in found}),
+            kinds=dict(Counter(kind for kind, *_ in found).most_common()),
+            last_at=max(opened_at for _, _, opened_at, _ in found),
         )
         for host, found in by_host.items()
     ]

@@ -113,10 +113,13 @@ async def claim_job(
 ) -> JobTokens:
     """Claim a job id, and get tokens that are good for that job alone."""
     # Not counted against the caller's rate: under srun, every task of a job asks at once.
-    caller = await gate.identify(request.method, request.headers)
+    caller = await gate.identify(request.scope, request.headers)
     caller.need("report")
     if caller.job is not None:
         raise Refusal(403, "a job's token cannot be exchanged for others")
+    if gate.access.is_open:
+        # Its sidecars need no token, and the job is theirs: they may run as another user.
+        return JobTokens(report_token="", read_token="")
     job = await gate.monitor.claim(job_id, caller.owner)
     claim = claim or Claim()
     if claim.lease:

@@ -79,6 +79,10 @@ class Course:
         reports = [rank.report for rank in job.ranks.values()]
         statuses = [r.asked_status if r.status is None else r.status for r in reports]
         statuses += [node.ending.status for node in job.nodes if node.ending]
-        if any(statuses):
+        has_died = any(
+            r.framework and r.stage == "exited" and s is None
+            for r, s in zip(reports, statuses, strict=False)
+        )
+        if any(statuses) or (has_died and not any(node.ending for node in job.nodes)):
             return "failed"
         return "finished" if all(report.stage == "exited" for report in reports) else "unknown"

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from stallwatch_agent.wire.backoff import LONGEST_BACKOFF_S
 from stallwatch_server.diagnosis.absence.explain import explain_holdup
 from stallwatch_server.diagnosis.absence.timing import Timing
 from stallwatch_server.diagnosis.course import Course
@@ -152,9 +153,13 @@ def _explain_lost_nodes(
     finding = describe_lost_nodes(job, {node.id for node in nodes}, silence_s)
     if finding is None or min(silence_s, stalled_s) < timing.notice_s:
         return None
+    # After a break in all reports, a node may only be pausing between two tries.
+    is_back_lately = job.heard_since > max(node.seen_at for node in nodes)
+    needed_s = max(timing.stall_s, LONGEST_BACKOFF_S + 1) if is_back_lately else timing.stall_s
     return replace(
         finding,
-        severity="page" if min(silence_s, stalled_s) >= timing.stall_s else "notice",
+        severity="page" if min(silence_s, stalled_s) >= needed_s else "notice",
+        lasted_s=min(silence_s, stalled_s),
         evidence=(*finding.evidence, *positions(map(waiting_side, graph.waiters))),
         stalled_s=stalled_s,
     )

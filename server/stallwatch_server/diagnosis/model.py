@@ -34,6 +34,8 @@ _LATE_AFTER_S = 3.0
 
 STALL = "stall"
 """The topic of whatever has stopped the job. There is one such finding at most."""
+CONTACT = "contact"
+"""The topic of a job that has fallen silent as a whole."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,7 @@ class Node:
     """It has sent its last report."""
     ending: Ending | None = None
     notes: tuple[str, ...] = ()
+    may_fall_silent: bool = False
 
     def is_overdue(self, now: float) -> bool:
         return not self.closed and now - self.seen_at > self.interval_s + _LATE_AFTER_S
@@ -82,6 +85,17 @@ class Rank:
 
     def __post_init__(self) -> None:
         self.number = self.report.rank
+
+
+@dataclass(frozen=True, slots=True)
+class Hearing:
+    """What the server has heard of any job, which tells a job's silence from its own deafness."""
+
+    latest_at: float = -math.inf
+    since: float = -math.inf
+    """When the present run of reports without a break began."""
+    missed_at: float = -math.inf
+    """When it last refused a report of this job, or was frozen while one was due."""
 
 
 @dataclass(slots=True)
@@ -106,6 +120,7 @@ class Job:
     """How long reports now wait for a busy server, which is no silence of their nodes'."""
     resumed_at: float = -math.inf
     """When it was last heard to go on after a pause."""
+    hearing: Hearing = Hearing()
 
     @property
     def is_paused(self) -> bool:
@@ -143,6 +158,10 @@ class Finding:
     """Tells this occurrence from others of its topic, by the evidence alone."""
     stalled_s: float | None = None
     """How long the job has stood still; ``None`` where it advances or has ended."""
+    lasted_s: float | None = None
+    """For how much of that time its cause has held, if not for all: work may have come first."""
+    is_own_fault: bool = False
+    """The job's own code is the cause, on whichever host it runs."""
 
 
 @dataclass(frozen=True, slots=True)

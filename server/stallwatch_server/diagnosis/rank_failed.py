@@ -215,6 +215,7 @@ def describe_failure(job: Job, first: Casualty, casualties: list[Casualty]) -> F
         + (f" The error: {message}" if message else ""),
         advice=_advice(first.rank),
         evidence=(evidence,),
+        is_own_fault=first.manner in ("raised", "exited", "asked"),
     )
 
 
@@ -235,4 +236,5 @@ def describe_early_exit(ranks: list[Rank]) -> Finding:
         ),
         advice=advice,
         evidence=(evidence,),
+        is_own_fault=_manner(ranks[0].report) != "killed",
     )

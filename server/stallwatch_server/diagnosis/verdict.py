@@ -10,6 +10,7 @@ from stallwatch_server.diagnosis.data import find_data_faults
 from stallwatch_server.diagnosis.divergence.deadlock import find_deadlock
 from stallwatch_server.diagnosis.failure import find_failure
 from stallwatch_server.diagnosis.holdup import find_holdup
+from stallwatch_server.diagnosis.lost_contact import find_lost_contact, is_out_of_contact
 from stallwatch_server.diagnosis.model import Diagnosis, Finding, Job, Options, State
 from stallwatch_server.diagnosis.node_lost import sort_silent_nodes
 from stallwatch_server.diagnosis.rank_failed import casualties_of
@@ -19,6 +20,7 @@ from stallwatch_server.diagnosis.startup_stall import (
     find_startup_stall,
     is_starting_up,
 )
+from stallwatch_server.diagnosis.unobserved import hold_back_unobserved
 from stallwatch_server.diagnosis.waits.cohorts import Cohorts
 from stallwatch_server.diagnosis.waits.graph import WaitGraph
 
@@ -34,12 +36,14 @@ def diagnose(
         if len(job.nodes) > 1 and not course.is_over and not course.is_unheard:
             return Diagnosis("stalled", conclusive=False)  # Until every node has obeyed.
         return Diagnosis("failed" if course.status != 0 else "finished", conclusive=False)
-    if course.is_unheard:
-        return Diagnosis("unknown", conclusive=False)
+    if is_out_of_contact(job, course):
+        lost = find_lost_contact(job, course, options)
+        return Diagnosis("unknown", (lost,) if lost else (), conclusive=False)
     if not course.is_over and job.is_paused:
         return Diagnosis("paused", conclusive=False)
 
     stall = _find_stall(job, course, options) if job.ranks else None
+    stall = stall and hold_back_unobserved(job, stall, options)
     findings = [replace(stall, fingerprint=_fingerprint(job))] if stall else []
     if course.cancelled_at is None:
         findings += _find_other_faults(job, course, options, stall, audit)

@@ -1,6 +1,7 @@
 """Prometheus Alertmanager, through its API v2."""
 
 import asyncio
+import math
 from datetime import datetime, timedelta
 
 from stallwatch_server.headlines import Json, headline, name_hosts, printable
@@ -73,4 +74,4 @@ class Alertmanager(HttpReceiver):
         # One replica is enough to page, and the repeats bring the others up to date.
         errors = [result for result in results if result is not None]
         if len(errors) == len(results):
-            raise min(errors, key=lambda error: getattr(error, "permanent", True))
+            raise max(errors, key=lambda error: getattr(error, "tries", 1) or math.inf)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from stallwatch_server.diagnosis.model import CONTACT
 from stallwatch_server.incidents import Record
 from stallwatch_server.paging.routing import PROGRAM_KINDS
 
@@ -19,7 +20,7 @@ class HostIndex:
         incident = record.incident
         self.remove(incident.id)
         is_telling = incident.kind not in PROGRAM_KINDS and len(incident.hosts) <= _HOSTS_GROUPED
-        if not (record.is_page and is_telling):
+        if not (record.is_page and is_telling) or record.is_own_fault or CONTACT in record.topics:
             return []
         self._hosts[incident.id] = incident.hosts
         found: dict[str, Record] = {}

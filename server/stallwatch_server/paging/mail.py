@@ -18,12 +18,28 @@ class Mail(Receiver):
     def __init__(self, settings: EmailSettings) -> None:
         self._settings = settings
         self._trust = ssl.create_default_context(cafile=settings.ca_file)
+        self.is_personal = any("{user}" in address for address in settings.to)
+        self._unserved: dict[str, list[str]] = {}
+        """By message, the recipients that are left after the relay has taken it for others."""
 
     async def send(self, message: Message) -> None:
+        recipients = self._unserved.get(message.id) or self._recipients(message.job["user"])
+        refused = await self._hand_over(message, recipients)
+        self._unserved.pop(message.id, None)
+        if refused:
+            is_final = min(refused.values()) >= 500
+            if not is_final:
+                self._unserved[message.id] = list(refused)
+            named = ", ".join(f"{address} with {code}" for address, code in refused.items())
+            raise DeliveryError(f"the relay refused {named}", tries=1 if is_final else None)
+
+    async def _hand_over(self, message: Message, recipients: list[str]) -> dict[str, int]:
+        """Returns the code for each recipient that was refused."""
         settings = self._settings
         try:
-            await aiosmtplib.send(
+            refused, _ = await aiosmtplib.send(
                 self._compose(message),
+                recipients=recipients,
                 hostname=settings.host,
                 port=settings.port,
                 username=settings.username,
@@ -34,14 +50,13 @@ class Mail(Receiver):
                 timeout=_TIMEOUT_S,
             )
         except aiosmtplib.SMTPRecipientsRefused as error:
-            codes = [refusal.code for refusal in error.recipients]
-            reason = f"the relay refused every recipient with {min(codes)}"
-            raise DeliveryError(reason, permanent=min(codes) >= 500) from None
+            return {refusal.recipient: refusal.code for refusal in error.recipients}
         except aiosmtplib.SMTPResponseException as error:
             reason = f"the relay answered {error.code}"
-            raise DeliveryError(reason, permanent=error.code >= 500) from None
+            raise DeliveryError(reason, tries=1 if error.code >= 500 else None) from None
         except (aiosmtplib.SMTPException, OSError) as error:
             raise DeliveryError(f"the relay cannot be used ({error})") from None
+        return {address: response.code for address, response in refused.items()}
 
     async def close(self) -> None:
         """Each mail has a connection of its own."""
@@ -50,7 +65,7 @@ class Mail(Receiver):
         addresses = (template.replace("{user}", user) for template in self._settings.to)
         valid = [address for address in addresses if MAIL_ADDRESS.fullmatch(address)]
         if not valid:
-            raise DeliveryError("the job's user does not make a mail address", permanent=True)
+            raise DeliveryError("the job's user does not make a mail address", tries=1)
         return valid
 
     def _compose(self, message: Message) -> EmailMessage:

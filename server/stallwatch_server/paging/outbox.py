@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from stallwatch_server.document import Delivery
-from stallwatch_server.paging.receiver import Message, Receiver, attempt
+from stallwatch_server.paging.receiver import DeliveryError, Message, Receiver, attempt
 from stallwatch_server.store.journal import Journal
 
 _log = logging.getLogger(__name__)
@@ -32,8 +32,12 @@ class _Entry:
     due: float = 0.0
     attempts: int = 0
     error: str | None = None
+    refusals: int = 0
+    """The attempts that failed in a way that only a few more can mend."""
 
-    def is_hopeless(self, now: float) -> bool:
+    def is_hopeless(self, error: DeliveryError, now: float) -> bool:
+        if error.tries is not None and self.refusals >= error.tries:
+            return True
         return now - self.queued_at > _GIVE_UP_S and self.attempts >= _GIVE_UP_ATTEMPTS
 
 
@@ -46,6 +50,8 @@ class Lane:
     """By incident, for a receiver that must be told again and again."""
     sending: set[str] = field(default_factory=set)
     """The jobs of the messages that are on their way."""
+    has_failed: bool = False
+    """At its latest attempt."""
     paused_until: float = 0.0
     stored_until: float = 0.0
     """What was queued before this has had its chance to reach the database."""
@@ -145,6 +151,20 @@ class Outbox:
         ):
             await asyncio.sleep(0.02)
 
+    async def try_each(self, timeout: float) -> None:
+        """Wait until each message has been delivered, or is behind one that has failed."""
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline and any(
+            not queue[0].attempts and lane.paused_until < deadline
+            for lane in self.lanes.values()
+            for queue in lane.queues.values()
+        ):
+            await asyncio.sleep(0.02)
+
+    def is_failing(self) -> bool:
+        has_failed = any(lane.has_failed for lane in self.lanes.values())
+        return has_failed or any(error for _, error in self.waiting())
+
     def waiting(self) -> list[tuple[Message, str | None]]:
         """Each with the error of its last attempt."""
         return [(e.message, e.error) for lane in self.lanes.values() for e in lane.entries()]
@@ -174,6 +194,8 @@ class Outbox:
         error = await attempt(lane.receiver, message)
         now = time.monotonic()
         entry.attempts += 1
+        entry.refusals += error is not None and error.tries is not None
+        lane.has_failed = error is not None
         pause = min((error and error.retry_after) or 0.0, _LONGEST_RETRY_AFTER_S)
         lane.paused_until = max(lane.paused_until, now + max(pause, lane.receiver.gap_s))
         if queue is None:
@@ -182,7 +204,7 @@ class Outbox:
                 lane.standing.pop(key, None)
         elif lane.queues.get(key) is not queue:
             return  # It was withdrawn meanwhile.
-        elif error is None or error.permanent or entry.is_hopeless(now):
+        elif error is None or entry.is_hopeless(error, now):
             del queue[0]
             if not queue:
                 del lane.queues[key]

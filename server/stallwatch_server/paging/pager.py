@@ -3,12 +3,14 @@
 import logging
 import shlex
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 
+from stallwatch_server.diagnosis.model import CONTACT
 from stallwatch_server.document import Delivery, Event, Incident, JobSummary
 from stallwatch_server.incidents import Record, Told, gist
 from stallwatch_server.paging.hosts import HostIndex
+from stallwatch_server.paging.outages import Outages
 from stallwatch_server.paging.outbox import Outbox
 from stallwatch_server.paging.receiver import Message
 from stallwatch_server.paging.routing import choose_receivers
@@ -40,7 +42,16 @@ def note_delivery(incident: Incident, delivery: Delivery) -> None:
 
 
 class Pager:
-    def __init__(self, settings: Settings, outbox: Outbox, silences: Silences) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        outbox: Outbox,
+        silences: Silences,
+        silent_with: Callable[[str], list[JobSummary]],
+    ) -> None:
+        """``silent_with`` gives the jobs that fell silent together with the job of that id."""
+        self._silent_with = silent_with
+        self._outages = Outages()
         self._settings = settings
         self._routes = settings.all_receivers
         self._outbox = outbox
@@ -72,7 +83,10 @@ class Pager:
         for name, told in list(record.told.items()):
             if told.shadow:
                 del record.told[name]
-            elif name in self._routes and self._outbox.lanes[name].receiver.repeat_s:
+                continue
+            if name in self._routes and CONTACT in record.topics and record.is_page:
+                self._outages.note_paged(name, self._addressee(name, job), record)
+            if name in self._routes and self._outbox.lanes[name].receiver.repeat_s:
                 message = Message.of(name, "updated", "repeat", job, record.incident, at)
                 self._outbox.keep_repeating(message)
 
@@ -111,13 +125,34 @@ class Pager:
                 continue
             if any(silence.user is None or not to_operators for silence in silences):
                 continue
-            if not to_operators:
+            if CONTACT in record.topics and record.is_page:
+                self._tell_of_outage(name, job, record, now, at)
+            elif not to_operators:
                 self._tell(name, job, record, incident, now, at)
             elif name in record.told or not self._is_grouped(name, record, neighbours, now):
                 related = sorted({other.incident.job_id for other in neighbours})
                 grouped = incident.model_copy(update={"related_jobs": related})
                 self._tell(name, job, record, grouped, now, at)
                 incident.deliveries = grouped.deliveries
+
+    def _addressee(self, name: str, job: JobSummary) -> str | None:
+        is_personal = self._outbox.lanes[name].receiver.is_personal
+        return job.user if is_personal or self._routes[name].audience == "owner" else None
+
+    def _tell_of_outage(
+        self, name: str, job: JobSummary, record: Record, now: float, at: datetime
+    ) -> None:
+        incident, user, told = record.incident, self._addressee(name, job), record.told.get(name)
+        if told is None or told.severity != "page":
+            if self._outages.is_covered(name, user, record, now):
+                return
+            self._outages.note_paged(name, user, record)
+            route = {name: self._routes[name]}
+            others = (each for each in self._silent_with(job.id) if user in (None, each.user))
+            related = sorted(o.id for o in others if choose_receivers(route, o, incident, True))
+            incident = incident.model_copy(update={"related_jobs": related})
+        self._tell(name, job, record, incident, now, at)
+        record.incident.deliveries = incident.deliveries
 
     def _tell(
         self,
@@ -128,7 +163,7 @@ class Pager:
         now: float,
         at: datetime,
     ) -> None:
-        news = f"{gist(incident)} {len(incident.related_jobs)}"
+        news = f"{gist(incident)} {0 if CONTACT in record.topics else len(incident.related_jobs)}"
         told = record.told.get(name)
         if told is None or told.severity != incident.severity:
             record.told[name] = Told(

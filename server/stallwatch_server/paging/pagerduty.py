@@ -1,5 +1,7 @@
 """PagerDuty, through its Events API v2."""
 
+import asyncio
+
 from stallwatch_server.headlines import Json, facts, headline, name_hosts
 from stallwatch_server.paging.posting import HttpReceiver, encode
 from stallwatch_server.paging.receiver import Message
@@ -38,13 +40,21 @@ class PagerDuty(HttpReceiver):
         self._settings = settings
 
     async def send(self, message: Message) -> None:
-        event: Json = {
-            "routing_key": self._settings.routing_key.get_secret_value(),
-            "event_action": _ACTIONS.get(message.event, "trigger"),
-            "dedup_key": f"stallwatch-{message.incident['id']}",
-        }
+        # PagerDuty adds a trigger to the open alert of its key, and wakes nobody for that.
+        key = f"stallwatch-{message.incident['id']}"
+        keys = {"page": key, "notice": f"{key}-notice"}
+        own = keys.pop(message.incident["severity"])
+        event: Json = {"event_action": _ACTIONS.get(message.event, "trigger"), "dedup_key": own}
         if message.event not in _ACTIONS:
             event["payload"] = _payload(message)
             if url := message.incident.get("url"):
                 event["links"] = [{"href": url, "text": "Open in stallwatch"}]
-        await self.post(self._settings.url, encode(event))
+        await self._enqueue(event)
+        if message.event == "resolved" and "notice" in self._settings.severities:
+            (other,) = keys.values()
+            await asyncio.sleep(self.gap_s)
+            await self._enqueue({"event_action": "resolve", "dedup_key": other})
+
+    async def _enqueue(self, event: Json) -> None:
+        routing_key = self._settings.routing_key.get_secret_value()
+        await self.post(self._settings.url, encode({"routing_key": routing_key, **event}))

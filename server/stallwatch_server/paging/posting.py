@@ -14,10 +14,12 @@ import httpx2
 
 from stallwatch_server.clock import utc_now
 from stallwatch_server.network import is_local
-from stallwatch_server.paging.receiver import DeliveryError, Receiver
+from stallwatch_server.paging.receiver import A_FEW_TRIES, DeliveryError, Receiver
 
 _TIMEOUT_S = 10.0
 _TRY_AGAIN = (408, 425, 429)
+_FINAL = (400, 410, 413, 422)
+"""The message itself is refused, or the address is gone for good."""
 _SKEW_IGNORED = timedelta(minutes=2)
 
 
@@ -62,6 +64,9 @@ class HttpReceiver(Receiver):
     takes_any_date: ClassVar[bool] = False
     """It says nothing against a message whose dates are wrong, and then drops it."""
 
+    names_its_refusals: ClassVar[bool] = False
+    """A refusal with a code, such as ``channel_not_found``, is its own and not a proxy's."""
+
     def __init__(self, ca_file: Path | None) -> None:
         self._trust = ssl.create_default_context(cafile=ca_file) if ca_file else True
         self._clients: dict[bool, httpx2.AsyncClient] = {}
@@ -81,14 +86,16 @@ class HttpReceiver(Receiver):
                         self._adjust_skew(response)
                     return
                 was_misdated = self._adjust_skew(response)
-                status = response.status_code
+                status, code = response.status_code, await _error_code(response)
+                may_pass = status >= 500 or status in _TRY_AGAIN or was_misdated
+                is_final = status in _FINAL or (self.names_its_refusals and bool(code))
                 raise DeliveryError(
-                    f"it answered {status}{await _error_code(response)}",
-                    permanent=status < 500 and status not in _TRY_AGAIN and not was_misdated,
+                    f"it answered {status}{code}",
+                    tries=None if may_pass else 1 if is_final else A_FEW_TRIES,
                     retry_after=parse_retry_after(response.headers.get("Retry-After", "")),
                 )
         except httpx2.InvalidURL:
-            raise DeliveryError("its address is not valid", permanent=True) from None
+            raise DeliveryError("its address is not valid", tries=1) from None
         except httpx2.TimeoutException:
             raise DeliveryError(f"it did not answer within {_TIMEOUT_S:.0f} s") from None
         except httpx2.HTTPError as error:

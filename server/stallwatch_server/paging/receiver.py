@@ -11,6 +11,8 @@ from stallwatch_server.headlines import Json
 from stallwatch_server.settings import ReceiverSettings, Settings
 
 _ATTEMPT_S = 30.0
+A_FEW_TRIES = 9
+"""Over about two minutes: a proxy refuses like this while what is behind it is restarted."""
 
 
 class Message(Model):
@@ -39,13 +41,16 @@ class Message(Model):
 
 
 class DeliveryError(Exception):
-    """The message is shown to users, so it holds no address or secret."""
+    """The message is shown to users, so it holds no address or secret.
+
+    ``tries`` is how many attempts are worth making in all, or ``None`` for as many as it takes.
+    """
 
     def __init__(
-        self, reason: str, *, permanent: bool = False, retry_after: float | None = None
+        self, reason: str, *, tries: int | None = None, retry_after: float | None = None
     ) -> None:
         super().__init__(reason)
-        self.permanent = permanent
+        self.tries = tries
         self.retry_after = retry_after
 
 
@@ -57,6 +62,9 @@ class Receiver(ABC):
     """How many messages may be on their way together, each about another job."""
     repeat_s: ClassVar[float | None] = None
     """It forgets what it is not told again."""
+
+    is_personal = False
+    """Each user's messages go to another person."""
 
     @abstractmethod
     async def send(self, message: Message) -> None:

@@ -42,6 +42,7 @@ def _blocks(message: Message, verdict: str) -> list[Json]:
 
 class Slack(HttpReceiver):
     gap_s = 1.0
+    names_its_refusals = True
 
     def __init__(self, settings: SlackSettings) -> None:
         super().__init__(settings.ca_file)

@@ -1,7 +1,9 @@
 """Connecting to SQLite or PostgreSQL, migrating, and writing. Everything here blocks."""
 
+import contextlib
 import hashlib
 import importlib
+import os
 import socket
 from collections import defaultdict
 from collections.abc import Mapping
@@ -32,6 +34,16 @@ def _tune_sqlite(connection: Any, _: object) -> None:
     connection.isolation_level = None
     connection.execute("PRAGMA journal_mode=WAL")
     connection.execute("PRAGMA synchronous=FULL")
+
+
+def _make_private(path: str) -> None:
+    """SQLite gives its two other files the mode of this one. It reports what cannot be opened."""
+    with contextlib.suppress(OSError):
+        if path != ":memory:" and not os.path.exists(path):
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+    for file in (path, f"{path}-wal", f"{path}-shm"):
+        with contextlib.suppress(OSError):
+            os.chmod(file, 0o600)
 
 
 def _engine(url: str | None, data_dir: Path) -> sql.Engine:
@@ -103,6 +115,8 @@ class Database:
             self.replica = printable(f"{socket.gethostname()}-{folder}")
 
     def prepare(self) -> None:
+        if self.engine.dialect.name == "sqlite":
+            _make_private(self.engine.url.database or "")
         try:
             with self.engine.begin() as connection:
                 if self.replica:
@@ -139,11 +153,15 @@ class Database:
             for name, keys in deleted.items():
                 table = schema.metadata.tables[name]
                 connection.execute(table.delete().where(table.c.id == sql.bindparam("key")), keys)
+            documents = rows.pop("documents", [])
             for name, values in rows.items():
                 insert = dialect.insert(schema.metadata.tables[name])
                 fresh = {c: insert.excluded[c] for c in values[0].keys() - {"id", "replica"}}
                 upsert = insert.on_conflict_do_update(index_elements=["id"], set_=fresh)
                 connection.execute(upsert, values)
+            for row in documents:
+                job = schema.jobs.update().where(schema.jobs.c.id == row["id"])
+                connection.execute(job.values(document=row["document"]))
 
     def explain(self, error: Exception) -> str:
         """One line, without the password."""

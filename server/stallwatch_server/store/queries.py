@@ -23,10 +23,9 @@ def load_job(connection: sql.Connection, job_id: str) -> StoredJob | None:
     row = connection.execute(jobs.select().where(jobs.c.id == job_id)).first()
     if row is None:
         return None
-    if row.document:
-        document = Document.model_validate_json(row.document)
-    else:
-        document = Document(job=JobSummary.model_validate_json(row.summary))
+    summary = JobSummary.model_validate_json(row.summary)
+    document = Document.model_validate_json(row.document) if row.document else Document(job=summary)
+    document.job = summary
     latest = (
         sql.select(incidents.c.body)
         .where(incidents.c.job_id == job_id, incidents.c.owner == row.owner)
@@ -122,13 +121,15 @@ def list_incidents(
 
 def blamed_hosts(
     connection: sql.Connection, since: datetime, columns: Columns
-) -> dict[str, tuple[list[str], str, str, datetime]]:
-    """Hosts, kind, job and time of each page, by its id."""
-    wanted = incidents.c["id", "hosts", "kind", "job_id", "opened_us"]
-    query = sql.select(*wanted).where(incidents.c.opened_us >= microseconds(since))
+) -> dict[str, tuple[list[str], str, str, datetime, bool]]:
+    """Of each page, by its id: hosts, kind, job, time, and whether the job itself was at fault."""
+    is_own = incidents.c.body.contains('"is_own_fault":true', autoescape=True)
+    each = incidents.c
+    query = sql.select(each.id, each.hosts, each.kind, each.job_id, each.opened_us, is_own)
+    query = query.where(each.opened_us >= microseconds(since))
     return {
-        key: (json.loads(hosts), kind, job_id, EPOCH + timedelta(microseconds=opened))
-        for key, hosts, kind, job_id, opened in connection.execute(
+        key: (json.loads(hosts), kind, job_id, EPOCH + timedelta(microseconds=opened), own)
+        for key, hosts, kind, job_id, opened, own in connection.execute(
             _matching(query, incidents, {**columns, "severity": "page"})
         )
     }

@@ -12,7 +12,8 @@ from stallwatch_server.incidents import Record
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 Row = dict[str, Any]
-TableName = Literal["jobs", "incidents", "outbox", "silences", "promises"]
+TableName = Literal["jobs", "documents", "incidents", "outbox", "silences", "promises"]
+"""A job's document is a column of ``jobs``, which is written far less often than the others."""
 
 Position = tuple[int, str]
 """A place in a list that runs from the newest to the oldest."""
@@ -39,19 +40,23 @@ def microseconds(moment: datetime | None) -> int:
     return ((moment or EPOCH) - EPOCH) // timedelta(microseconds=1)
 
 
-def job_row(owner: str, job: JobSummary, at: datetime, final: Document | None = None) -> Row:
-    """With ``final``, the job has left memory. PostgreSQL's text holds no NUL, hence printable."""
+def job_row(owner: str, job: JobSummary, at: datetime, is_in_memory: bool = True) -> Row:
+    """PostgreSQL's text holds no NUL, hence ``printable``."""
     return {
         "owner": owner,
         "user_name": printable(job.user),
         "name": printable(job.name),
         "scheduler_id": job.scheduler_id and printable(job.scheduler_id),
-        "active": final is None,
+        "active": is_in_memory,
         "started_us": microseconds(job.started_at),
         "updated_us": microseconds(at),
         "summary": job.model_dump_json(),
-        "document": final and final.model_dump_json(exclude={"incidents", "undelivered"}),
     }
+
+
+def document_row(owner: str, document: Document) -> Row:
+    text = document.model_dump_json(exclude={"incidents", "undelivered"})
+    return {"job_id": document.job.id, "owner": owner, "document": text}
 
 
 def incident_row(owner: str, job: JobSummary, record: Record) -> Row:

@@ -63,6 +63,8 @@ def start_thread():
     thread = threading.Thread(target=chance.choice([open_file, close_all, train, write]))
     thread.start()
     thread.join()
+    while len(os.listdir("/proc/self/task")) > 1:  # As it ends, it may open a library.
+        os.sched_yield()
     say("threads", threading.active_count())
 
 

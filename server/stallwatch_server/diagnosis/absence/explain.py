@@ -30,6 +30,7 @@ _MOST_SPECIFIC_FIRST = (
     "exit_hang",
     "slow_phase",
 )
+_OWN_FAULTS = ("gil_contention", "resource_leak", "exit_hang")
 _FIRST_LOOK_S = 8.0
 """A quiet rank's first observation arrives within this."""
 _IMPORTS_TAKE_S = 60.0
@@ -122,6 +123,8 @@ def describe_holdup(job: Job, holdup: Holdup, timing: Timing) -> Finding | None:
         advice=cause.advice,
         evidence=(*evidence, *holdup.waiting_evidence),
         stalled_s=holdup.stalled_s,
+        lasted_s=lasted_s,
+        is_own_fault=cause.self_inflicted or cause.kind in _OWN_FAULTS,
     )
 
 

@@ -1,4 +1,4 @@
-"""Durations as users type them."""
+"""Durations and shares as users type them."""
 
 import re
 
@@ -13,3 +13,11 @@ def parse_duration(text: str) -> float:
     if not 0 < seconds <= 1e9:
         raise ValueError(f"{text!r} is not a duration above zero, such as 90, 90s, 5m or 1h")
     return seconds
+
+
+def parse_share(text: str) -> float:
+    """``0.1`` or ``10%``."""
+    try:
+        return float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a share, such as 0.1 or 10%") from None
