@@ -5,6 +5,7 @@ import json
 import os
 from pathlib import Path
 
+from stallwatch_agent.process import procfs
 from stallwatch_cli.errors import UserError
 from stallwatch_server.headlines import Json, printable
 from stallwatch_server.saved import folder, write, write_atomically
@@ -35,7 +36,8 @@ def read_server(job_id: str) -> Json | None:
     """What was published, unless that process ran on this host and is gone."""
     info = _read(folder() / f"{job_id}.server")
     if info and info.get("host") == os.uname().nodename:
-        return info if os.path.exists(f"/proc/{info.get('pid')}") else None
+        process = procfs.stat(info.get("pid", 0))
+        return info if process and process.state != "Z" else None
     return info
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.frameworks.probed import ProbedJob, Seen, torch_ranks
+from tests.frameworks.probed import JOBS, ProbedJob, Seen, torch_ranks
 from tests.support.tools import slow
 
 WAITS = {
@@ -48,6 +48,15 @@ def test_a_job_that_ends_right_after_a_collective_neither_aborts_nor_hangs(tmp_p
     with ProbedJob(tmp_path, torch_ranks("torch_teardown.py"), ending) as job:
         job.finish()
     assert "terminate called" not in job.output
+
+
+def test_a_collective_of_autograds_own_thread_is_shown_at_backward(tmp_path):
+    script = "torch_autograd_thread.py"
+    line = (JOBS / script).read_text().splitlines().index("weight.sum().backward()") + 1
+    with ProbedJob(tmp_path, torch_ranks(script)) as job:
+        job.finish()
+        places = [call.site.where for call in job.ledger(0).calls if call.op == "all_reduce"]
+    assert places == [f"{script}:{line}"]
 
 
 def results(job):

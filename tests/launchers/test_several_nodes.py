@@ -132,6 +132,25 @@ def test_each_nodes_torchrun_arrives_at_one_job(cluster):
             assert (incident["certainty"], incident["hosts"]) == ("proven", ["node-b"])
 
 
+@slow
+def test_two_jobs_that_each_meet_at_localhost_stay_apart(cluster, server):
+    """Each host has a job of two ranks, with ``run`` after the launcher. One of them deadlocks."""
+    ranks = 'for RANK in 0 1; do RANK=$RANK "$@" & pids="$pids $!"; done; wait $pids'
+    run = [*RUN, "--server", server.url, "--on-stall", "kill", "--grace", "1", "--", "python"]
+    variables = {"MASTER_ADDR": "localhost", "MASTER_PORT": 29500, "WORLD_SIZE": 2}
+    variables |= {"FRAMEWORK": "torch", "CULPRIT": 1, "PAUSE": 8}
+    variables |= {"STALLWATCH_TOKEN": SITE_TOKEN, "STALLWATCH_WEBHOOK": ""}
+
+    def job_on(name, *script):
+        command = ["sh", "-c", ranks, "sh", *run, *script]
+        return cluster.start(cluster.folder / name, command, variables, name)
+
+    with job_on("node-a", "healthy.py", "steady") as healthy, job_on("node-b", *UNEVEN) as hung:
+        assert hung.incident("uneven_batches")["hosts"] == ["node-b"]
+        assert (hung.finish(), healthy.finish()) == (124, 0), healthy.story()
+        assert healthy.document()["job"]["hosts"] == ["node-a"]
+
+
 def test_a_launcher_none_of_whose_ranks_can_report_is_left_alone(cluster):
     for name in NODES:
         cluster.refuse_connections(name, 8700)

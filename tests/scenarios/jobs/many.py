@@ -77,6 +77,19 @@ def intercommunicator():
     comm.Merge().Barrier()
 
 
+def spawned_worker():
+    worker = world.Spawn(sys.executable, [__file__, "serve_the_parents"])
+    for_a_while(lambda: worker.bcast(None))
+    worker.Disconnect()
+
+
+def serve_the_parents():
+    parents = MPI.Comm.Get_parent()
+    for_a_while(lambda: parents.bcast(0, MPI.ROOT))
+    parents.Disconnect()
+    sys.exit()
+
+
 def one_sided():
     window = MPI.Win.Create(numpy.zeros(1), comm=world)
     for_a_while(window.Fence)

@@ -39,6 +39,7 @@ SCENARIOS = [
         "intercommunicator_deadlock", "then_other_collectives_across", line="across", **MISMATCH
     ),
     many("loop_on_an_intercommunicator", "intercommunicator", options=KILLS),
+    many("loop_with_a_spawned_worker", "spawned_worker", options=KILLS),
     many("loop_of_fences", "one_sided", options=KILLS),
     many("hook_is_off", "broken_hook", options=KILLS),
     many(
