@@ -28,8 +28,15 @@ def number(environment: Environment, name: str) -> int | None:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None
 
 
+def is_spawned(environment: Environment) -> bool:
+    """By a rank, with ``MPI_Comm_spawn``. Its numbers are not those of the job's world."""
+    return environment.get("PMI_SPAWNED") == "1" or "OMPI_PARENT_PORT" in environment
+
+
 def identify(environment: Environment) -> tuple[int, int] | None:
     """The rank and world size that a launcher gave this process."""
+    if is_spawned(environment):
+        return None
     for rank_name, size_name in _RANK_AND_SIZE:
         rank, size = number(environment, rank_name), number(environment, size_name)
         if rank is not None and size is not None and rank < size:

@@ -83,6 +83,12 @@ def spawned_worker():
     worker.Disconnect()
 
 
+def workers_that_start_slowly():
+    late = "import time; time.sleep(8); from mpi4py import MPI; MPI.Comm.Get_parent().Disconnect()"
+    world.Barrier()
+    world.Spawn(sys.executable, ["-c", late], 3).Disconnect()
+
+
 def serve_the_parents():
     parents = MPI.Comm.Get_parent()
     for_a_while(lambda: parents.bcast(0, MPI.ROOT))

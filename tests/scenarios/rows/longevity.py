@@ -18,6 +18,11 @@ def is_all_watched(job, draw):
     assert job.wait_for(job.document, "a document")["job"]["not_watched"] == []
 
 
+def has_only_its_own_ranks(job, draw):
+    job.page()
+    assert "of 3 ranks" not in job.stderr
+
+
 outgrows = partial(many, act=is_all_watched, blamed=everyone)
 
 SCENARIOS = [
@@ -40,6 +45,13 @@ SCENARIOS = [
     ),
     many("loop_on_an_intercommunicator", "intercommunicator", options=KILLS),
     many("loop_with_a_spawned_worker", "spawned_worker", options=KILLS),
+    outgrows(
+        "deadlock_after_spawning",
+        *("workers_that_start_slowly", "then_other_collectives"),
+        act=has_only_its_own_ranks,
+        line="barrier",
+        **MISMATCH,
+    ),
     many("loop_of_fences", "one_sided", options=KILLS),
     many("hook_is_off", "broken_hook", options=KILLS),
     many(

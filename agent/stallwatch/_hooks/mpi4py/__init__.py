@@ -6,9 +6,10 @@ mpi4py makes itself, and change what ``type``, pickle and C extensions see.
 
 from __future__ import annotations
 
+import os
 import sys
 
-from stallwatch import _ending, _waits, _world
+from stallwatch import _ending, _launch, _waits, _world
 from stallwatch._guard import blind
 from stallwatch._hooks.mpi4py import collectives, communicators, messages, requests
 from stallwatch._hooks.mpi4py.patching import HOOK, replace_method
@@ -33,11 +34,12 @@ _ONE_SIDED = ("Fence", "Complete", "Wait", "Put", "Rput", "Accumulate", "Raccumu
 def before_import() -> None:
     """Importing ``mpi4py.MPI`` initialises MPI, which waits for every rank."""
     if getattr(sys.modules["mpi4py"].rc, "initialize", True):
-        _world.joining("mpi4py")
+        _initialising()
 
 
 def _initialising(*_: object) -> bool:
-    _world.joining("mpi4py")
+    if not _launch.is_spawned(os.environ):
+        _world.joining("mpi4py")
     return True
 
 
