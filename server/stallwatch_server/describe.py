@@ -107,7 +107,7 @@ def furthest_step(job: Job) -> int:
 
 
 def rank_table(job: Job, numbers: Iterable[int], furthest: int) -> list[RankRow]:
-    return [_rank_row(job.ranks[number], furthest) for number in sorted(numbers)]
+    return [rank_row(job.ranks[number], furthest) for number in sorted(numbers)]
 
 
 def rank_state(report: RankReport) -> RankState:
@@ -124,7 +124,7 @@ def rank_state(report: RankReport) -> RankState:
     return "waiting" if report.waiting else "running"
 
 
-def _rank_row(rank: Rank, furthest: int) -> RankRow:
+def rank_row(rank: Rank, furthest: int) -> RankRow:
     report = rank.report
     waits_in, where = _first_wait(rank.ledger)
     return RankRow(

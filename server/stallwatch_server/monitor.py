@@ -237,9 +237,9 @@ class Monitor:
         elif (at_once and job.is_being_stored) or job.has_unstored_evidence:
             if at_once or not job.is_large:
                 job.has_unstored_evidence = False
-                self.journal.put(
-                    "documents", job.id, rows.document_row(job.owner, job.final_document())
-                )
+                ranks = map(rows.encode_ranks, job.rank_rows())
+                row = rows.document_row(job.owner, job.with_evidence(is_final=True), ranks)
+                self.journal.put("documents", job.id, row)
             elif not job.is_being_stored:
                 job.is_being_stored = True
                 self._storing.add(task := asyncio.create_task(self._store_aside(job)))
@@ -249,9 +249,11 @@ class Monitor:
         try:
             await asyncio.sleep(_PAGE_GOES_FIRST_S)
             began, job.has_unstored_evidence = time.monotonic(), False
-            document = await job.whole_document(is_final=True)
-            row = await asyncio.to_thread(rows.document_row, job.owner, document)
-            self.journal.put("documents", job.id, row)
+            document, ranks = job.with_evidence(is_final=True), []
+            for piece in job.rank_rows():
+                ranks.append(rows.encode_ranks(piece))
+                await asyncio.sleep(0)
+            self.journal.put("documents", job.id, rows.document_row(job.owner, document, ranks))
             await asyncio.sleep(3 * (time.monotonic() - began))
         finally:
             job.is_being_stored = False

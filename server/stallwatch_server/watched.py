@@ -1,15 +1,17 @@
 """One job in the server's memory: its reports, its last diagnosis and its incidents."""
 
 import asyncio
+import heapq
 import math
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from itertools import islice
 
 import msgspec
 
 from stallwatch_agent.wire.report import EndOrder, Report
 from stallwatch_server.access import proven_user
-from stallwatch_server.describe import identity_of, rank_table, summarize
+from stallwatch_server.describe import identity_of, rank_row, summarize
 from stallwatch_server.diagnosis.model import Diagnosis, Job, Options
 from stallwatch_server.document import Document, Incident, JobSummary, RankRow
 from stallwatch_server.errors import Refusal
@@ -219,33 +221,26 @@ class WatchedJob:
         document.undelivered = undelivered(incidents)
         return document
 
-    def _fill(self, document: Document, is_final: bool) -> Iterator[None]:
-        """Add what grows with the job, pausing after each piece."""
-        view, stored = self.view, self._stored_ranks
+    def with_evidence(self, is_final: bool) -> Document:
+        """Without the table of ranks. A final one spares no effort."""
+        document = self.document()
         document.stacks = self._evidence.stacks(is_final)
         document.histories = self._evidence.histories(is_final)
-        numbers = sorted(view.ranks) if view else []
-        for start in range(0, len(numbers), _RANKS_AT_ONCE):
-            assert view is not None
-            piece = numbers[start : start + _RANKS_AT_ONCE]
-            document.ranks += rank_table(view, piece, document.job.steps)
-            yield
-        if stored:
-            document.ranks += [row for row in stored if not view or row.rank not in view.ranks]
-            document.ranks.sort(key=lambda row: row.rank)
-
-    async def whole_document(self, is_final: bool = False) -> Document:
-        """Made in pieces, so that reports are heard meanwhile. A final one spares no effort."""
-        document = self.document()
-        for _ in self._fill(document, is_final):
-            await asyncio.sleep(0)
         return document
 
-    def final_document(self) -> Document:
-        """The same at once, for a small job."""
-        document = self.document()
-        for _ in self._fill(document, is_final=True):
-            pass
+    def rank_rows(self) -> Iterator[list[RankRow]]:
+        """In pieces, between which reports can be heard."""
+        ranks, steps = self.view.ranks if self.view else {}, self.summary.steps
+        stored = [row for row in self._stored_ranks if row.rank not in ranks]
+        live = (rank_row(ranks[number], steps) for number in sorted(ranks))
+        rows = heapq.merge(live, stored, key=lambda row: row.rank)
+        return iter(lambda: list(islice(rows, _RANKS_AT_ONCE)), [])
+
+    async def whole_document(self) -> Document:
+        document = self.with_evidence(is_final=False)
+        for piece in self.rank_rows():
+            document.ranks += piece
+            await asyncio.sleep(0)
         return document
 
     def decide_order(self, defaults: Options, now: float) -> EndOrder | None:

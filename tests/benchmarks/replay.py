@@ -174,7 +174,7 @@ class Connection:
         return self
 
     async def request(self, line, body=b"", is_packed=False):
-        head = b"%s HTTP/1.1\r\nHost: monitor\r\n" % line
+        head = b"%s HTTP/1.1\r\nHost: localhost\r\n" % line
         head += b"Content-Encoding: gzip\r\n" * is_packed
         self._writer.write(b"%sContent-Length: %d\r\n\r\n%s" % (head, len(body), body))
         head = await self._reader.readuntil(b"\r\n\r\n")

@@ -1,6 +1,8 @@
-"""NCCL's completion logic, on states that PyTorch 2.13's flight recorder wrote for Gloo."""
+"""NCCL's completion logic, on states that ``jobs/nccl_states.py`` has recorded on a GPU."""
 
+import copy
 import json
+from pathlib import Path
 
 import pytest
 
@@ -8,12 +10,7 @@ from stallwatch import _layout as layout
 from stallwatch._hooks.torch_distributed import device
 from stallwatch._record import Record
 
-RECORDED = (
-    '{"comm_lib_version":"","nccl_comm_state":{},'
-    '"pg_config":{"":{"desc":"","name":"","ranks":"[0, 1]"}},'
-    '"pg_status":{"0":{"last_completed_collective":"3","last_enqueued_collective":"5",'
-    '"last_started_collective":"-1"}},"version":"2.10"}'
-)
+STATES = json.loads((Path(__file__).parent / "recorded/flight_recorder.json").read_text())["states"]
 
 
 class Call:
@@ -38,7 +35,7 @@ class Rank:
 
     def poll(self, *counts):
         """Return what the main thread is shown to wait for."""
-        state = json.loads(RECORDED)
+        state = copy.deepcopy(STATES["all_reduces, pending"])
         status = state["pg_status"].pop("0")
         for uid, (enqueued, completed) in enumerate(counts):
             state["pg_status"][str(uid)] = {
@@ -46,6 +43,9 @@ class Rank:
                 "last_enqueued_collective": str(enqueued),
                 "last_completed_collective": str(completed),
             }
+        return self.see(state)
+
+    def see(self, state):
         self.dump = json.dumps(state).encode()
         self.watch.poll()
         first, more = self.words[layout.SLOTS], layout.SLOTS + layout.SLOT_TARGETS
@@ -59,8 +59,18 @@ def rank(monkeypatch):
     return Rank(device.record)
 
 
-def test_a_recorded_state_is_read():
-    assert device.read_counts(RECORDED) == {"0": (5, 3)}
+@pytest.mark.parametrize(
+    ("name", "targets", "awaited"),
+    [("all_reduces", [1, 2], [1]), ("message", [1], [1]), ("batch", [1, 2], [1, 2])],
+)
+def test_a_recorded_wait_for_a_late_peer(rank, name, targets, awaited):
+    device.coalesce(name == "batch")
+    rank.submit(*targets)
+    device.coalesce(False)
+    rank.see(STATES[f"{name}, pending"])
+    assert rank.see(STATES[f"{name}, pending"]) == awaited
+    assert rank.see(STATES[f"{name}, complete"]) == []
+    assert rank.call.completed == len(targets)
 
 
 def test_a_host_that_runs_ahead_of_a_moving_device_does_not_wait(rank):

@@ -23,7 +23,6 @@ from stallwatch_server.words import agree, counted, name_ranks, sentence
 
 _MOST_MISSING_NAMED = 65536
 _MOST_LINES = 4
-_CONNECTING_FACTOR = 2
 
 
 def _numbers(ranks: list[Rank]) -> tuple[int, ...]:
@@ -106,7 +105,7 @@ def find_startup_stall(
             holdup = Holdup(late, waiting.ranks, (waiting,), stalled_s)
             return _as_startup_stall(explain_holdup(job, holdup, options))
         finding = _find_absentees(job, everyone)
-        if len(joining) == job.world_size and stalled_s < _time_to_connect(joining, timing):
+        if len(joining) == job.world_size and stalled_s < timing.to_connect(joining):
             severity = "notice"
     return replace(
         finding,
@@ -115,12 +114,6 @@ def find_startup_stall(
         evidence=(*finding.evidence, waiting),
         stalled_s=stalled_s,
     )
-
-
-def _time_to_connect(joining: list[Rank], timing: Timing) -> float:
-    """Where ranks were slow to start, on crowded nodes or in great number, that is slow too."""
-    started_in_s = max(rank.report.age_s - rank.report.quiet_s for rank in joining)
-    return min(_CONNECTING_FACTOR * started_in_s, timing.busy_s)
 
 
 def _describe_launchers(launchers: list[Rank]) -> Finding:

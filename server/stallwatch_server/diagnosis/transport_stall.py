@@ -62,6 +62,10 @@ def find_transport_stall(
         finding = replace(finding, summary="Data is still flowing, but the operation is slow.")
     elif cannot_pair(sides):
         finding = find_uneven_batches(sides) or find_mismatch(sides)
+    elif all(rank.report.operations == 1 for rank in ranks):
+        patience_s = max(patience_s, timing.to_connect(ranks))
+        summary = "Every rank is in its first operation, and they may still be connecting."
+        finding = replace(finding, summary=summary)
     return replace(
         finding,
         severity="page" if stalled_s >= patience_s else "notice",

@@ -1,11 +1,12 @@
 """Jobs and incidents as rows, and as they come back."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
-from stallwatch_server.document import Document, JobSummary
+from stallwatch_server.document import Document, JobSummary, RankRow
 from stallwatch_server.headlines import printable
 from stallwatch_server.incidents import Record
 
@@ -54,8 +55,14 @@ def job_row(owner: str, job: JobSummary, at: datetime, is_in_memory: bool = True
     }
 
 
-def document_row(owner: str, document: Document) -> Row:
-    text = document.model_dump_json(exclude={"incidents", "undelivered"})
+def encode_ranks(ranks: list[RankRow]) -> str:
+    """A large job's rows take ten times the memory of their text, so they are never all made."""
+    return ",".join(row.model_dump_json() for row in ranks)
+
+
+def document_row(owner: str, document: Document, encoded_ranks: Iterable[str]) -> Row:
+    rest = document.model_dump_json(exclude={"incidents", "undelivered", "ranks"})
+    text = f'{{"ranks":[{",".join(encoded_ranks)}],{rest.removeprefix("{")}'
     return {"job_id": document.job.id, "owner": owner, "document": text}
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from stallwatch_agent.wire.report import RankReport
 from stallwatch_server.diagnosis.absence.cause import Cause
-from stallwatch_server.diagnosis.model import Job, Options
+from stallwatch_server.diagnosis.model import Job, Options, Rank
 
 _NOTICE_S = 10.0
 _REST_S = 5.0
@@ -35,6 +35,11 @@ class Timing:
             busy_s=max(options.busy_after, idle_s, step_s),
             rest_s=min(_REST_S, options.stall_after),
         )
+
+    def to_connect(self, ranks: list[Rank]) -> float:
+        """Where ranks were slow to start, on crowded nodes or in great number, that is slow too."""
+        started_in_s = max(rank.report.age_s - rank.report.quiet_s for rank in ranks)
+        return min(_MARGIN * started_in_s, self.busy_s)
 
     def limit(self, cause: Cause, report: RankReport) -> float:
         if cause.patience != "stall":
