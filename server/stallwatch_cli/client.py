@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 from stallwatch_agent.wire import munge
 from stallwatch_agent.wire.backoff import backoff_s, seconds_in_header
 from stallwatch_cli.errors import UserError
-from stallwatch_server.headlines import Json, printable
-from stallwatch_server.network import is_local
+from stallwatch_server.config.network import is_local
+from stallwatch_server.document.headlines import Json, printable
 
 DEFAULT_SERVER = "http://127.0.0.1:8642"
 _TRIES = 3

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from statistics import median_low
 
-from stallwatch_server.headlines import Json
-from stallwatch_server.words import counted, format_duration, name_ranks
+from stallwatch_server.document.headlines import Json
+from stallwatch_server.text.words import counted, format_duration, name_ranks
 
 _ROWS_SHOWN = 16
 _NOTABLE_SHARE = 0.05

@@ -7,9 +7,9 @@ from urllib.parse import urlencode
 from stallwatch_cli import local_jobs
 from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.errors import UserError
-from stallwatch_server import saved
-from stallwatch_server.document import SCHEMA_VERSION, read_document
-from stallwatch_server.headlines import Json, printable
+from stallwatch_server.document import saved
+from stallwatch_server.document.headlines import Json, printable
+from stallwatch_server.document.model import SCHEMA_VERSION, read_document
 
 
 def every(client: Client, what: str, **query: str) -> Iterator[Json]:

@@ -5,8 +5,15 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from stallwatch_cli.figures import rank_cells
-from stallwatch_server.headlines import Json, evidence_rows, facts, headline, printable, title
-from stallwatch_server.words import counted, format_ranges, name_ranks
+from stallwatch_server.document.headlines import (
+    Json,
+    evidence_rows,
+    facts,
+    headline,
+    printable,
+    title,
+)
+from stallwatch_server.text.words import counted, format_ranges, name_ranks
 
 _STYLES = {"red": "1;31", "yellow": "1;33", "green": "32", "bold": "1", "dim": "2"}
 _WIDEST_PADDING = 72

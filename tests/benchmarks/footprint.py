@@ -75,7 +75,7 @@ def steady_state(folder):
     with jobs.start(folder, folder / "busy.py", ranks=8) as job:
         job.await_watching()
         (sidecar,) = [p for p in job.processes_running("agent.sidecar") if "-m" in p.cmdline()]
-        (server,) = job.processes_running("stallwatch_server.embedded")
+        (server,) = job.processes_running("stallwatch_server.app.embedded")
         watchers = {
             "sidecar of 8 busy ranks": sidecar,
             "run itself": psutil.Process(job.process.pid),

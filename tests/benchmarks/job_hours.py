@@ -14,9 +14,9 @@ import msgspec
 
 from stallwatch_agent.wire.process import Blocker, Frame, Process, ThreadState
 from stallwatch_agent.wire.report import VERSION, RankReport, Report
+from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
-from stallwatch_server.diagnosis.verdict import diagnose
-from stallwatch_server.jobs import JobState
+from stallwatch_server.jobs.state import JobState
 from tests.diagnosis.programs import INFO, Op, ledger_of
 
 _HOUR_S = 3600

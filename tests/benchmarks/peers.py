@@ -11,7 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from stallwatch_server.words import format_ranges
+from stallwatch_server.text.words import format_ranges
 from tests.benchmarks.playing import last_call, play
 from tests.scenarios.scenario import catalog
 from tests.support import jobs

@@ -16,9 +16,9 @@ from pathlib import Path
 import msgspec
 
 from stallwatch_agent.wire.report import JobInfo, Report
+from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
-from stallwatch_server.diagnosis.verdict import diagnose
-from stallwatch_server.jobs import JobState
+from stallwatch_server.jobs.state import JobState
 from tests.support import jobs
 from tests.support.receivers import Inbox
 

@@ -7,9 +7,9 @@ import msgspec
 
 from stallwatch_agent.wire.ledger import Call, Group, Ledger, Site, Tensors, Thread, Wait
 from stallwatch_agent.wire.report import VERSION, JobInfo, RankReport, Report
+from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
-from stallwatch_server.diagnosis.verdict import diagnose
-from stallwatch_server.jobs import JobState
+from stallwatch_server.jobs.state import JobState
 
 INFO = JobInfo(name="train")
 

@@ -10,7 +10,7 @@ from stallwatch_agent.wire.report import JobInfo, RankReport
 from stallwatch_server.diagnosis.absence.crawl import find_crawl
 from stallwatch_server.diagnosis.absence.explain import explain_holdup
 from stallwatch_server.diagnosis.model import Holdup, Job, Node, Options, Rank
-from stallwatch_server.stacks import merge_stacks
+from stallwatch_server.incidents.stacks import merge_stacks
 
 GB = 10**9
 OPTIONS = Options(stall_after=60, busy_after=1800)

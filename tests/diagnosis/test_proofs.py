@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
-from stallwatch_server.diagnosis.verdict import diagnose
-from stallwatch_server.jobs import JobState
+from stallwatch_server.jobs.state import JobState
 from tests.diagnosis.programs import ENDED, INFO, Op, report_of, stall_of
 
 

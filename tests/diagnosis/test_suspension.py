@@ -2,9 +2,9 @@
 
 import pytest
 
+from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
-from stallwatch_server.diagnosis.verdict import diagnose
-from stallwatch_server.jobs import JobState
+from stallwatch_server.jobs.state import JobState
 from tests.diagnosis.programs import INFO, Op, report_of
 
 STEP = Op("allreduce", range(2))

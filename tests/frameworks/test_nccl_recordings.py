@@ -10,9 +10,9 @@ import msgspec
 import pytest
 
 from stallwatch_agent.wire.report import Report
+from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
-from stallwatch_server.diagnosis.verdict import diagnose
-from stallwatch_server.jobs import JobState
+from stallwatch_server.jobs.state import JobState
 
 PAGES = {
     "fewer_batches_then_barrier": {("uneven_batches", 1)},

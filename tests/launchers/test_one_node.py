@@ -35,7 +35,7 @@ def start(folder, name, position, script=UNEVEN, **variables):
 def test_all_ranks_are_one_job(name, position, tmp_path):
     with start(tmp_path, name, position) as job:
         assert_blames_short_rank(job, 1, 2)
-        assert len(job.processes_running("stallwatch_server.embedded")) == 1
+        assert len(job.processes_running("stallwatch_server.app.embedded")) == 1
 
 
 def test_the_chatter_of_horovods_gloo_threads_is_no_work(tmp_path):

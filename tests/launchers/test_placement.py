@@ -11,9 +11,9 @@ from stallwatch_agent.wire.report import VERSION, Ending, JobInfo, RankReport, R
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.running.addresses import advertised_url, listen_on
 from stallwatch_cli.running.launchers import other_nodes, part_of
+from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
-from stallwatch_server.diagnosis.verdict import diagnose
-from stallwatch_server.jobs import JobState
+from stallwatch_server.jobs.state import JobState
 
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "2", "SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}
 TORCHRUN = {"RANK": "0", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "1", "MASTER_ADDR": "a"}

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from stallwatch_server.document import read_document
+from stallwatch_server.document.model import read_document
 from tests.logs.samples import NOISE, RANK_2_AT_FAULT, warning
 from tests.support.tools import STALLWATCH, program
 

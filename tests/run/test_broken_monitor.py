@@ -74,7 +74,7 @@ def test_a_server_that_is_wrong(answer, tmp_path):
 def test_the_embedded_server_is_killed(tmp_path):
     with start(tmp_path) as job:
         job.await_watching()
-        (server,) = job.processes_running("stallwatch_server.embedded")
+        (server,) = job.processes_running("stallwatch_server.app.embedded")
         server.kill()
         assert_unharmed(job, "unwatched")
 

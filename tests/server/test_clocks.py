@@ -11,8 +11,8 @@ import msgspec
 import pytest
 import standardwebhooks
 
-from stallwatch_server import clock
-from stallwatch_server.jobs import JobState
+from stallwatch_server.config import clock
+from stallwatch_server.jobs.state import JobState
 from tests.support.server import Server
 from tests.support.simulation import SimulatedJob
 from tests.support.tools import wait_for

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from stallwatch_server.document import read_document
+from stallwatch_server.document.model import read_document
 from tests.support.server import Server, clean_environment, command, free_port
 from tests.support.simulation import SimulatedJob
 from tests.support.tools import STALLWATCH, wait_for

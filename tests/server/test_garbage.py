@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 
-from stallwatch_server.garbage import Respite
+from stallwatch_server.monitor.gc_freeze import Respite
 
 
 class Cycle:

@@ -7,12 +7,12 @@ import msgspec
 import pytest
 
 from stallwatch_agent.wire.report import Ending, JobOptions
+from stallwatch_server.config.settings import Settings
 from stallwatch_server.diagnosis.model import Diagnosis, Finding
-from stallwatch_server.monitor import Monitor
+from stallwatch_server.monitor.monitor import Monitor
+from stallwatch_server.monitor.watched import WatchedJob
 from stallwatch_server.paging.silences import Silence
-from stallwatch_server.settings import Settings
 from stallwatch_server.store.journal import Journal
-from stallwatch_server.watched import WatchedJob
 from tests.support.simulation import SimulatedJob
 
 BLOCKED = Finding(

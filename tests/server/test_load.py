@@ -7,15 +7,15 @@ import time
 import msgspec
 import pytest
 
+from stallwatch_server.config.errors import Refusal
+from stallwatch_server.config.settings import Limits, Settings
+from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
-from stallwatch_server.diagnosis.verdict import diagnose
-from stallwatch_server.errors import Refusal
-from stallwatch_server.jobs import JobState
-from stallwatch_server.ledgers import LedgerPool
-from stallwatch_server.monitor import Monitor
-from stallwatch_server.pacing import Pacing
-from stallwatch_server.schedule import running
-from stallwatch_server.settings import Limits, Settings
+from stallwatch_server.jobs.ledgers import LedgerPool
+from stallwatch_server.jobs.state import JobState
+from stallwatch_server.monitor.monitor import Monitor
+from stallwatch_server.monitor.pacing import Pacing
+from stallwatch_server.monitor.schedule import running
 from stallwatch_server.store.journal import Journal
 from tests.support.server import Server
 from tests.support.simulation import SimulatedJob

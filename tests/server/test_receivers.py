@@ -19,10 +19,10 @@ import trustme
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
-from stallwatch_server import clock
-from stallwatch_server.document import EvidenceLine, Incident, JobSummary
+from stallwatch_server.config import clock
+from stallwatch_server.config.settings import Settings
+from stallwatch_server.document.model import EvidenceLine, Incident, JobSummary
 from stallwatch_server.paging.receiver import Message, attempt, make_receivers
-from stallwatch_server.settings import Settings
 from tests.support import receivers
 from tests.support.server import Server, command, free_port
 from tests.support.simulation import SimulatedJob

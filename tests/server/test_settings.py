@@ -6,10 +6,10 @@ import typing
 
 import pytest
 
-from stallwatch_server import metrics
-from stallwatch_server.configuration import load_settings
-from stallwatch_server.errors import SetupError
-from stallwatch_server.settings import Limits, ReceiverSettings, Settings
+from stallwatch_server.config.errors import SetupError
+from stallwatch_server.config.loading import load_settings
+from stallwatch_server.config.settings import Limits, ReceiverSettings, Settings
+from stallwatch_server.metrics import scrape as metrics
 from tests.support.server import Server, command
 from tests.support.tools import ROOT
 

@@ -14,7 +14,7 @@ import sys
 import msgspec
 import pytest
 
-from stallwatch_server import local_users
+from stallwatch_server.auth import local_users
 from tests.support import jobs
 from tests.support.server import Server, clean_environment, command
 from tests.support.simulation import SimulatedJob

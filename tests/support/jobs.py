@@ -90,6 +90,8 @@ class Job:
         self._mark = uuid.uuid4().hex
         self._saved = self.folder / "saved.json"
         settings = {"STALLWATCH_WEBHOOK": self.inbox.url, "STALLWATCH_SAVE": self._saved}
+        if os.environ.get("RECORD"):
+            settings["STALLWATCH_RECORD"] = self.folder / "reports.jsonl"
         self.environment = job_environment(
             self.folder, **{**settings, _MARK: self._mark, "OUT": self.folder, **(variables or {})}
         )

@@ -5,7 +5,7 @@ from collections import Counter
 from stallwatch_agent.wire.ledger import Call, Group, Ledger, Site, Tensors, Thread, Wait
 from stallwatch_agent.wire.report import JobInfo, RankReport
 from stallwatch_server.diagnosis.model import Job, Node, Rank
-from stallwatch_server.histories import compare_histories
+from stallwatch_server.incidents.histories import compare_histories
 
 OPERATIONS = {"a": "allreduce", "b": "barrier", "l": "allreduce", "r": "bcast", "R": "bcast"}
 REMEMBERED = 32

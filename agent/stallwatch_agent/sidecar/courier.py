@@ -1,6 +1,7 @@
 """Carries reports to the server on its own thread, so that a slow server delays no sample."""
 
 import http.client
+import os
 import threading
 import time
 import zlib
@@ -103,6 +104,9 @@ class Courier:
 
     def _post(self, report: Report) -> Reply:
         body = msgspec.json.encode(report)
+        if path := os.environ.get("STALLWATCH_RECORD"):
+            with open(path, "ab", buffering=0) as recording:
+                recording.write(b"[%.3f,%s]\n" % (time.monotonic(), body))
         headers = {"Content-Type": "application/json"}
         if len(body) > _COMPRESS_ABOVE:
             body, headers["Content-Encoding"] = zlib.compress(body, 1, wbits=31), "gzip"

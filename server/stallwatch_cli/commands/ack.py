@@ -8,8 +8,8 @@ from stallwatch_cli import lookup
 from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect
-from stallwatch_server import saved
-from stallwatch_server.headlines import Json, printable, title
+from stallwatch_server.document import saved
+from stallwatch_server.document.headlines import Json, printable, title
 
 app = command()
 

@@ -17,12 +17,12 @@ from stallwatch_cli.errors import UserError
 from stallwatch_cli.local_jobs import save_as
 from stallwatch_cli.render import render_incident, table, wants_color
 from stallwatch_cli.server_options import AsJson, Save, command
-from stallwatch_server.describe import incident_from
 from stallwatch_server.diagnosis.from_log import Explanation, explain_log, least_world_size
 from stallwatch_server.diagnosis.model import Job, Kind
-from stallwatch_server.document import Document, JobSummary, Model
-from stallwatch_server.headlines import printable
-from stallwatch_server.words import counted, name_ranks
+from stallwatch_server.document.headlines import printable
+from stallwatch_server.document.model import Document, JobSummary, Model
+from stallwatch_server.incidents.describe import incident_from
+from stallwatch_server.text.words import counted, name_ranks
 
 app = command()
 

@@ -13,10 +13,10 @@ from stallwatch_cli.inspection.verdict import diagnose_from_outside
 from stallwatch_cli.local_jobs import save_as
 from stallwatch_cli.render import render_document, wants_color
 from stallwatch_cli.server_options import AsJson, Save, command
-from stallwatch_server.describe import build_document, incident_from
-from stallwatch_server.document import Document
-from stallwatch_server.headlines import printable
-from stallwatch_server.jobs import JobState
+from stallwatch_server.document.headlines import printable
+from stallwatch_server.document.model import Document
+from stallwatch_server.incidents.describe import build_document, incident_from
+from stallwatch_server.jobs.state import JobState
 
 app = command()
 

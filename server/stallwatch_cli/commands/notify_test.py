@@ -9,9 +9,9 @@ import typer
 
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.server_options import Config, Text, command, option, setting
-from stallwatch_server.configuration import load_settings
-from stallwatch_server.errors import SetupError
-from stallwatch_server.headlines import printable
+from stallwatch_server.config.errors import SetupError
+from stallwatch_server.config.loading import load_settings
+from stallwatch_server.document.headlines import printable
 from stallwatch_server.paging.receiver import make_receivers
 from stallwatch_server.paging.trial import send_trial
 

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.server_options import Config, Text, command, setting
-from stallwatch_server.configuration import load_settings
-from stallwatch_server.errors import SetupError
+from stallwatch_server.config.errors import SetupError
+from stallwatch_server.config.loading import load_settings
 
 app = command()
 
@@ -49,7 +49,7 @@ def serve(
     logging.getLogger("stallwatch_server").setLevel(logging.INFO)
     try:
         settings = load_settings(config, os.environ, flags)
-        from stallwatch_server import central
+        from stallwatch_server.app import central
 
         central.serve(settings)
     except SetupError as error:

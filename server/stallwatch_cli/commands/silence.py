@@ -19,7 +19,7 @@ from stallwatch_cli.server_options import (
     option,
     target,
 )
-from stallwatch_server.headlines import Json, printable
+from stallwatch_server.document.headlines import Json, printable
 
 app = command()
 

@@ -18,9 +18,9 @@ from stallwatch_cli.server_options import (
     connect,
     option,
 )
-from stallwatch_server import overview
-from stallwatch_server.headlines import Json
-from stallwatch_server.words import counted, format_duration
+from stallwatch_server.document import overview
+from stallwatch_server.document.headlines import Json
+from stallwatch_server.text.words import counted, format_duration
 
 app = command()
 

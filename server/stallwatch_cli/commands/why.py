@@ -21,7 +21,7 @@ from stallwatch_cli.server_options import (
     connect,
     target,
 )
-from stallwatch_server.document import read_document
+from stallwatch_server.document.model import read_document
 
 app = command()
 

@@ -19,7 +19,7 @@ from stallwatch_server.diagnosis.model import (
     Kind,
     Severity,
 )
-from stallwatch_server.words import agree, name_ranks, sentence
+from stallwatch_server.text.words import agree, name_ranks, sentence
 
 # Whoever asks has already waited long enough.
 _NOW = Timing(notice_s=0.0, stall_s=0.0, busy_s=inf, rest_s=inf)

@@ -11,9 +11,9 @@ from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.running.child import say
 from stallwatch_cli.running.link import CONNECT_TIMEOUT_S, Link
 from stallwatch_cli.running.plan import Plan
-from stallwatch_server.headlines import Json
-from stallwatch_server.leases import lease_name, under_lease
-from stallwatch_server.network import PROMISED_PREFIX, digest_of
+from stallwatch_server.auth.leases import lease_name, under_lease
+from stallwatch_server.config.network import PROMISED_PREFIX, digest_of
+from stallwatch_server.document.headlines import Json
 
 
 def connect(server: str, plan: Plan, job_id: str, leads: bool, is_whole_job: bool) -> Link:

@@ -18,8 +18,8 @@ from urllib.parse import urlsplit
 from stallwatch_cli import local_jobs
 from stallwatch_cli.running import addresses
 from stallwatch_cli.running.plan import Plan
-from stallwatch_server import saved
-from stallwatch_server.headlines import Json
+from stallwatch_server.document import saved
+from stallwatch_server.document.headlines import Json
 
 CONNECT_TIMEOUT_S = 3.0
 _LEADER_AWAITED_S = 15.0
@@ -87,7 +87,7 @@ class Link:
         """In a process of its own, so that nothing which befalls it reaches the job."""
         listener = settings.get("listen_fd")
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-m", "stallwatch_server.embedded"],
+            [sys.executable, "-I", "-m", "stallwatch_server.app.embedded"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

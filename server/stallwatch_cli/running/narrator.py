@@ -12,10 +12,10 @@ from stallwatch_cli import figures, render
 from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.running.child import say
 from stallwatch_cli.running.link import Link
-from stallwatch_server import saved
-from stallwatch_server.headlines import Json, printable
-from stallwatch_server.leases import LEASE_HEADER
-from stallwatch_server.words import counted
+from stallwatch_server.auth.leases import LEASE_HEADER
+from stallwatch_server.document import saved
+from stallwatch_server.document.headlines import Json, printable
+from stallwatch_server.text.words import counted
 
 _POLL_S = {"embedded": 0.25, "central": 1.0}
 _CALM_POLL_S = 5.0

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from stallwatch import _launch
-from stallwatch_server import saved
+from stallwatch_server.document import saved
 
 Environment = Mapping[str, str]
 

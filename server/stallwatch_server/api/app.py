@@ -10,8 +10,8 @@ from fastapi.responses import JSONResponse
 from stallwatch_server.api import health, incidents, jobs, reports, silences
 from stallwatch_server.api.common import problems
 from stallwatch_server.api.gate import Gate
-from stallwatch_server.errors import Refusal
-from stallwatch_server.headlines import printable
+from stallwatch_server.config.errors import Refusal
+from stallwatch_server.document.headlines import printable
 from stallwatch_server.web import files, views
 
 

@@ -7,13 +7,13 @@ from fastapi import Depends, Path, Query, Request
 from fastapi.security import HTTPBearer
 
 from stallwatch_agent.wire.report import JOB_ID_PATTERN
-from stallwatch_server.access import Caller
 from stallwatch_server.api.gate import Gate
-from stallwatch_server.document import Model
-from stallwatch_server.monitor import Monitor
+from stallwatch_server.auth.access import Caller
+from stallwatch_server.document.model import Model
+from stallwatch_server.monitor.monitor import Monitor
+from stallwatch_server.monitor.watched import WatchedJob
 from stallwatch_server.store.journal import Unavailable
 from stallwatch_server.store.rows import Position
-from stallwatch_server.watched import WatchedJob
 
 T = TypeVar("T")
 

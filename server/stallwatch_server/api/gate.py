@@ -7,15 +7,15 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from stallwatch_server.access import Access, Caller
-from stallwatch_server.connections import Connection
-from stallwatch_server.errors import Refusal
-from stallwatch_server.leases import LEASE_HEADER, Leases, lease_name, lease_named_in
-from stallwatch_server.monitor import Monitor
-from stallwatch_server.network import PROMISED_PREFIX, digest_of
-from stallwatch_server.promises import Promises
-from stallwatch_server.rates import RateLimit
-from stallwatch_server.settings import split_listen
+from stallwatch_server.api.provisional_tokens import Promises
+from stallwatch_server.app.connections import Connection
+from stallwatch_server.auth.access import Access, Caller
+from stallwatch_server.auth.leases import LEASE_HEADER, Leases, lease_name, lease_named_in
+from stallwatch_server.auth.rates import RateLimit
+from stallwatch_server.config.errors import Refusal
+from stallwatch_server.config.network import PROMISED_PREFIX, digest_of
+from stallwatch_server.config.settings import split_listen
+from stallwatch_server.monitor.monitor import Monitor
 
 Scope = MutableMapping[str, Any]
 

@@ -7,7 +7,7 @@ from fastapi.responses import PlainTextResponse
 
 from stallwatch_agent.wire.report import VERSION
 from stallwatch_server.api.common import Reader, TheMonitor, visible_jobs
-from stallwatch_server.document import SCHEMA_VERSION, Model
+from stallwatch_server.document.model import SCHEMA_VERSION, Model
 
 router = APIRouter(tags=["health"])
 
@@ -35,6 +35,6 @@ async def health(monitor: TheMonitor) -> Health:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(monitor: TheMonitor, caller: Reader) -> Response:
     """For Prometheus: the jobs that the caller sees, and the server's own health."""
-    from stallwatch_server.metrics import CONTENT_TYPE, scrape
+    from stallwatch_server.metrics.scrape import CONTENT_TYPE, scrape
 
     return Response(scrape(monitor, visible_jobs(monitor, caller)), media_type=CONTENT_TYPE)

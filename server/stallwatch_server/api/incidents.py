@@ -20,10 +20,10 @@ from stallwatch_server.api.common import (
     problems,
 )
 from stallwatch_server.api.jobs import find_document
-from stallwatch_server.clock import utc_now
-from stallwatch_server.diagnosis.model import Kind, Severity
-from stallwatch_server.document import Incident, Model
-from stallwatch_server.errors import Refusal
+from stallwatch_server.config.clock import utc_now
+from stallwatch_server.config.errors import Refusal
+from stallwatch_server.diagnosis.model import Severity
+from stallwatch_server.document.model import Incident, Kind, Model
 from stallwatch_server.paging.routing import PROGRAM_KINDS
 from stallwatch_server.store import queries, rows
 from stallwatch_server.store.journal import Unavailable

@@ -7,15 +7,15 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from stallwatch_server.access import Caller, unseen
 from stallwatch_server.api import common
 from stallwatch_server.api.common import Cursor, JobId, Limit, Reader, TheGate, TheMonitor, problems
-from stallwatch_server.document import Document, JobSummary, Model
-from stallwatch_server.errors import Refusal
-from stallwatch_server.leases import LEASE_PATTERN
-from stallwatch_server.monitor import Monitor
+from stallwatch_server.auth.access import Caller, unseen
+from stallwatch_server.auth.leases import LEASE_PATTERN
+from stallwatch_server.config.errors import Refusal
+from stallwatch_server.document.model import Document, JobSummary, Model
+from stallwatch_server.monitor.monitor import Monitor
+from stallwatch_server.monitor.watched import undelivered
 from stallwatch_server.store import queries, rows
-from stallwatch_server.watched import undelivered
 
 router = APIRouter(tags=["jobs"])
 

@@ -8,7 +8,7 @@ import msgspec
 
 from stallwatch_agent.wire.ledger import Ledger
 from stallwatch_agent.wire.report import JOB_ID_PATTERN, VERSION, Reply, Report
-from stallwatch_server.errors import Refusal
+from stallwatch_server.config.errors import Refusal
 
 _decode = msgspec.json.Decoder(Report).decode
 

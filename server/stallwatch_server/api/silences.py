@@ -8,14 +8,13 @@ from fastapi import APIRouter, Path
 from pydantic import ConfigDict, Field
 
 from stallwatch_agent.wire.report import JOB_ID_PATTERN
-from stallwatch_server.access import Caller
 from stallwatch_server.api.common import AnyCaller, Reader, TheMonitor, confirm_stored, problems
 from stallwatch_server.api.jobs import find_document
-from stallwatch_server.clock import utc_now
-from stallwatch_server.diagnosis.model import Kind
-from stallwatch_server.document import Model
-from stallwatch_server.errors import Refusal
-from stallwatch_server.monitor import Monitor
+from stallwatch_server.auth.access import Caller
+from stallwatch_server.config.clock import utc_now
+from stallwatch_server.config.errors import Refusal
+from stallwatch_server.document.model import Kind, Model
+from stallwatch_server.monitor.monitor import Monitor
 from stallwatch_server.paging.silences import Silence
 
 router = APIRouter(tags=["silences"], responses=problems(404))

@@ -4,7 +4,7 @@ from stallwatch_agent.wire.backoff import LONGEST_BACKOFF_S
 from stallwatch_server.diagnosis.course import Course
 from stallwatch_server.diagnosis.model import CONTACT, Evidence, Finding, Job, Options
 from stallwatch_server.diagnosis.node_lost import name_some
-from stallwatch_server.words import format_duration
+from stallwatch_server.text.words import format_duration
 
 _UNWITNESSED_STALLS = 5
 """Where the server has heard nobody else either, the fault may well be its own."""

@@ -165,11 +165,32 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
+class Abstention:
+    """Why a rule found nothing."""
+
+    reason: str
+    rule: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Quiet:
+    """What a job that stands still, and has not paged, is waiting for."""
+
+    waits_for: str
+    pages_in_s: float | None
+    """From the ``now`` of the diagnosis; ``None`` where waiting alone will not make it page."""
+
+
+@dataclass(frozen=True, slots=True)
 class Diagnosis:
     state: State
     findings: tuple[Finding, ...] = ()
     conclusive: bool = True
     """False when reports are too old to say. Open incidents then stay as they are."""
+    quiet: Quiet | None = None
+    abstentions: tuple[Abstention, ...] = ()
+    errors: tuple[tuple[str, Exception], ...] = ()
+    """The rules that raised, by name. The others were heard all the same."""
 
     @property
     def stall(self) -> Finding | None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from stallwatch_server.diagnosis.course import Course
 from stallwatch_server.diagnosis.model import Evidence, Finding, Job
-from stallwatch_server.words import agree, format_duration, name_ranks
+from stallwatch_server.text.words import agree, format_duration, name_ranks
 
 _MARGIN_S = 5.0
 _HOSTS_NAMED = 4

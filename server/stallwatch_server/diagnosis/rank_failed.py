@@ -7,7 +7,7 @@ from typing import Literal
 
 from stallwatch_agent.wire.report import RankReport
 from stallwatch_server.diagnosis.model import Evidence, Finding, Job, Rank
-from stallwatch_server.words import name_ranks, sentence
+from stallwatch_server.text.words import name_ranks, sentence
 
 _POLITE = (-signal.SIGHUP, -signal.SIGINT, -signal.SIGTERM)
 _CRASHES = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL)

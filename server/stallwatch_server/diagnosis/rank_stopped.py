@@ -5,7 +5,7 @@ from stallwatch_server.diagnosis.divergence.sides import positions, waiting_side
 from stallwatch_server.diagnosis.model import Evidence, Finding, Job, Rank
 from stallwatch_server.diagnosis.waits.cohorts import numbers_of
 from stallwatch_server.diagnosis.waits.graph import WaitGraph
-from stallwatch_server.words import agree, format_duration, name_ranks, sentence
+from stallwatch_server.text.words import agree, format_duration, name_ranks, sentence
 
 
 def stopped_ranks(job: Job) -> list[Rank]:

@@ -19,7 +19,7 @@ from stallwatch_server.diagnosis.model import (
 )
 from stallwatch_server.diagnosis.node_lost import describe_lost_nodes, name_some
 from stallwatch_server.diagnosis.rank_failed import name_failure
-from stallwatch_server.words import agree, counted, name_ranks, sentence
+from stallwatch_server.text.words import agree, counted, name_ranks, sentence
 
 _MOST_MISSING_NAMED = 65536
 _MOST_LINES = 4

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from stallwatch_agent.wire.report import RankReport
 from stallwatch_server.diagnosis.model import Finding, Job, Options
-from stallwatch_server.words import name_ranks
+from stallwatch_server.text.words import name_ranks
 
 _SEEN_WITHOUT_COUNTERS = ("rank_failed", "rank_stopped", "node_lost", "exit_hang")
 _LOOK_S = 2.0

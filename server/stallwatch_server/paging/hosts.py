@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from stallwatch_server.diagnosis.model import CONTACT
-from stallwatch_server.incidents import Record
+from stallwatch_server.incidents.book import Record
 from stallwatch_server.paging.routing import PROGRAM_KINDS
 
 _HOSTS_GROUPED = 16

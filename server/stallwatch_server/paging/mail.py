@@ -6,10 +6,10 @@ from email.utils import format_datetime
 
 import aiosmtplib
 
-from stallwatch_server.headlines import headline
+from stallwatch_server.config.settings import MAIL_ADDRESS, EmailSettings
+from stallwatch_server.document.headlines import headline
 from stallwatch_server.paging.receiver import DeliveryError, Message, Receiver
 from stallwatch_server.paging.wording import full_text
-from stallwatch_server.settings import MAIL_ADDRESS, EmailSettings
 
 _TIMEOUT_S = 10.0
 

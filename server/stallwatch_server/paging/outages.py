@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-from stallwatch_server.incidents import Record
+from stallwatch_server.incidents.book import Record
 
 TOGETHER_S = 60.0
 

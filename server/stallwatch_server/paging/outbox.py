@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from stallwatch_server.document import Delivery
+from stallwatch_server.document.model import Delivery
 from stallwatch_server.paging.receiver import DeliveryError, Message, Receiver, attempt
 from stallwatch_server.store.journal import Journal
 

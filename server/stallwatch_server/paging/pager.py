@@ -6,16 +6,16 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from datetime import datetime
 
+from stallwatch_server.config.settings import Settings
 from stallwatch_server.diagnosis.model import CONTACT
-from stallwatch_server.document import Delivery, Event, Incident, JobSummary
-from stallwatch_server.incidents import Record, Told, gist
+from stallwatch_server.document.model import Delivery, Event, Incident, JobSummary
+from stallwatch_server.incidents.book import Record, Told, gist
 from stallwatch_server.paging.hosts import HostIndex
 from stallwatch_server.paging.outages import Outages
 from stallwatch_server.paging.outbox import Outbox
 from stallwatch_server.paging.receiver import Message
 from stallwatch_server.paging.routing import choose_receivers
 from stallwatch_server.paging.silences import Silences
-from stallwatch_server.settings import Settings
 
 _log = logging.getLogger(__name__)
 

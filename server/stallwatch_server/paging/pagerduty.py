@@ -2,12 +2,12 @@
 
 import asyncio
 
-from stallwatch_server.headlines import Json, facts, headline, name_hosts
+from stallwatch_server.config.settings import PagerDutySettings
+from stallwatch_server.document.headlines import Json, facts, headline, name_hosts
 from stallwatch_server.paging.posting import HttpReceiver, encode
 from stallwatch_server.paging.receiver import Message
 from stallwatch_server.paging.wording import evidence_text, explanation, shorten
-from stallwatch_server.settings import PagerDutySettings
-from stallwatch_server.words import name_ranks
+from stallwatch_server.text.words import name_ranks
 
 _ACTIONS = {"acknowledged": "acknowledge", "resolved": "resolve"}
 

@@ -12,8 +12,8 @@ from typing import ClassVar
 
 import httpx2
 
-from stallwatch_server.clock import utc_now
-from stallwatch_server.network import is_local
+from stallwatch_server.config.clock import utc_now
+from stallwatch_server.config.network import is_local
 from stallwatch_server.paging.receiver import A_FEW_TRIES, DeliveryError, Receiver
 
 _TIMEOUT_S = 10.0

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from datetime import datetime
 from typing import ClassVar
 
-from stallwatch_server.document import Event, Incident, JobSummary, Model
-from stallwatch_server.errors import SetupError
-from stallwatch_server.headlines import Json
-from stallwatch_server.settings import ReceiverSettings, Settings
+from stallwatch_server.config.errors import SetupError
+from stallwatch_server.config.settings import ReceiverSettings, Settings
+from stallwatch_server.document.headlines import Json
+from stallwatch_server.document.model import Event, Incident, JobSummary, Model
 
 _ATTEMPT_S = 30.0
 A_FEW_TRIES = 9

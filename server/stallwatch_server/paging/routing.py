@@ -2,8 +2,8 @@
 
 from fnmatch import fnmatchcase
 
-from stallwatch_server.document import Incident, JobSummary
-from stallwatch_server.settings import ReceiverSettings, Route
+from stallwatch_server.config.settings import ReceiverSettings, Route
+from stallwatch_server.document.model import Incident, JobSummary
 
 MACHINE_KINDS = frozenset({"node_lost", "transport_stall"})
 AMBIGUOUS_KINDS = frozenset({"straggler"})

@@ -3,9 +3,8 @@
 import time
 from datetime import datetime
 
-from stallwatch_server.clock import utc_now
-from stallwatch_server.diagnosis.model import Kind
-from stallwatch_server.document import Incident, JobSummary, Model
+from stallwatch_server.config.clock import utc_now
+from stallwatch_server.document.model import Incident, JobSummary, Kind, Model
 from stallwatch_server.store.journal import Journal
 
 

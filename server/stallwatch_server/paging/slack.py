@@ -3,11 +3,11 @@
 import html
 import re
 
-from stallwatch_server.headlines import Json, facts, headline
+from stallwatch_server.config.settings import SlackSettings
+from stallwatch_server.document.headlines import Json, facts, headline
 from stallwatch_server.paging.posting import HttpReceiver, encode
 from stallwatch_server.paging.receiver import Message
 from stallwatch_server.paging.wording import evidence_text, explanation
-from stallwatch_server.settings import SlackSettings
 
 _HEADER, _SECTION, _FIELD = 150, 3000, 2000
 

@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 
-from stallwatch_server.clock import utc_now
-from stallwatch_server.document import Event, Incident, JobSummary
+from stallwatch_server.config.clock import utc_now
+from stallwatch_server.document.model import Event, Incident, JobSummary
 from stallwatch_server.paging.receiver import DeliveryError, Message, Receiver, attempt
 
 _PAGE_STANDS_S = 1.0

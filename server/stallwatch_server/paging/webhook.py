@@ -2,9 +2,9 @@
 
 from standardwebhooks import Webhook as Signer
 
+from stallwatch_server.config.settings import WebhookSettings
 from stallwatch_server.paging.posting import HttpReceiver, encode
 from stallwatch_server.paging.receiver import Message
-from stallwatch_server.settings import WebhookSettings
 
 
 class Webhook(HttpReceiver):

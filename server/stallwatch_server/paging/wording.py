@@ -1,6 +1,6 @@
 """A message as plain text."""
 
-from stallwatch_server.headlines import evidence_rows, facts, printable
+from stallwatch_server.document.headlines import evidence_rows, facts, printable
 from stallwatch_server.paging.receiver import Message
 
 _EVIDENCE_SHOWN = 20

@@ -13,8 +13,8 @@ from typing import Any
 import sqlalchemy as sql
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
-from stallwatch_server.errors import SetupError
-from stallwatch_server.headlines import printable
+from stallwatch_server.config.errors import SetupError
+from stallwatch_server.document.headlines import printable
 from stallwatch_server.store import replicas, schema
 from stallwatch_server.store.rows import Row, TableName
 

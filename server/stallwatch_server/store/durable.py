@@ -12,8 +12,8 @@ import sqlalchemy as sql
 from pydantic import ValidationError
 from sqlalchemy.exc import SQLAlchemyError
 
-from stallwatch_server.errors import SetupError
-from stallwatch_server.settings import Right
+from stallwatch_server.config.errors import SetupError
+from stallwatch_server.config.settings import Right
 from stallwatch_server.store import queries
 from stallwatch_server.store.database import Database
 from stallwatch_server.store.journal import Journal, Unavailable

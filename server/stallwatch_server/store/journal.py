@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from stallwatch_server.errors import Refusal
-from stallwatch_server.settings import Right
+from stallwatch_server.config.errors import Refusal
+from stallwatch_server.config.settings import Right
 from stallwatch_server.store.rows import Row, StoredJob, TableName
 
 if TYPE_CHECKING:

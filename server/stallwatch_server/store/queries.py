@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sql
 
-from stallwatch_server.document import Document, Incident, JobSummary
-from stallwatch_server.headlines import printable
-from stallwatch_server.incidents import HISTORY, Record
-from stallwatch_server.settings import Right
+from stallwatch_server.config.settings import Right
+from stallwatch_server.document.headlines import printable
+from stallwatch_server.document.model import Document, Incident, JobSummary
+from stallwatch_server.incidents.book import HISTORY, Record
 from stallwatch_server.store.rows import EPOCH, Position, Snapshot, StoredJob, microseconds
 from stallwatch_server.store.schema import incidents, jobs, outbox, promises, silences
 

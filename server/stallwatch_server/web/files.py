@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from fastapi import APIRouter, Request, Response
 
-from stallwatch_server.errors import Refusal
+from stallwatch_server.config.errors import Refusal
 
 router = APIRouter(include_in_schema=False)
 

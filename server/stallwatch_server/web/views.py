@@ -8,13 +8,13 @@ from typing import Annotated
 import msgspec
 from fastapi import APIRouter, Query, Response
 
-from stallwatch_server import headlines, overview
-from stallwatch_server.access import Caller
 from stallwatch_server.api.common import JobId, Reader, TheMonitor
 from stallwatch_server.api.incidents import list_incidents
 from stallwatch_server.api.jobs import find_document, list_jobs
-from stallwatch_server.errors import Refusal
-from stallwatch_server.headlines import Json
+from stallwatch_server.auth.access import Caller
+from stallwatch_server.config.errors import Refusal
+from stallwatch_server.document import headlines, overview
+from stallwatch_server.document.headlines import Json
 
 router = APIRouter(include_in_schema=False)
 

@@ -4,7 +4,7 @@ import re
 import signal
 
 from stallwatch_agent.wire.process import Growth, Member, ThreadState
-from stallwatch_server.words import counted, format_duration
+from stallwatch_server.text.words import counted, format_duration
 
 _OF_THE_RANK = re.compile(
     r"^(waits|polls|sleeps|sits|uses|makes|is|has)\b|(?<=, )(reads|writes|transfers)\b"

@@ -4,7 +4,7 @@ from stallwatch_agent.wire.process import Growth, Member
 from stallwatch_server.diagnosis.absence.cause import Cause, Line, Suspect
 from stallwatch_server.diagnosis.absence.phrases import describe_growth, name_member, name_threads
 from stallwatch_server.diagnosis.absence.stacks import helpers, line_of, main_thread, user_frame
-from stallwatch_server.words import format_duration
+from stallwatch_server.text.words import format_duration
 
 _COMPUTING_CORES = 0.2
 _READING_PER_S = 16 * 1024

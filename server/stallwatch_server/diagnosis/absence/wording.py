@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from stallwatch_server.diagnosis.absence.cause import Cause
 from stallwatch_server.diagnosis.absence.phrases import of_several
 from stallwatch_server.diagnosis.model import Evidence, Job, Rank
-from stallwatch_server.words import agree, counted, name_ranks, sentence
+from stallwatch_server.text.words import agree, counted, name_ranks, sentence
 
 _GROUPS_SHOWN = 6
 

@@ -8,7 +8,7 @@ from stallwatch_agent.wire.data import Loader, Oddity, Rhythm, marked_batch
 from stallwatch_server.diagnosis.data.peers import Member, Reader, grouped, others
 from stallwatch_server.diagnosis.data.uneven import is_even
 from stallwatch_server.diagnosis.model import Evidence, Finding, Rank
-from stallwatch_server.words import agree, counted, name_ranks, sentence
+from stallwatch_server.text.words import agree, counted, name_ranks, sentence
 
 _LINES_LISTED = 6
 _ADVICE = (

@@ -6,7 +6,7 @@ from itertools import chain
 from stallwatch_agent.wire.data import Data
 from stallwatch_server.diagnosis.data.peers import Member
 from stallwatch_server.diagnosis.model import Evidence, Finding
-from stallwatch_server.words import name_ranks, sentence
+from stallwatch_server.text.words import name_ranks, sentence
 
 _LEAST_SHARED = 3
 """``DistributedSampler`` pads each rank with one sample at most, so two ranks may share two."""

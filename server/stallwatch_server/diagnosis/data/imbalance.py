@@ -8,7 +8,7 @@ from stallwatch_agent.wire.data import Figure, Span
 from stallwatch_server.diagnosis.data.peers import Member, are_close, others, teams_of
 from stallwatch_server.diagnosis.data.stragglers import measured_cost
 from stallwatch_server.diagnosis.model import Evidence, Finding, Options
-from stallwatch_server.words import agree, name_ranks, sentence
+from stallwatch_server.text.words import agree, name_ranks, sentence
 
 _STANDARD_ERRORS = 5.0
 """High, since the test is made anew every few seconds for as long as a job runs."""

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from stallwatch_agent.wire.data import Timing
 from stallwatch_server.diagnosis.data.peers import Member, are_close, others, teams_of
 from stallwatch_server.diagnosis.model import Evidence, Finding, Options
-from stallwatch_server.words import agree, name_ranks, sentence
+from stallwatch_server.text.words import agree, name_ranks, sentence
 
 _SLOWER_BY = 1.2
 _LEAST_COST = 0.05

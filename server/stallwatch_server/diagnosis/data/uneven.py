@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from stallwatch_agent.wire.data import Pass
 from stallwatch_server.diagnosis.data.peers import Reader, commonest, grouped, others
 from stallwatch_server.diagnosis.model import Evidence, Finding, Severity
-from stallwatch_server.words import agree, counted, format_duration, name_ranks, sentence
+from stallwatch_server.text.words import agree, counted, format_duration, name_ranks, sentence
 
 TOPIC = "uneven_batches"
 

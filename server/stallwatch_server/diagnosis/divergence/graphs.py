@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from stallwatch_server.diagnosis.divergence.sides import Side, numbers_in, positions
 from stallwatch_server.diagnosis.model import Finding
-from stallwatch_server.words import agree, name_ranks, sentence
+from stallwatch_server.text.words import agree, name_ranks, sentence
 
 _SAME_GRAPH = "Make every rank trace the same graph: names inside one depend on all else in it."
 

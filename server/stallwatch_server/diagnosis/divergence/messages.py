@@ -2,7 +2,7 @@
 
 from stallwatch_server.diagnosis.divergence.sides import Side, numbers_in, positions
 from stallwatch_server.diagnosis.model import Finding
-from stallwatch_server.words import agree, name_ranks, sentence
+from stallwatch_server.text.words import agree, name_ranks, sentence
 
 
 def describe_unmatched(sides: list[Side]) -> Finding:

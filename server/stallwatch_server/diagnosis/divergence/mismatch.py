@@ -17,7 +17,7 @@ from stallwatch_server.diagnosis.divergence.sides import (
 )
 from stallwatch_server.diagnosis.model import Evidence, Finding
 from stallwatch_server.diagnosis.waits.book import MESSAGES, difference, signature_difference
-from stallwatch_server.words import name_ranks, sentence
+from stallwatch_server.text.words import name_ranks, sentence
 
 _HISTORY_IS_WHOLE_BELOW = 31
 _SAME_EVERYWHERE = "make every rank submit the same collectives in the same order."

@@ -8,7 +8,7 @@ from stallwatch_agent.wire.ledger import OUTSIDER, Call, Site
 from stallwatch_server.diagnosis.model import Evidence, Rank
 from stallwatch_server.diagnosis.waits.book import MESSAGES, Book, has_outsiders
 from stallwatch_server.diagnosis.waits.cohorts import Cohort
-from stallwatch_server.words import agree
+from stallwatch_server.text.words import agree
 
 MOST_LINES = 8
 

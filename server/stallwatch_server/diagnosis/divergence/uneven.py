@@ -19,7 +19,7 @@ from stallwatch_server.diagnosis.divergence.sides import (
 )
 from stallwatch_server.diagnosis.model import Finding, Rank
 from stallwatch_server.diagnosis.waits.book import MESSAGES
-from stallwatch_server.words import counted, name_ranks, sentence
+from stallwatch_server.text.words import counted, name_ranks, sentence
 
 _MOST_CALLS_TRIED = 64
 

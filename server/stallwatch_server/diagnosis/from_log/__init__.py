@@ -8,7 +8,7 @@ from stallwatch_server.diagnosis.from_log.failures import judge_failure
 from stallwatch_server.diagnosis.from_log.horovod import describe_warning, judge_warning
 from stallwatch_server.diagnosis.from_log.world import World, least_world_size, world_of
 from stallwatch_server.diagnosis.model import Finding, State
-from stallwatch_server.words import counted
+from stallwatch_server.text.words import counted
 
 __all__ = ["Explanation", "Moment", "explain_log", "least_world_size"]
 

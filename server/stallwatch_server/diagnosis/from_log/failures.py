@@ -8,7 +8,7 @@ from stallwatch_agent.wire.logs import Failure, RankError
 from stallwatch_server.diagnosis.from_log.verdicts import LOOK_AT, SAME_BATCHES, SAME_ORDER, likely
 from stallwatch_server.diagnosis.from_log.world import World
 from stallwatch_server.diagnosis.model import Evidence, Finding, Kind
-from stallwatch_server.words import agree, format_duration, name_ranks, sentence
+from stallwatch_server.text.words import agree, format_duration, name_ranks, sentence
 
 _Verdict = tuple[Kind, Iterable[int], str, str]
 """The kind, the suspects, the summary and the advice."""

@@ -14,7 +14,7 @@ from stallwatch_agent.wire.logs import Listing, StallWarning
 from stallwatch_server.diagnosis.from_log.verdicts import LOOK_AT, SAME_BATCHES, SAME_ORDER, likely
 from stallwatch_server.diagnosis.from_log.world import World
 from stallwatch_server.diagnosis.model import Evidence, Finding
-from stallwatch_server.words import agree, name_ranks, sentence
+from stallwatch_server.text.words import agree, name_ranks, sentence
 
 _GRADIENT = re.compile(r"grad|weight|bias|kernel|Distributed\w+_Allreduce", re.IGNORECASE)
 _WARNINGS_UNTIL_COMPLETE = 3

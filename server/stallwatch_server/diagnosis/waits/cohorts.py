@@ -6,10 +6,8 @@ from typing import Literal
 
 from stallwatch_agent.wire.ledger import Group, Ledger
 from stallwatch_server.diagnosis.model import Job, Rank
+from stallwatch_server.diagnosis.policy import has_settled
 from stallwatch_server.diagnosis.waits.book import Book
-
-SETTLED_S = 1.0
-_ELASTIC_SETTLED_S = 3.0
 
 Condition = Literal["moving", "settled", "ended", "gone", "lost"]
 """A ``settled`` rank's ledger has stood still across two looks. One that has ``ended`` its
@@ -40,13 +38,6 @@ Ranks = dict[Cohort, list[Rank]]
 
 def numbers_of(cohorts: Iterable[Cohort]) -> tuple[int, ...]:
     return tuple(sorted(rank.number for cohort in cohorts for rank in cohort.ranks))
-
-
-def has_settled(rank: Rank) -> bool:
-    report = rank.report
-    return rank.confirmed and report.silent_s >= (
-        _ELASTIC_SETTLED_S if report.elastic else SETTLED_S
-    )
 
 
 def _condition(rank: Rank, book: Book) -> Condition:

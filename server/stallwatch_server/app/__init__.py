@@ -1,0 +1,1 @@
+"""How the server is started: for a cluster, or beside one job."""

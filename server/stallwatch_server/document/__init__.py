@@ -1,0 +1,1 @@
+"""The job document, which is the stored format, and its wording."""

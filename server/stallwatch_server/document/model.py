@@ -1,0 +1,248 @@
+"""The job document: what the API serves, ``--save`` writes and ``--json`` prints.
+
+It is a stored format. Add fields with defaults; never rename or remove one.
+"""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, GetPydanticSchema, ValidationError
+from pydantic_core.core_schema import literal_schema
+
+from stallwatch_server.diagnosis.kinds import kinds
+from stallwatch_server.diagnosis.model import Certainty, Severity, State
+from stallwatch_server.text.files import read_text
+
+SCHEMA_VERSION = 1
+_LARGEST_FILE = 512 * 2**20
+
+Kind = Annotated[str, GetPydanticSchema(lambda *_: literal_schema(list(kinds())))]
+RankState = Literal["starting", "running", "waiting", "stopped", "exiting", "exited", "failed"]
+Resolution = Literal["recovered", "restarted", "cancelled", "ended", "lost", "merged"]
+Event = Literal["firing", "updated", "acknowledged", "resolved"]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class JobSummary(Model):
+    id: str
+    name: str
+    attempt: int = 0
+    state: State
+    world_size: int
+    watched: int
+    user: str = ""
+    scheduler_id: str | None = None
+    partition: str | None = None
+    account: str | None = None
+    frameworks: list[str] = []
+    steps: int = 0
+    step_seconds: float | None = None
+    checkpoint_age_seconds: float | None = None
+    nodes: int = 0
+    hosts: list[str] = []
+    """The first few. The rank table has them all."""
+    not_watched: list[str] = []
+    """What is not seen, and why."""
+    started_at: datetime | None = None
+    """When the server first heard of it."""
+
+
+class EvidenceLine(Model):
+    ranks: list[int]
+    what: str
+    where: str | None = None
+    host: str | None = None
+    pid: int | None = None
+    """Given, with ``host``, where the line is about one rank."""
+
+
+class Delivery(Model):
+    """The latest message to one receiver."""
+
+    receiver: str
+    event: Event
+    state: Literal["pending", "delivered", "failed", "shadow"]
+    error: str | None = None
+
+
+class Incident(Model):
+    id: str
+    kind: Kind
+    severity: Severity
+    certainty: Certainty
+    ranks: list[int]
+    hosts: list[str]
+    waiting: list[int]
+    summary: str
+    advice: str
+    evidence: list[EvidenceLine]
+    opened_at: datetime
+    paged_at: datetime | None = None
+    resolved_at: datetime | None = None
+    stalled_seconds: float | None = None
+    """How long the job had stood still when this was last updated."""
+    job_id: str = ""
+    attempt: int = 0
+    resolution: Resolution | None = None
+    wasted_rank_hours: float = 0.0
+    acknowledged_at: datetime | None = None
+    acknowledged_by: str | None = None
+    held: Literal["silenced", "flapping"] | None = None
+    """Why a page that is due has not been sent."""
+    related_jobs: list[str] = []
+    """Other jobs that stall on the same host. Given to operators only."""
+    deliveries: list[Delivery] = []
+    url: str | None = None
+    command: str | None = None
+    """Shows the diagnosis in a terminal."""
+
+
+class PassRow(Model):
+    """One epoch of one loader."""
+
+    where: str
+    epoch: int
+    length: int | None = None
+    batches: int = 0
+    exhausted: bool = False
+    samples: int | None = None
+    elements: int | None = None
+    input_seconds: float = 0.0
+    compute_seconds: float = 0.0
+
+
+class StackFrame(Model):
+    where: str
+    function: str
+    user: bool = False
+
+
+class MergedStack(Model):
+    ranks: list[int]
+    thread: str
+    """``main thread``, ``thread "loader"`` or ``child python train.py``."""
+    count: int = 1
+    """How many threads or children are there, on the first of the ranks."""
+    doing: str = ""
+    frames: list[StackFrame] = []
+    """Innermost first."""
+
+
+class Operation(Model):
+    what: str
+    where: str = ""
+    pending: bool = False
+
+
+class Lane(Model):
+    """Ranks that did the same."""
+
+    ranks: list[int]
+    operations: list[Operation | None]
+    """One for each row; ``None`` where it submitted none, or has forgotten which."""
+    submitted: int | None = None
+    """How many in all, where the group pairs by order."""
+    waits_in: str | None = None
+    """What the main thread waits in now, in whichever group."""
+
+
+class History(Model):
+    """Of one communicator, process group or process set."""
+
+    group: str
+    size: int
+    pairing: Literal["order", "name"]
+    lanes: list[Lane]
+    numbers: list[int] = []
+    """The place of each row in the group's order, where it pairs by order. There may be gaps."""
+    parts_at: int | None = None
+    """The index of the first row in which the lanes differ."""
+    ranks_omitted: int = 0
+
+
+class Abstention(Model):
+    rule: str
+    reason: str
+
+
+class Quiet(Model):
+    """Why a job that stands still has not paged."""
+
+    waits_for: str
+    pages_in_seconds: float | None = None
+    """``None`` where waiting alone will not make it page."""
+    abstentions: list[Abstention] = []
+
+
+class RankRow(Model):
+    rank: int
+    host: str
+    pid: int
+    state: RankState
+    steps: int = 0
+    lag: int = 0
+    """Steps behind the furthest rank."""
+    waited_seconds: float = 0.0
+    quiet_seconds: float = 0.0
+    waits_in: str | None = None
+    where: str | None = None
+    phase: str | None = None
+    batches: int | None = None
+    """In the current pass of its training loader, of which ``length`` are expected."""
+    length: int | None = None
+    epoch: int | None = None
+    samples: int | None = None
+    tokens: int | None = None
+    elements: int | None = None
+    input_seconds: float | None = None
+    compute_seconds: float | None = None
+    age_seconds: float = 0.0
+    passes: list[PassRow] = []
+    """The first and the latest epochs of its loaders. Left out in a large job."""
+
+
+class Document(Model):
+    schema_version: int = SCHEMA_VERSION
+    job: JobSummary
+    incidents: list[Incident] = []
+    """Oldest first."""
+    undelivered: list[str] = []
+    """Why pages have not arrived."""
+    quiet: Quiet | None = None
+    ranks: list[RankRow] = []
+    stacks: list[MergedStack] = []
+    """As they were when the job last stood still."""
+    histories: list[History] = []
+    """The last collectives, likewise. They are left out with ``ranks``."""
+
+    def encoded(self, ranks: bool = True) -> bytes:
+        return self.model_dump_json(exclude=None if ranks else {"ranks"}).encode()
+
+
+def read_document(path: Path) -> Document:
+    """A saved document. A ``ValueError`` says what is wrong with the file."""
+    text = read_text(path, _LARGEST_FILE)
+    advice = "It should be a file written by --save."
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON ({error}). {advice}") from None
+    version = value.get("schema_version") if isinstance(value, dict) else None
+    if not isinstance(version, int):
+        raise ValueError(f"{path} has no schema_version. {advice}")
+    if version > SCHEMA_VERSION:
+        raise ValueError(
+            f"{path} was saved by a newer stallwatch (schema {version}; this one reads up to "
+            f"{SCHEMA_VERSION}). Upgrade stallwatch to read it."
+        )
+    try:
+        return Document.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise ValueError(f"{path} is damaged at {field}: {first['msg']}. {advice}") from None

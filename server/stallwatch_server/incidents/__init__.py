@@ -1,0 +1,1 @@
+"""From findings to incidents and their evidence."""

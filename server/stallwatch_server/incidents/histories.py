@@ -1,0 +1,199 @@
+"""The last collectives of each set of ranks, side by side, and the point where they part."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from itertools import combinations
+
+from stallwatch_agent.wire.ledger import Call, Group
+from stallwatch_server.diagnosis.model import Job
+from stallwatch_server.diagnosis.waits.book import MESSAGES, Book, difference
+from stallwatch_server.document.model import History, Lane, Operation
+
+_GROUPS_KEPT = 4
+_LANES_KEPT = 6
+_AROUND = 3
+"""Rows on either side of a point of interest."""
+
+
+@dataclass(eq=False)
+class _Side:
+    book: Book
+    ranks: list[int] = field(default_factory=list)
+    is_blamed: bool = False
+
+
+def compare_histories(job: Job, suspects: Collection[int] = ()) -> list[History]:
+    """The groups that ranks wait in, those of ``suspects`` first."""
+    blamed = set(suspects)
+    sides: dict[int, _Side] = {}
+    for number, rank in job.ranks.items():
+        if rank.ledger is not None:
+            side = sides.get(id(rank.ledger)) or _Side(Book(rank.ledger))
+            sides[id(rank.ledger)] = side
+            side.ranks.append(number)
+            side.is_blamed |= number in blamed
+    members: defaultdict[str, list[_Side]] = defaultdict(list)
+    awaited: set[str] = set()
+    for side in sides.values():
+        awaited.update(side.book.group_of(call).key for call in _awaited_calls(side.book))
+        for group in side.book.ledger.groups:
+            members[group.key].append(side)
+
+    def interest(key: str) -> tuple[bool, bool, int]:
+        ranks = sum(len(side.ranks) for side in members[key])
+        return key in awaited, any(side.is_blamed for side in members[key]), ranks
+
+    used = [key for key in members if any(s.book.groups[key].recent for s in members[key])]
+    chosen = [key for key in used if key in awaited] or used
+    chosen.sort(key=interest, reverse=True)
+    return [_history(key, members[key]) for key in chosen[:_GROUPS_KEPT]]
+
+
+def _awaited_calls(book: Book) -> list[Call]:
+    return [book.call_of(wait) for wait in book.main.waits]
+
+
+def _waits_in(book: Book, key: str) -> str | None:
+    for call in _awaited_calls(book):
+        group = book.group_of(call)
+        place = "" if group.key == key or call.needs in MESSAGES else f" on {group.label}"
+        return f"{call.op}{place}" + (f" at {call.site.where}" if call.site.where else "")
+    return None
+
+
+def _history(key: str, members: list[_Side]) -> History:
+    group = members[0].book.groups[key]
+    alike: dict[object, _Side] = {}
+    for side in members:
+        book = side.book
+        calls = tuple((call.op, call.peer, call.site.where) for call in book.history(key))
+        if group.pairing == "name":
+            # Rings that began at different moments hold the same news at their ends.
+            state: object = calls[-2 * _AROUND :], tuple(_pending_names(book, key).items())
+        else:
+            state = calls, book.groups[key].submitted
+        merged = alike.setdefault((state, _waits_in(book, key)), _Side(book))
+        merged.ranks += side.ranks
+        merged.is_blamed |= side.is_blamed
+    ordered = sorted(alike.values(), key=lambda s: (not s.is_blamed, -len(s.ranks), min(s.ranks)))
+    largest = max(ordered, key=lambda side: len(side.ranks))
+    sides = ordered[:_LANES_KEPT]
+    if largest not in sides:
+        sides[-1] = largest
+    history = History(
+        group=group.label,
+        size=sum(len(range(*run)) for run in group.members),
+        pairing=group.pairing,
+        lanes=[
+            Lane(ranks=sorted(side.ranks), operations=[], waits_in=_waits_in(side.book, key))
+            for side in sides
+        ],
+        ranks_omitted=sum(len(side.ranks) for side in ordered if side not in sides),
+    )
+    fill = _fill_by_order if group.pairing == "order" else _fill_by_name
+    fill(history, [side.book for side in sides], group)
+    return history
+
+
+def _name(call: Call) -> str:
+    return call.op if call.peer is None else f"{call.op}, root {call.peer}"
+
+
+def _fill_by_order(history: History, books: list[Book], group: Group) -> None:
+    key = group.key
+    ends = [book.groups[key].submitted for book in books]
+    parting = _parting(books, key)
+    numbers = {number for end in ends for number in range(end - _AROUND + 1, end + 1)}
+    if parting is not None:
+        numbers.update(range(parting - _AROUND, parting + _AROUND))
+    history.numbers = sorted(
+        n for n in numbers if n == parting or any(book.call_at(key, n) for book in books)
+    )
+    history.parts_at = None if parting is None else history.numbers.index(parting)
+    for lane, book, end in zip(history.lanes, books, ends, strict=True):
+        lane.submitted = end
+        waited = {
+            wait.number
+            for thread in book.ledger.threads
+            for wait in thread.waits
+            if book.group_of(call := book.call_of(wait)).key == key and call.needs not in MESSAGES
+        }
+        for number in history.numbers:
+            made = book.call_at(key, number)
+            lane.operations.append(
+                Operation(what=_name(made), where=made.site.where, pending=number in waited)
+                if made
+                else None
+            )
+
+
+def _parting(books: list[Book], key: str) -> int | None:
+    groups = [book.groups[key] for book in books]
+    common_end = min(group.submitted for group in groups)
+    longest = max(len(group.recent) for group in groups)
+    for number in range(max(common_end - longest, 0) + 1, common_end + 1):
+        made = [(book, call) for book in books if (call := book.call_at(key, number))]
+        if any(_differ(*one, *other) for one, other in combinations(made, 2)):
+            return number
+    return common_end + 1 if any(group.submitted > common_end for group in groups) else None
+
+
+def _differ(book: Book, call: Call, other_book: Book, other: Call) -> bool:
+    """Ranks may rightly have a line each for one collective, but then never use each other's."""
+    if difference(call, other):
+        return True
+    where, elsewhere = call.site.where, other.site.where
+    return where != elsewhere and (_uses(book, elsewhere) or _uses(other_book, where))
+
+
+def _uses(book: Book, where: str) -> bool:
+    return any(call.site.where == where for call in book.ledger.calls)
+
+
+def _pending_names(book: Book, key: str) -> dict[int, tuple[str, ...]]:
+    """By the index of the call."""
+    calls = book.ledger.calls
+    names: dict[int, tuple[str, ...]] = {
+        index: ()
+        for index, call in enumerate(calls)
+        if call.pending and book.group_of(call).key == key
+    }
+    for tensors in book.ledger.tensors:
+        if tensors.pending and tensors.call in names:
+            names[tensors.call] += tensors.names
+    return names
+
+
+def _named(call: Call, names: Collection[str], pending: bool) -> Operation:
+    what = _name(call)
+    if given := [name for name in names if name != call.op and not name.startswith("noname.")]:
+        what += f' "{min(given)}"' + (f" +{len(given) - 1}" if len(given) > 1 else "")
+    return Operation(what=what, where=call.site.where, pending=pending)
+
+
+def _fill_by_name(history: History, books: list[Book], group: Group) -> None:
+    """Such operations have no place. But what completed did so on all, so lanes meet there."""
+    done: list[list[Operation]] = []
+    pending: list[list[Operation]] = []
+    for book in books:
+        calls, unfinished = book.ledger.calls, _pending_names(book, group.key)
+        turns = list(reversed(book.groups[group.key].recent))
+        for index in unfinished.keys() & set(turns):
+            turns.remove(index)
+        names: defaultdict[int, list[str]] = defaultdict(list)
+        for tensors in book.ledger.tensors:
+            names[tensors.call] += tensors.names
+        done.append([_named(calls[i], names[i], False) for i in reversed(turns[:_AROUND])])
+        pending.append([_named(calls[i], some, True) for i, some in unfinished.items()][:_AROUND])
+    before, after = max(map(len, done)), max(map(len, pending))
+    for lane, earlier, later in zip(history.lanes, done, pending, strict=True):
+        lane.operations = [None] * (before - len(earlier))
+        lane.operations += [*earlier, *later, *[None] * (after - len(later))]
+    submitted = [
+        {name for name, tensors in book.tensors.items() if tensors.pending and name[0] == group.key}
+        | {(group.key, operation.what, "") for operation in later}
+        for book, later in zip(books, pending, strict=True)
+    ]
+    if any(names != submitted[0] for names in submitted):
+        history.parts_at = before

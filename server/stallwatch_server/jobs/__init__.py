@@ -1,0 +1,1 @@
+"""The state of a job, rebuilt from its reports."""

@@ -1,0 +1,1 @@
+"""The jobs in memory, and when each is diagnosed."""
