@@ -6,8 +6,9 @@ import ssl
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from stallwatch_agent.wire import munge
@@ -20,6 +21,8 @@ DEFAULT_SERVER = "http://127.0.0.1:8642"
 _TRIES = 3
 _LONGEST_RETRY_AFTER_S = 6
 _LARGEST_ANSWER = 512 * 2**20
+
+T = TypeVar("T")
 
 
 class ServerError(UserError):
@@ -101,6 +104,14 @@ class Client:
 
     def get(self, path: str) -> Json:
         return self.request("GET", path)
+
+    def ask(
+        self, method: str, path: str, decode: Callable[[str], T], body: Json | None = None
+    ) -> T:
+        try:
+            return decode(json.dumps(self.request(method, path, body)))
+        except ValueError:
+            raise ServerError(f"{self.url} does not answer like a stallwatch server") from None
 
     def post(self, path: str, body: Json | None = None) -> Json:
         return self.request("POST", path, body or {})

@@ -2,44 +2,60 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import TypeVar
 from urllib.parse import urlencode
 
 from stallwatch_cli import local_jobs
 from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.errors import UserError
 from stallwatch_server.document import saved
-from stallwatch_server.document.headlines import Json, printable
-from stallwatch_server.document.model import SCHEMA_VERSION, read_document
+from stallwatch_server.document.headlines import printable
+from stallwatch_server.document.listings import IncidentPage, JobPage, Page
+from stallwatch_server.document.model import (
+    SCHEMA_VERSION,
+    Document,
+    Incident,
+    JobSummary,
+    read_document,
+)
+
+P = TypeVar("P", bound=Page)
 
 
-def every(client: Client, what: str, **query: str) -> Iterator[Json]:
-    """All pages of ``jobs`` or ``incidents``."""
-    query["limit"] = "1000"
+def _pages(client: Client, what: str, model: type[P], **query: str) -> Iterator[P]:
     while True:
-        page = client.get(f"/api/v1/{what}?{urlencode(query, errors='replace')}")
-        if what not in page:
-            raise ServerError(f"{client.url} does not answer like a stallwatch server")
-        yield from page[what]
-        if not page["next"]:
+        path = f"/api/v1/{what}?{urlencode(query, errors='replace')}"
+        yield (page := client.ask("GET", path, model.model_validate_json))
+        if not page.next:
             return
-        query["cursor"] = page["next"]
+        query["cursor"] = page.next
 
 
-def fetch_document(client: Client, job_id: str, ranks: bool = True) -> Json:
-    document = client.get(f"/api/v1/jobs/{job_id}?ranks={str(ranks).lower()}")
-    if document.get("schema_version", 0) > SCHEMA_VERSION:
+def active_jobs(client: Client, **query: str) -> list[JobSummary]:
+    pages = _pages(client, "jobs", JobPage, active="true", limit="1000", **query)
+    return [job for page in pages for job in page.jobs]
+
+
+def open_incidents(client: Client) -> list[Incident]:
+    pages = _pages(client, "incidents", IncidentPage, open="true", limit="1000")
+    return [incident for page in pages for incident in page.incidents]
+
+
+def fetch_document(client: Client, job_id: str, ranks: bool = True) -> Document:
+    path = f"/api/v1/jobs/{job_id}?ranks={str(ranks).lower()}"
+    document = client.ask("GET", path, Document.model_validate_json)
+    if document.schema_version > SCHEMA_VERSION:
         raise UserError(f"{client.url} runs a newer stallwatch than this: upgrade it here")
     return document
 
 
 def find_on_server(client: Client, name: str | None) -> str:
     """The id of the latest job that is known by that id, name or scheduler's id."""
-    query = urlencode({"limit": 100} | ({"name": name} if name else {}), errors="replace")
-    page = client.get(f"/api/v1/jobs?{query}")
-    ids: list[str] = [job["id"] for job in page.get("jobs", [])]
+    page = next(_pages(client, "jobs", JobPage, **({"name": name} if name else {})))
+    ids = [job.id for job in page.jobs]
     if not ids:
         wanted = f"no job {printable(name)}" if name else "no jobs"
-        hint = "See stallwatch status." if page.get("complete") else "Its database is unavailable."
+        hint = "See stallwatch status." if page.complete else "Its database is unavailable."
         raise UserError(f"{client.url} has {wanted} that you may see. {hint}")
     return name if name in ids else ids[0]
 
@@ -49,20 +65,20 @@ def means_own_jobs(server: str | None) -> bool:
     return not server and bool(saved.document_paths())
 
 
-def saved_documents() -> Iterator[Json]:
+def saved_documents() -> Iterator[Document]:
     """Latest first. One that cannot be read does not hide the others."""
     for path in saved.document_paths():
         with contextlib.suppress(ValueError):
-            yield read_document(path).model_dump(mode="json")
+            yield read_document(path)
 
 
-def find_saved(name: str | None) -> Json:
+def find_saved(name: str | None) -> Document:
     found = None
     for document in saved_documents():
-        job = document["job"]
-        if name in (None, job["id"]):
+        job = document.job
+        if name in (None, job.id):
             return document
-        if found is None and name in (job["name"], job["scheduler_id"]):
+        if found is None and name in (job.name, job.scheduler_id):
             found = document
     if found is None:
         raise UserError(
@@ -80,24 +96,25 @@ def embedded_client(job_id: str, timeout: float = 30.0) -> Client | None:
 def live_client(name: str | None) -> Client | None:
     """The embedded server of the latest running job of that name."""
     for document in saved_documents():
-        job = document["job"]
-        if name in (None, job["id"], job["name"], job["scheduler_id"]) and (
-            client := embedded_client(job["id"])
+        job = document.job
+        if name in (None, job.id, job.name, job.scheduler_id) and (
+            client := embedded_client(job.id)
         ):
             return client
     return None
 
 
-def refreshed(document: Json, ranks: bool = True) -> Json:
+def refreshed(document: Document, ranks: bool = True) -> Document:
     """From the job's own server if it still answers; a job that has lost it is not running."""
-    job = document["job"]
-    if job["state"] in ("finished", "failed"):
+    job = document.job
+    if job.state in ("finished", "failed"):
         return document
-    client = embedded_client(job["id"], timeout=3)
+    client = embedded_client(job.id, timeout=3)
     if client is None:
-        return document | {"job": job | {"state": "unknown"}}
+        job.state = "unknown"
+        return document
     try:
-        return fetch_document(client, job["id"], ranks)
+        return fetch_document(client, job.id, ranks)
     except ServerError:
         return document  # Its server may listen on the loopback of another host.
 

@@ -1,19 +1,14 @@
-"""A job document as text for a terminal. ``run`` imports this, so it must stay light."""
+"""Turns a job document into text for a terminal."""
 
 import os
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import TextIO
 
 from stallwatch_cli.figures import rank_cells
-from stallwatch_server.document.headlines import (
-    Json,
-    evidence_rows,
-    facts,
-    headline,
-    printable,
-    title,
-)
-from stallwatch_server.text.words import counted, format_ranges, name_ranks
+from stallwatch_server.document.headlines import evidence_rows, facts, headline, printable, title
+from stallwatch_server.document.model import Document, Incident, JobSummary, MergedStack, Quiet
+from stallwatch_server.text.words import counted, format_duration, format_ranges, name_ranks
 
 _STYLES = {"red": "1;31", "yellow": "1;33", "green": "32", "bold": "1", "dim": "2"}
 _WIDEST_PADDING = 72
@@ -40,34 +35,34 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
-def _explanation(incident: Json, color: bool) -> list[str]:
+def _explanation(incident: Incident, color: bool) -> list[str]:
     lines = []
     if rows := evidence_rows(incident):
         lines += ["", *(f"  {line}" for line in table(rows))]
-    lines += ["", f"  {printable(incident['summary'])}"]
-    if incident["advice"]:
-        lines.append(f"  {paint('Fix:', 'bold', color)} {printable(incident['advice'])}")
+    lines += ["", f"  {printable(incident.summary)}"]
+    if incident.advice:
+        lines.append(f"  {paint('Fix:', 'bold', color)} {printable(incident.advice)}")
     return lines
 
 
-def render_incident(document: Json, incident: Json, color: bool) -> str:
+def render_incident(document: Document, incident: Incident, color: bool) -> str:
     """The verdict, the evidence and the fix; one line once resolved. No final newline."""
-    verdict = headline(document["job"], incident)
-    if incident.get("resolved_at"):
+    verdict = headline(document.job, incident)
+    if incident.resolved_at:
         return f"stallwatch: {paint(verdict, 'green', color)}"
-    style = "red" if incident["severity"] == "page" else "yellow"
+    style = "red" if incident.severity == "page" else "yellow"
     return "\n".join(
         [f"stallwatch: {paint(verdict, style, color)}", *_explanation(incident, color)]
     )
 
 
-def _state_line(job: Json) -> str:
+def _state_line(job: JobSummary) -> str:
     state = {"finished": "has finished", "failed": "has failed", "unknown": "is not reporting"}
-    details = [f"{job['watched']} of {counted(job['world_size'], 'rank')} watched"]
-    if job.get("steps"):
-        details.append(counted(job["steps"], "step"))
-    condition = state.get(job["state"], f"is {job['state']}")
-    return printable(f"stallwatch: {job['id']} {condition} ({', '.join(details)})")
+    details = [f"{job.watched} of {counted(job.world_size, 'rank')} watched"]
+    if job.steps:
+        details.append(counted(job.steps, "step"))
+    condition = state.get(job.state, f"is {job.state}")
+    return printable(f"stallwatch: {job.id} {condition} ({', '.join(details)})")
 
 
 def page_link(server: str, job_id: str, token: str) -> str:
@@ -75,43 +70,59 @@ def page_link(server: str, job_id: str, token: str) -> str:
     return printable(f"{server}/#/jobs/{job_id}" + (f"?token={token}" if token else ""))
 
 
-def moment(timestamp: str) -> str:
-    return timestamp[:19].replace("T", " ") + " UTC"
+def moment(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
-def _footnote(job: Json, incident: Json) -> str:
-    parts = [f"Incident {incident['id']}", *(f"{k}: {v}" for k, v in facts(job, incident))]
-    if incident.get("acknowledged_at"):
-        parts.append(f"Acknowledged by {incident.get('acknowledged_by') or 'someone'}")
-    if incident.get("held"):
-        parts.append(f"Page held back: {incident['held']}")
+def _footnote(job: JobSummary, incident: Incident) -> str:
+    parts = [f"Incident {incident.id}", *(f"{k}: {v}" for k, v in facts(job, incident))]
+    if incident.acknowledged_at:
+        parts.append(f"Acknowledged by {incident.acknowledged_by or 'someone'}")
+    if incident.held:
+        parts.append(f"Page held back: {incident.held}")
     return printable(" | ".join(parts))
 
 
-def _stack_lines(stack: Json) -> list[str]:
+def _stack_lines(stack: MergedStack) -> list[str]:
     """The innermost frame, then the user's own."""
-    times = f" x{stack['count']}" if stack["count"] > 1 else ""
-    doing = f": {stack['doing']}" if stack["doing"] else ""
-    frames = [frame for depth, frame in enumerate(stack["frames"]) if frame["user"] or not depth]
-    lines = table([(frame["where"], frame["function"]) for frame in frames[:_FRAMES_SHOWN]])
-    heading = printable(f"{name_ranks(stack['ranks'])}, {stack['thread']}{times}{doing}")
+    times = f" x{stack.count}" if stack.count > 1 else ""
+    doing = f": {stack.doing}" if stack.doing else ""
+    frames = [frame for depth, frame in enumerate(stack.frames) if frame.user or not depth]
+    lines = table([(frame.where, frame.function) for frame in frames[:_FRAMES_SHOWN]])
+    heading = printable(f"{name_ranks(stack.ranks)}, {stack.thread}{times}{doing}")
     return [f"  {heading}", *(f"    {line}" for line in lines)]
 
 
-def render_document(document: Json, color: bool) -> str:
+def _quiet_lines(quiet: Quiet) -> list[str]:
+    """Say what a job that stands still waits for, when it would page, and which rules abstain."""
+    lines = [quiet.waits_for]
+    if quiet.pages_in_seconds is not None:
+        lines.append(
+            f"It pages in about {format_duration(quiet.pages_in_seconds)} if nothing changes."
+        )
+    rules: dict[str, list[str]] = {}
+    for abstention in quiet.abstentions:
+        rules.setdefault(abstention.reason, []).append(abstention.rule)
+    if rules:
+        lines.append("Not found so far:")
+        lines += [f"  {', '.join(names)}: {reason}" for reason, names in rules.items()]
+    return [f"  {printable(line)}" for line in lines]
+
+
+def render_document(document: Document, color: bool) -> str:
     """Open incidents, pages first; with none open, the latest that mattered. No final newline."""
-    job = document["job"]
+    job = document.job
     ranked = sorted(
-        document["incidents"],
-        key=lambda incident: (incident["severity"] == "page", incident["opened_at"]),
+        document.incidents,
+        key=lambda incident: (incident.severity == "page", incident.opened_at),
         reverse=True,
     )
-    earlier = [incident for incident in ranked if incident.get("resolved_at")]
+    earlier = [incident for incident in ranked if incident.resolved_at]
     blocks = [
         f"{render_incident(document, incident, color)}\n"
         f"  {paint(_footnote(job, incident), 'dim', color)}"
         for incident in ranked
-        if not incident.get("resolved_at")
+        if not incident.resolved_at
     ]
     if not blocks:
         blocks.append(
@@ -121,24 +132,26 @@ def render_document(document: Json, color: bool) -> str:
             latest = earlier.pop(0)
             lines = [render_incident(document, latest, color), *_explanation(latest, color)]
             blocks.append("\n".join(lines))
+    if document.quiet:
+        blocks.append("\n".join(_quiet_lines(document.quiet)))
     cells, left_out = rank_cells(document)
     if cells:
         more = [f"and {counted(left_out, 'more rank')}: see --json"] if left_out else []
         blocks.append("\n".join(f"  {line}" for line in table(cells) + more))
-    if stacks := document.get("stacks"):
+    if stacks := document.stacks:
         lines = [line for stack in stacks[:_STACKS_SHOWN] for line in _stack_lines(stack)]
         blocks.append(
             "\n".join([f"  {paint('Stacks, the odd one first:', 'bold', color)}", *lines])
         )
     if earlier:
         rows = [
-            (moment(past["opened_at"]), title(past), format_ranges(past["ranks"]), past["id"])
+            (moment(past.opened_at), title(past), format_ranges(past.ranks), past.id)
             for past in earlier[:_EARLIER_SHOWN]
         ]
         lines = table([("Earlier", "cause", "ranks", "incident"), *rows])
         blocks.append("\n".join(f"  {line}" for line in lines))
-    remarks = [f"not watched: {note}" for note in job.get("not_watched", [])]
-    remarks += [f"page not delivered: {reason}" for reason in document.get("undelivered", [])]
+    remarks = [f"not watched: {note}" for note in job.not_watched]
+    remarks += [f"page not delivered: {reason}" for reason in document.undelivered]
     if remarks:
         blocks.append("\n".join(f"stallwatch: {printable(remark)}" for remark in remarks))
     return "\n\n".join(blocks)

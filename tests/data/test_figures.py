@@ -12,13 +12,15 @@ from stallwatch_agent.records.data import DataWatch
 from stallwatch_agent.records.reader import DamagedRecord, RecordReader
 from stallwatch_agent.wire.data import Data
 from stallwatch_cli.figures import rank_cells, summary
+from stallwatch_server.document.model import Document, JobSummary
 
 
 def document(size, odd_rank=2, steps=100, **odd):
-    usual = {"host": "a", "state": "exited", "steps": steps, "age_seconds": 100.0}
+    usual = {"host": "a", "pid": 1, "state": "exited", "steps": steps, "age_seconds": 100.0}
     usual |= {"waited_seconds": 40.0, "samples": 800, "input_seconds": 1.0}
     rows = [{"rank": rank, **usual, **(odd if rank == odd_rank else {})} for rank in range(size)]
-    return {"job": {"steps": steps, "world_size": size}, "incidents": [], "ranks": rows}
+    job = JobSummary(id="a", name="a", state="finished", world_size=size, watched=size, steps=steps)
+    return Document(job=job, ranks=rows)
 
 
 def test_the_summary_says_whom_the_ranks_waited_for():

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from stallwatch_server.document.model import read_document
+from stallwatch_cli.render import render_document
+from stallwatch_server.document.model import Abstention, Document, JobSummary, Quiet, read_document
 from tests.support.server import Server, clean_environment, command, free_port
 from tests.support.simulation import SimulatedJob
 from tests.support.tools import STALLWATCH, wait_for
@@ -167,3 +168,30 @@ def test_a_users_webhook_is_served_for_a_job_on_a_central_server(tmp_path, inbox
         assert inbox.await_count(2)[-1]["event"] == "resolved"
         [incident] = server.incidents(page["job"]["id"])
         assert (incident["id"], incident["deliveries"]) == (page["incident"]["id"], [])
+
+
+def test_a_document_of_a_newer_server_is_shown(cluster, tmp_path):
+    _, stuck, _, server = cluster
+    document = server.get(f"/api/v1/jobs/{stuck.id}") | {"weather": "fine"}
+    document["incidents"][0] |= {"kind": "cosmic_ray", "energy": 3}
+    (tmp_path / "newer.json").write_text(json.dumps(document))
+    shown = command(tmp_path, "why", "--from", "newer.json").stdout
+    assert shown.startswith(f"stallwatch: {stuck.id} is stalled: cosmic ray (likely")
+
+
+@pytest.mark.parametrize("seconds", [42.2, None])
+def test_why_explains_a_quiet_job(seconds):
+    job = JobSummary(id="train", name="train", state="running", world_size=2, watched=2)
+    reasons = {"blocked": "idle for 18 s", "rank_failed": "all run", "rank_stopped": "all run"}
+    quiet = Quiet(
+        waits_for=f"Rank 0 waits for rank 1.{STEERING}",
+        pages_in_seconds=seconds,
+        abstentions=[Abstention(rule=rule, reason=reason) for rule, reason in reasons.items()],
+    )
+    assert render_document(Document(job=job, quiet=quiet), color=False).splitlines()[2:] == [
+        r"  Rank 0 waits for rank 1.\x1b]0;title\x07\r",
+        *(["  It pages in about 42 s if nothing changes."] if seconds else []),
+        "  Not found so far:",
+        "    blocked: idle for 18 s",
+        "    rank_failed, rank_stopped: all run",
+    ]

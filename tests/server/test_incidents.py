@@ -169,7 +169,7 @@ def test_a_deadlock_pages_at_once_in_a_job_that_has_flapped():
         bench.see(BLOCKED)
         bench.see()
     bench.see(DEADLOCK)
-    assert bench.messages()[-1].incident["certainty"] == "proven"
+    assert bench.messages()[-1].incident.certainty == "proven"
 
 
 def test_ending_a_job_does_not_replace_its_diagnosis():
@@ -259,8 +259,8 @@ def test_jobs_that_stall_on_one_host_make_one_operators_page():
     assert bench.events("owner") == ["firing"] * 4
     assert bench.events("operators") == ["firing", "updated"]
     update = bench.messages("operators")[-1]
-    assert {update.job["id"], *update.incident["related_jobs"]} == {job.id for job in jobs}
-    assert not any(message.incident["related_jobs"] for message in bench.messages("owner"))
+    assert {update.job.id, *update.incident.related_jobs} == {job.id for job in jobs}
+    assert not any(message.incident.related_jobs for message in bench.messages("owner"))
 
     for index, job in enumerate(jobs):
         bench.see(job=job)
@@ -321,7 +321,7 @@ def test_a_stall_that_began_unheard_is_judged_by_two_reports():
     bench = Bench()
     bench.see(BLOCKED, rounds=1)
     bench.see(DEADLOCK, rounds=1)
-    assert [message.incident["kind"] for message in bench.messages()] == ["uneven_batches"]
+    assert [message.incident.kind for message in bench.messages()] == ["uneven_batches"]
 
 
 def test_a_job_that_never_reports_again_is_resolved_as_lost():
@@ -330,7 +330,7 @@ def test_a_job_that_never_reports_again_is_resolved_as_lost():
     bench.monitor.tidy(bench.now + 3500)
     assert bench.events() == ["firing"]
     bench.monitor.tidy(bench.now + 3700)
-    assert bench.messages()[-1].incident["resolution"] == "lost"
+    assert bench.messages()[-1].incident.resolution == "lost"
 
 
 def test_a_fault_in_diagnosis_is_counted_and_shown():

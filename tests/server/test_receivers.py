@@ -299,7 +299,7 @@ def test_a_recipient_that_was_refused_is_tried_again_alone(tmp_path, relay):
 
 def test_a_page_after_its_notice_is_a_new_alert_to_pagerduty():
     notice = hostile_message()
-    notice.incident["severity"] = "notice"
+    notice.incident.severity = "notice"
     with receivers.PagerDuty() as service:
         settings = {"type": "pagerduty", "url": service.url, "routing_key": service.ROUTING_KEY}
         settings["severities"] = ["page", "notice"]

@@ -9,7 +9,8 @@ from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect
 from stallwatch_server.document import saved
-from stallwatch_server.document.headlines import Json, printable, title
+from stallwatch_server.document.headlines import printable, title
+from stallwatch_server.document.model import Incident
 
 app = command()
 
@@ -36,9 +37,10 @@ def ack(
             hint = f"One of your jobs could not be asked: {error}."
             continue
         for incident in incidents:
-            done = client.post(f"/api/v1/jobs/{incident['job_id']}/incidents/{incident['id']}/ack")
-            what = f"{done['id']} of {done['job_id']} ({title(done)})"
-            print(printable(f"Incident {what} is acknowledged by {done['acknowledged_by']}."))
+            path = f"/api/v1/jobs/{incident.job_id}/incidents/{incident.id}/ack"
+            done = client.ask("POST", path, Incident.model_validate_json, {})
+            what = f"{done.id} of {done.job_id} ({title(done)})"
+            print(printable(f"Incident {what} is acknowledged by {done.acknowledged_by}."))
         if incidents:
             return
     raise UserError(f"there is no open incident for {printable(target)}. {hint}")
@@ -49,7 +51,7 @@ def _embedded_clients() -> list[Client]:
     return [client for client in clients if client]
 
 
-def _open_incidents(client: Client, target: str) -> list[Json]:
-    jobs = {job["id"] for job in lookup.every(client, "jobs", active="true", name=target)}
-    incidents = lookup.every(client, "incidents", open="true")
-    return [one for one in incidents if one["id"] == target or one["job_id"] in jobs]
+def _open_incidents(client: Client, target: str) -> list[Incident]:
+    jobs = {job.id for job in lookup.active_jobs(client, name=target)}
+    incidents = lookup.open_incidents(client)
+    return [one for one in incidents if one.id == target or one.job_id in jobs]

@@ -135,8 +135,7 @@ def _render(document: LogDocument, lines: int) -> str:
             "hangs, try `stallwatch inspect PID`."
         )
         return "\n".join([nothing, *limits])
-    plain = document.model_dump(mode="json")
-    verdict = render_incident(plain, plain["incidents"][0], wants_color(sys.stdout))
+    verdict = render_incident(document, document.incidents[0], wants_color(sys.stdout))
     rows = [
         (
             f"line {moment.line:,}",

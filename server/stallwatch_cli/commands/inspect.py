@@ -48,8 +48,7 @@ def inspect(
 
     document = _document(pids[0], sightings, seconds)
     text = document.model_dump_json(indent=2)
-    plain = document.model_dump(mode="json")
-    print(text if as_json else render_document(plain, wants_color(sys.stdout)))
+    print(text if as_json else render_document(document, wants_color(sys.stdout)))
     if save:
         save_as(save, text)
 

@@ -28,7 +28,7 @@ def link(
 ) -> None:
     """Print the address of a job's web page, with a token that opens that job alone."""
     if lookup.means_own_jobs(server):
-        job_id = lookup.find_saved(job)["job"]["id"]
+        job_id = lookup.find_saved(job).job.id
         info = local_jobs.read_server(job_id)
         if info is None:
             raise UserError(

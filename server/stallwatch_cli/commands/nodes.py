@@ -1,6 +1,5 @@
 """``stallwatch nodes``"""
 
-import json
 from typing import Annotated
 
 from stallwatch_cli.options import seconds_in
@@ -15,6 +14,7 @@ from stallwatch_cli.server_options import (
     connect,
     option,
 )
+from stallwatch_server.document.listings import HostList
 
 app = command()
 
@@ -30,18 +30,19 @@ def nodes(
 ) -> None:
     """Rank hosts by the pages that blamed them. SUSPECT leaves out faults of code and data."""
     client = connect(server, token, token_file, ca_file)
-    answer = client.get(f"/api/v1/nodes?seconds={seconds_in('--since', since):.3f}")
+    path = f"/api/v1/nodes?seconds={seconds_in('--since', since):.3f}"
+    answer = client.ask("GET", path, HostList.model_validate_json)
     rows = [
         (
-            host["host"],
-            *(str(host[count]) for count in ("suspect", "incidents", "jobs")),
-            moment(host["last_at"]),
-            ", ".join(f"{count} {kind}" for kind, count in host["kinds"].items()),
+            host.host,
+            *map(str, (host.suspect, host.incidents, host.jobs)),
+            moment(host.last_at),
+            ", ".join(f"{count} {kind}" for kind, count in host.kinds.items()),
         )
-        for host in answer["nodes"]
+        for host in answer.nodes
     ]
     if as_json:
-        print(json.dumps(answer, indent=2))
+        print(answer.model_dump_json(indent=2))
     elif rows:
         print("\n".join(table([("HOST", "SUSPECT", "PAGES", "JOBS", "LAST", "KINDS"), *rows])))
     else:

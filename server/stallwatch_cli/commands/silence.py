@@ -19,7 +19,8 @@ from stallwatch_cli.server_options import (
     option,
     target,
 )
-from stallwatch_server.document.headlines import Json, printable
+from stallwatch_server.document.headlines import printable
+from stallwatch_server.document.listings import Silence, SilenceList
 
 app = command()
 
@@ -43,7 +44,8 @@ def silence(
     if lookup.means_own_jobs(server):
         client = lookup.live_client(job) or client
     if lift:
-        lifted = client.request("DELETE", f"/api/v1/silences/{quote(lift, '', errors='replace')}")
+        path = f"/api/v1/silences/{quote(lift, '', errors='replace')}"
+        lifted = client.ask("DELETE", path, Silence.model_validate_json)
         print(printable(f"Pages for {_scope(lifted)} are sent again."))
     elif job or host or kind or everything:
         wanted = {
@@ -53,20 +55,21 @@ def silence(
             "kind": kind,
             "reason": reason,
         }
-        made = client.post("/api/v1/silences", wanted)
-        print(printable(f"Pages for {_scope(made)} are held until {moment(made['until'])}."))
-        print(f"To end that early: stallwatch silence --lift {made['id']}")
+        made = client.ask("POST", "/api/v1/silences", Silence.model_validate_json, wanted)
+        print(printable(f"Pages for {_scope(made)} are held until {moment(made.until)}."))
+        print(f"To end that early: stallwatch silence --lift {made.id}")
     elif (reason and is_flag("reason", reason)) or (duration != "1h" and is_flag("for", duration)):
         raise UserError("say what to silence: a job, --host, --kind or --all")
     else:
+        listed = client.ask("GET", "/api/v1/silences", SilenceList.model_validate_json)
         rows = [
-            (one["id"], _scope(one), moment(one["until"]), one["created_by"], one["reason"])
-            for one in client.get("/api/v1/silences")["silences"]
+            (one.id, _scope(one), moment(one.until), one.created_by, one.reason)
+            for one in listed.silences
         ]
         lines = table([("ID", "COVERS", "UNTIL", "BY", "REASON"), *rows])
         print("\n".join(lines) if rows else "No silence is in force.")
 
 
-def _scope(silence: Json) -> str:
-    parts = [f"{key} {silence[key]}" for key in ("job", "host", "kind", "user") if silence[key]]
-    return ", ".join(parts) or "all jobs"
+def _scope(silence: Silence) -> str:
+    scope = {"job": silence.job, "host": silence.host, "kind": silence.kind, "user": silence.user}
+    return ", ".join(f"{key} {value}" for key, value in scope.items() if value) or "all jobs"

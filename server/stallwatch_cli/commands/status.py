@@ -4,8 +4,9 @@ import json
 import sys
 from typing import Annotated
 
+from pydantic_core import to_jsonable_python
+
 from stallwatch_cli import lookup
-from stallwatch_cli.client import Client
 from stallwatch_cli.following import follow
 from stallwatch_cli.render import paint, table, wants_color
 from stallwatch_cli.server_options import (
@@ -19,7 +20,7 @@ from stallwatch_cli.server_options import (
     option,
 )
 from stallwatch_server.document import overview
-from stallwatch_server.document.headlines import Json
+from stallwatch_server.document.overview import JobStatus
 from stallwatch_server.text.words import counted, format_duration
 
 app = command()
@@ -43,18 +44,17 @@ def status(
     def describe() -> str:
         if lookup.means_own_jobs(server):
             documents = [lookup.refreshed(one, ranks=False) for one in lookup.saved_documents()]
-            jobs = [document["job"] for document in documents]
+            jobs = [document.job for document in documents]
             incidents = [
-                incident | {"job_id": document["job"]["id"]}
+                incident.model_copy(update={"job_id": document.job.id})
                 for document in documents
-                for incident in document["incidents"]
-                if not incident["resolved_at"]
+                for incident in document.incidents
+                if not incident.resolved_at
             ]
         else:
             with lookup.explaining_absence(server):
-                jobs, incidents = _from_server(client)
-        jobs = overview.worst_first(jobs, incidents)
-        return json.dumps({"jobs": jobs}) if as_json else _render(jobs)
+                jobs, incidents = lookup.active_jobs(client), lookup.open_incidents(client)
+        return (_as_json if as_json else _render)(overview.worst_first(jobs, incidents))
 
     if watch:
         follow(describe, as_log=as_json)
@@ -62,41 +62,40 @@ def status(
         print(describe())
 
 
-def _from_server(client: Client) -> tuple[list[Json], list[Json]]:
-    jobs = list(lookup.every(client, "jobs", active="true"))
-    return jobs, list(lookup.every(client, "incidents", open="true"))
+def _as_json(jobs: list[JobStatus]) -> str:
+    rows = [dict(job, incidents=incidents) for job, incidents in jobs]
+    return json.dumps({"jobs": to_jsonable_python(rows)})
 
 
-def _row(job: Json) -> tuple[str, ...]:
-    cause = stalled = ""
-    if job["incidents"]:
-        worst = job["incidents"][0]
+def _row(status: JobStatus) -> tuple[str, ...]:
+    job, wasted, cause, stalled = status.job, status.wasted_rank_hours, "", ""
+    if status.incidents:
+        worst = status.incidents[0]
         cause = overview.cause(worst)
-        if worst["stalled_seconds"] is not None:
-            stalled = format_duration(worst["stalled_seconds"])
-    watched = f"{job['watched']}/" if job["watched"] != job["world_size"] else ""
-    wasted = overview.wasted_rank_hours(job)
+        if worst.stalled_seconds is not None:
+            stalled = format_duration(worst.stalled_seconds)
+    watched = f"{job.watched}/" if job.watched != job.world_size else ""
     return (
-        job["id"],
-        job["state"],
-        job["user"],
-        job["scheduler_id"] or "",
-        f"{watched}{job['world_size']}",
-        f"{job['steps']:,}",
+        job.id,
+        job.state,
+        job.user,
+        job.scheduler_id or "",
+        f"{watched}{job.world_size}",
+        f"{job.steps:,}",
         stalled,
         f"{wasted:,.1f} rank-h" if wasted >= _LEAST_HOURS else "",
         cause,
     )
 
 
-def _tally(jobs: list[Json]) -> str:
+def _tally(jobs: list[JobStatus]) -> str:
     states = ", ".join(f"{count} {state}" for state, count in overview.count_states(jobs).items())
-    wasted = sum(map(overview.wasted_rank_hours, jobs))
+    wasted = sum(job.wasted_rank_hours for job in jobs)
     cost = f"; {wasted:,.1f} rank-hours wasted" if wasted >= _LEAST_HOURS else ""
     return f"{counted(len(jobs), 'job')}: {states}{cost}"
 
 
-def _render(jobs: list[Json]) -> str:
+def _render(jobs: list[JobStatus]) -> str:
     if not jobs:
         return "No job is being watched."
     color = wants_color(sys.stdout)
@@ -105,6 +104,6 @@ def _render(jobs: list[Json]) -> str:
     heading, *lines = table([[row[column] for column in used] for row in (_HEADINGS, *rows)])
     styles = {"page": "red", "notice": "yellow"}
     for index, job in enumerate(jobs):
-        if severity := overview.severity(job):
+        if severity := job.severity:
             lines[index] = paint(lines[index], styles[severity], color)
     return "\n".join([_tally(jobs), paint(heading, "bold", color), *lines])

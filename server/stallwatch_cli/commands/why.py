@@ -1,6 +1,5 @@
 """``stallwatch why``"""
 
-import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -45,7 +44,7 @@ def why(
         if job:
             raise UserError("give a job or --from, not both")
         try:
-            document = read_document(source).model_dump(mode="json")
+            document = read_document(source)
         except ValueError as error:
             raise UserError(str(error)) from None
     elif lookup.means_own_jobs(server):
@@ -55,7 +54,7 @@ def why(
         with lookup.explaining_absence(server):
             job_id = lookup.find_on_server(client, job)
         document = lookup.fetch_document(client, job_id, ranks=True)
-    text = json.dumps(document, indent=2)
+    text = document.model_dump_json(indent=2)
     print(text if as_json else render_document(document, wants_color(sys.stdout)))
     if save:
         local_jobs.save_as(save, text)

@@ -32,6 +32,8 @@ class Outcome:
 class Audience(Protocol):
     """Whoever follows the job on its server, and speaks to the user."""
 
+    def started(self) -> None: ...
+
     def tell(self, topic: str, text: str) -> None: ...
 
     def look_closely(self) -> None: ...
@@ -94,6 +96,7 @@ class Attempt:
         self._state(pid=child.pid, counts_output=tap is not None, is_remote=is_remote)
         if tap:
             tap.start()
+        self._audience.started()
         status = supervisor.wait(child, self._on_cancel, self._on_tick)
         if tap:
             tap.drain()

@@ -1,7 +1,6 @@
 """Follows the job's document, tells the terminal what is new, and saves it."""
 
 import contextlib
-import json
 import sys
 import threading
 import time
@@ -14,7 +13,8 @@ from stallwatch_cli.running.child import say
 from stallwatch_cli.running.link import Link
 from stallwatch_server.auth.leases import LEASE_HEADER
 from stallwatch_server.document import saved
-from stallwatch_server.document.headlines import Json, printable
+from stallwatch_server.document.headlines import printable
+from stallwatch_server.document.model import Document, Incident, JobSummary
 from stallwatch_server.text.words import counted
 
 _POLL_S = {"embedded": 0.25, "central": 1.0}
@@ -32,15 +32,15 @@ _HELD = {
 }
 
 
-def _gist(incident: Json) -> object:
+def _gist(incident: Incident) -> object:
     """What makes an incident worth printing again."""
-    keys = ("kind", "severity", "certainty", "ranks")
-    return [incident[key] for key in keys], bool(incident.get("resolved_at"))
+    verdict = incident.kind, incident.severity, incident.certainty, incident.ranks
+    return verdict, bool(incident.resolved_at)
 
 
 class Narrator:
     def __init__(self, link: Link, job_id: str, save: Path | None) -> None:
-        self.document: Json | None = None
+        self.document: Document | None = None
         self.is_reachable = link.is_reachable
         self._link = link
         self._kind = "embedded" if link.is_embedded else "central"
@@ -94,13 +94,13 @@ class Narrator:
     def catch_up(self, final: bool = False) -> None:
         self._is_running = False
         try:
-            document = self._client.get(f"{self._path}?ranks=false")
+            document = self._fetch("?ranks=false")
             self._failures = 0
             with self._lock:
                 if final or not self._stop.is_set():
                     self._tell(document, final)
                     self._keep(document, final)
-                    self._is_running = document["job"]["state"] == "running"
+                    self._is_running = document.job.state == "running"
                     for line in figures.summary(self.document or document) if final else ():
                         self.say_once(line, line)
         except ServerError as error:
@@ -108,8 +108,9 @@ class Narrator:
             self._retry_after_s = error.retry_after_s
             if final or not self._stop.is_set():
                 self._explain(error)
-        except (KeyError, TypeError, ValueError, AttributeError):
-            self.say_once("server", f"{self._link.url} does not answer like a stallwatch server")
+
+    def _fetch(self, query: str = "") -> Document:
+        return self._client.ask("GET", self._path + query, Document.model_validate_json)
 
     def save_evidence(self) -> None:
         """And give pages a moment to leave, since a scheduler ends this process with the job."""
@@ -117,11 +118,9 @@ class Narrator:
         deadline = time.monotonic() + _PAGES_AWAITED_S
         while True:
             self.catch_up()
-            incidents = self.document["incidents"] if self.document else []
-            deliveries = [each for incident in incidents for each in incident.get("deliveries", [])]
-            is_pending = any(
-                each["state"] == "pending" and not each.get("error") for each in deliveries
-            )
+            incidents = self.document.incidents if self.document else []
+            deliveries = [each for incident in incidents for each in incident.deliveries]
+            is_pending = any(each.state == "pending" and not each.error for each in deliveries)
             if not is_pending or time.monotonic() > deadline:
                 return
             time.sleep(0.1)
@@ -143,50 +142,50 @@ class Narrator:
         elif self.document is None and time.monotonic() - self._began > _FIRST_REPORT_AWAITED_S:
             self.say_once("server", "no report has reached the server. Try `stallwatch doctor`.")
 
-    def _tell(self, document: Json, final: bool) -> None:
+    def _tell(self, document: Document, final: bool) -> None:
         self.document, self.is_reachable = document, True
         self._announce(document, final)
-        for incident in document["incidents"]:
-            gist, before = _gist(incident), self._shown.get(incident["id"])
+        for incident in document.incidents:
+            gist, before = _gist(incident), self._shown.get(incident.id)
             if gist == before:
                 continue
-            self._shown[incident["id"]] = gist
-            if incident.get("resolved_at"):
-                if incident["severity"] != "page" or (before is None and not final):
+            self._shown[incident.id] = gist
+            if incident.resolved_at:
+                if incident.severity != "page" or (before is None and not final):
                     continue
                 if before is None:
-                    unresolved = {**incident, "resolved_at": None}
+                    unresolved = incident.model_copy(update={"resolved_at": None})
                     say(render.render_incident(document, unresolved, self._color) + "\n")
-                if incident.get("resolution") in ("ended", "cancelled"):
+                if incident.resolution in ("ended", "cancelled"):
                     continue
             elif self._is_routine(incident):
                 continue
-            ending = "" if incident.get("resolved_at") else "\n"
+            ending = "" if incident.resolved_at else "\n"
             say(render.render_incident(document, incident, self._color) + ending)
-        for incident in document["incidents"]:
-            if held := _HELD.get(incident.get("held")):
-                self.say_once(incident["id"] + held, f"nobody was paged: {held}")
-        for reason in document.get("undelivered", []):
+        for incident in document.incidents:
+            if held := _HELD.get(incident.held or ""):
+                self.say_once(incident.id + held, f"nobody was paged: {held}")
+        for reason in document.undelivered:
             self.say_once(reason, f"page not delivered: {reason}")
 
-    def _is_routine(self, incident: Json) -> bool:
+    def _is_routine(self, incident: Incident) -> bool:
         """A job may checkpoint or evaluate a thousand times, and once is enough to be told."""
-        if (incident["kind"], incident["severity"]) != ("slow_phase", "notice"):
+        if (incident.kind, incident.severity) != ("slow_phase", "notice"):
             return False
-        topic = f"working at {[line['where'] for line in incident['evidence'][:1]]}"
+        topic = f"working at {[line.where for line in incident.evidence[:1]]}"
         was_said = topic in self._said
         self._said.add(topic)
         return was_said
 
-    def _announce(self, document: Json, final: bool) -> None:
-        job, now = document["job"], time.monotonic()
-        coverage = (job["watched"], job["world_size"], job["frameworks"])
+    def _announce(self, document: Document, final: bool) -> None:
+        job, now = document.job, time.monotonic()
+        coverage = (job.watched, job.world_size, job.frameworks)
         if coverage != self._coverage:
             self._coverage, self._coverage_at = coverage, now
             self._has_announced = False
-        if not job["watched"]:
+        if not job.watched:
             if (
-                final and job["state"] == "finished"
+                final and job.state == "finished"
             ) or now - self._coverage_at > _FIRST_REPORT_AWAITED_S:
                 self.say_once(
                     "no ranks",
@@ -194,23 +193,23 @@ class Narrator:
                     "in place of the script.",
                 )
             return
-        is_whole = job["watched"] == job["world_size"] and bool(job["frameworks"] or job["steps"])
-        is_settled = now - self._coverage_at > _ALL_RANKS_AWAITED_S and job["state"] != "starting"
+        is_whole = job.watched == job.world_size and bool(job.frameworks or job.steps)
+        is_settled = now - self._coverage_at > _ALL_RANKS_AWAITED_S and job.state != "starting"
         is_settled |= final
-        has_news = any(not incident.get("resolved_at") for incident in document["incidents"])
+        has_news = any(not incident.resolved_at for incident in document.incidents)
         if not (is_whole or is_settled or has_news):
             return
-        if job["frameworks"] or job["world_size"] > 1:
-            what = f"{job['watched']} of {counted(job['world_size'], 'rank')}"
-            how = ", ".join(job["frameworks"]) or "no framework seen"
+        if job.frameworks or job.world_size > 1:
+            what = f"{job.watched} of {counted(job.world_size, 'rank')}"
+            how = ", ".join(job.frameworks) or "no framework seen"
         else:
             what, how = "1 process", "no framework seen"
         verb, place = ("watched", "") if final else ("watching", f" at {self._page(job)}")
         self.say_once(what + how, f"{verb} {what} ({how}){place}")
         self._has_announced = True
-        for note in job["not_watched"]:
+        for note in job.not_watched:
             self.say_once(note, f"not watched: {note}")
-        is_unheard = any("no report has arrived" in note for note in job["not_watched"])
+        is_unheard = any("no report has arrived" in note for note in job.not_watched)
         if is_unheard and self._is_loopback() and is_settled:
             self.say_once(
                 "loopback",
@@ -218,30 +217,30 @@ class Narrator:
                 "pass --listen 0.0.0.0, or --server",
             )
 
-    def _page(self, job: Json) -> str:
+    def _page(self, job: JobSummary) -> str:
         """A token is for the user's terminal, not for a log that others may read."""
         if self._link.read_token and sys.stderr is not None and sys.stderr.isatty():
-            return render.page_link(self._link.url, job["id"], self._link.read_token)
+            return render.page_link(self._link.url, job.id, self._link.read_token)
         return self._link.url
 
     def _is_loopback(self) -> bool:
         return self._link.is_embedded and self._link.is_loopback()
 
-    def _keep(self, brief: Json, final: bool) -> None:
-        job = brief["job"]
-        incidents = [(_gist(each), each["paged_at"]) for each in brief["incidents"]]
-        stacks = len({rank for stack in brief.get("stacks", []) for rank in stack["ranks"]})
-        gist = (job["state"], job["watched"], job["attempt"], incidents, stacks)
+    def _keep(self, brief: Document, final: bool) -> None:
+        job = brief.job
+        incidents = [(_gist(each), each.paged_at) for each in brief.incidents]
+        stacks = len({rank for stack in brief.stacks for rank in stack.ranks})
+        gist = (job.state, job.watched, job.attempt, incidents, stacks)
         is_due = final or gist != self._saved or time.monotonic() - self._saved_at > _SAVE_EVERY_S
         if not is_due or not (self._save_to or self._link.is_embedded or final):
             return
-        self.document = document = self._client.get(self._path)
+        self.document = document = self._fetch()
         self._saved, self._saved_at = gist, time.monotonic()
         if self._link.is_embedded:
             with contextlib.suppress(OSError):
-                saved.save_document(job["id"], json.dumps(document))
+                saved.save_document(job.id, document.model_dump_json())
         if self._save_to:
             try:
-                saved.write_atomically(self._save_to, json.dumps(document, indent=1) + "\n")
+                saved.write_atomically(self._save_to, document.model_dump_json(indent=1) + "\n")
             except OSError as error:
                 self.say_once("save", f"cannot save {self._save_to}: {error.strerror}")

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from stallwatch_agent.process import procfs
 from stallwatch_agent.sidecar.settings import read_settings
@@ -18,6 +18,9 @@ from stallwatch_cli.running.plan import (
     job_environment,
     without_secrets,
 )
+
+if TYPE_CHECKING:
+    from stallwatch_cli.running.narrator import Narrator
 
 _OTHER_RANKS_AWAITED_S = 3.0
 _OTHER_NODES_AWAITED_S = 6.0
@@ -106,22 +109,28 @@ class _Session:
         leads: bool,
         alone: bool,
     ) -> None:
-        # The HTTP client is slow to load, and by now the embedded server loads beside it.
-        from stallwatch_cli.running.narrator import Narrator
-
         self._plan = plan
         self._link = connection
         self._environment = environment
         self._alone = alone
         self._has_awaited_pages = False
         self._supervisor = child.Supervisor()
-        job_id = environment["STALLWATCH_JOB_ID"]
-        # Of many `run`s under one launcher, only the first speaks.
-        self._narrator = Narrator(connection, job_id, plan.save) if leads else None
+        self._leads = leads
+        self._narrator: Narrator | None = None
+
+    def started(self) -> None:
+        """Begin to follow the job. The models are slow to load, so the job does not wait."""
+        if self._leads and not self._narrator:  # Of many `run`s, only the first speaks.
+            from stallwatch_cli.running.narrator import Narrator
+
+            job_id = self._environment["STALLWATCH_JOB_ID"]
+            self._narrator = Narrator(self._link, job_id, self._plan.save)
 
     def tell(self, topic: str, text: str) -> None:
         if self._narrator:
             self._narrator.say_once(topic, text)
+        elif self._leads:
+            say(f"stallwatch: {text}")
 
     def look_closely(self) -> None:
         if self._narrator:
@@ -217,7 +226,7 @@ class _Session:
         began = time.monotonic()
         while narrator.is_reachable:
             narrator.catch_up()
-            state = narrator.document["job"]["state"] if narrator.document else "unknown"
+            state = narrator.document.job.state if narrator.document else "unknown"
             if state in ("finished", "failed"):
                 return
             if time.monotonic() - began > self._others_awaited_s(outcome, state):

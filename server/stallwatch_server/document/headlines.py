@@ -1,10 +1,14 @@
-"""The words that terminals and pages share. They read a document as plain JSON values."""
+"""Words an incident the same way for terminals, pages and the web page."""
+
+from __future__ import annotations
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from stallwatch_server.diagnosis.kinds import kinds
 from stallwatch_server.text.words import format_duration, name_ranks
+
+if TYPE_CHECKING:  # `run` needs ``printable`` before the job starts, and pydantic is slow to load.
+    from stallwatch_server.document.model import Incident, JobSummary
 
 Json = dict[str, Any]
 
@@ -26,61 +30,64 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def _is_unobserved(incident: Json) -> bool:
-    return incident["kind"] == "slow_phase" and incident.get("stalled_seconds") is None
+def _is_unobserved(incident: Incident) -> bool:
+    return incident.kind == "slow_phase" and incident.stalled_seconds is None
 
 
-def title(incident: Json) -> str:
-    kind: str = incident["kind"]
+def title(incident: Incident) -> str:
+    """Name the cause. A kind that only a newer server knows goes by its id."""
+    from stallwatch_server.diagnosis.kinds import kinds
+
     if _is_unobserved(incident):
         return "its progress is not observed"
-    return kinds()[kind].title
+    known = kinds().get(incident.kind)
+    return known.title if known else incident.kind.replace("_", " ")
 
 
-def _condition(job: Json, incident: Json) -> str:
-    if incident["certainty"] == "predicted":
-        return "will hang" if incident["severity"] == "page" else "may hang"
-    if job["state"] == "failed":
+def _condition(job: JobSummary, incident: Incident) -> str:
+    if incident.certainty == "predicted":
+        return "will hang" if incident.severity == "page" else "may hang"
+    if job.state == "failed":
         return "has failed"
-    if job["state"] == "unknown" and incident["kind"] == "node_lost":
+    if job.state == "unknown" and incident.kind == "node_lost":
         return "is out of contact"
-    if incident["kind"] == "slow_phase":
+    if incident.kind == "slow_phase":
         return "may be advancing" if _is_unobserved(incident) else "makes no steps"
-    if incident["kind"] == "exit_hang":
+    if incident.kind == "exit_hang":
         return "has finished"
-    if incident.get("stalled_seconds") is None:
-        return "is failing" if incident["kind"] == "rank_failed" else "needs a look"
-    if incident["certainty"] == "proven" and incident["kind"] != "rank_failed":
+    if incident.stalled_seconds is None:
+        return "is failing" if incident.kind == "rank_failed" else "needs a look"
+    if incident.certainty == "proven" and incident.kind != "rank_failed":
         return "is deadlocked"
     return "is stalled"
 
 
-def headline(job: Json, incident: Json) -> str:
+def headline(job: JobSummary, incident: Incident) -> str:
     """``train-7f3a is deadlocked: uneven batch counts (proven, 2.1 s after the last step)``"""
-    if incident.get("resolved_at"):
-        reason = _RESOLUTIONS.get(incident.get("resolution") or "", "it is over")
-        return printable(f"{job['id']}: resolved, {reason} (was: {title(incident)})")
-    details = [incident["certainty"]]
-    if incident["severity"] == "notice":
+    if incident.resolved_at:
+        reason = _RESOLUTIONS.get(incident.resolution or "", "it is over")
+        return printable(f"{job.id}: resolved, {reason} (was: {title(incident)})")
+    details: list[str] = [incident.certainty]
+    if incident.severity == "notice":
         details.append("a notice")
-    if (seconds := incident.get("stalled_seconds")) is not None:
-        since = "after the last step" if job.get("steps") else "without progress"
+    if (seconds := incident.stalled_seconds) is not None:
+        since = "after the last step" if job.steps else "without progress"
         details.append(f"{format_duration(seconds)} {since}")
-    verdict = f"{job['id']} {_condition(job, incident)}: {title(incident)}"
+    verdict = f"{job.id} {_condition(job, incident)}: {title(incident)}"
     return printable(f"{verdict} ({', '.join(details)})")
 
 
-def evidence_rows(incident: Json) -> list[tuple[str, str, str]]:
+def evidence_rows(incident: Incident) -> list[tuple[str, str, str]]:
     """Who, what and where, for each line of evidence."""
     rows = []
-    for line in incident["evidence"]:
-        who = name_ranks(line["ranks"]) if line["ranks"] else ""
-        place = [line["host"]] if line.get("host") else []
-        if line.get("pid"):
-            place.append(f"pid {line['pid']}")
+    for line in incident.evidence:
+        who = name_ranks(line.ranks) if line.ranks else ""
+        place = [line.host] if line.host else []
+        if line.pid:
+            place.append(f"pid {line.pid}")
         if place:
             who += f" ({', '.join(place)})"
-        rows.append((printable(who), printable(line["what"]), printable(line.get("where") or "")))
+        rows.append((printable(who), printable(line.what), printable(line.where or "")))
     return rows
 
 
@@ -89,19 +96,19 @@ def name_hosts(hosts: list[str], limit: int = 8) -> str:
     return printable(", ".join(hosts[:limit]) + rest)
 
 
-def facts(job: Json, incident: Json) -> list[tuple[str, str]]:
+def facts(job: JobSummary, incident: Incident) -> list[tuple[str, str]]:
     """What someone who was paged needs before they can act."""
-    checkpoint = job.get("checkpoint_age_seconds")
-    wasted = incident.get("wasted_rank_hours") or 0
+    checkpoint = job.checkpoint_age_seconds
+    wasted = incident.wasted_rank_hours
     found = [
-        ("Scheduler job", job.get("scheduler_id")),
-        ("User", job.get("user")),
-        ("Hosts", name_hosts(incident["hosts"] or job.get("hosts", []))),
+        ("Scheduler job", job.scheduler_id),
+        ("User", job.user),
+        ("Hosts", name_hosts(incident.hosts or job.hosts)),
         ("Last checkpoint", None if checkpoint is None else f"{format_duration(checkpoint)} ago"),
         ("Wasted", f"{wasted:,.1f} rank-hours" if wasted >= 0.1 else None),
         (
-            "Also lost" if job["state"] == "unknown" else "Also stalled there",
-            name_hosts(incident.get("related_jobs", [])),
+            "Also lost" if job.state == "unknown" else "Also stalled there",
+            name_hosts(incident.related_jobs),
         ),
     ]
     return [(label, printable(value)) for label, value in found if value]

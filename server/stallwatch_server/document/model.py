@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, GetPydanticSchema, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, ValidationError
 from pydantic_core.core_schema import literal_schema
 
 from stallwatch_server.diagnosis.kinds import kinds
@@ -72,7 +72,8 @@ class Delivery(Model):
 
 class Incident(Model):
     id: str
-    kind: Kind
+    kind: Annotated[str, Field(json_schema_extra=lambda schema: schema.update(enum=list(kinds())))]
+    """Any text is read, since a newer server has kinds that this one lacks."""
     severity: Severity
     certainty: Certainty
     ranks: list[int]

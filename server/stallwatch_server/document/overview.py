@@ -2,43 +2,51 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from stallwatch_server.document.headlines import Json, title
+from stallwatch_server.document.headlines import title
+from stallwatch_server.document.model import Incident, JobSummary
 from stallwatch_server.text.words import name_ranks
 
 _STATES = ("stalled", "failed", "unknown", "paused", "starting", "running", "finished")
 
 
-def wasted_rank_hours(job: Json) -> float:
-    """Incidents that are open together cost the same hours, so they are not added up."""
-    return float(max((incident["wasted_rank_hours"] for incident in job["incidents"]), default=0))
+class JobStatus(NamedTuple):
+    job: JobSummary
+    incidents: list[Incident]
+    """The open ones, pages first."""
+
+    @property
+    def wasted_rank_hours(self) -> float:
+        """The largest of its incidents' costs: those that are open together cost the same hours."""
+        return max((incident.wasted_rank_hours for incident in self.incidents), default=0.0)
+
+    @property
+    def severity(self) -> str | None:
+        return self.incidents[0].severity if self.incidents else None
 
 
-def severity(job: Json) -> str | None:
-    return job["incidents"][0]["severity"] if job["incidents"] else None
-
-
-def worst_first(jobs: Iterable[Json], open_incidents: Iterable[Json]) -> list[Json]:
-    """Each job gains ``incidents``, pages first. Equals keep their order."""
+def worst_first(jobs: Iterable[JobSummary], open_incidents: Iterable[Incident]) -> list[JobStatus]:
+    """Pair each job with its incidents, and sort by urgency. Equals keep their order."""
     by_job = defaultdict(list)
-    for incident in sorted(open_incidents, key=lambda incident: incident["severity"] != "page"):
-        by_job[incident["job_id"]].append(incident)
+    for incident in sorted(open_incidents, key=lambda incident: incident.severity != "page"):
+        by_job[incident.job_id].append(incident)
 
-    def urgency(job: Json) -> tuple[bool, int, float]:
-        if job["state"] in ("finished", "failed", "unknown"):
+    def urgency(status: JobStatus) -> tuple[bool, int, float]:
+        if status.job.state in ("finished", "failed", "unknown"):
             return True, 0, 0
-        return False, ("page", "notice", None).index(severity(job)), -wasted_rank_hours(job)
+        return False, ("page", "notice", None).index(status.severity), -status.wasted_rank_hours
 
-    return sorted((job | {"incidents": by_job[job["id"]]} for job in jobs), key=urgency)
+    return sorted((JobStatus(job, by_job[job.id]) for job in jobs), key=urgency)
 
 
-def cause(incident: Json) -> str:
+def cause(incident: Incident) -> str:
     """``uneven batch counts, rank 2 (acknowledged)``"""
-    text = title(incident) + (f", {name_ranks(incident['ranks'])}" if incident["ranks"] else "")
-    remark = "acknowledged" if incident["acknowledged_at"] else incident["held"]
+    text = title(incident) + (f", {name_ranks(incident.ranks)}" if incident.ranks else "")
+    remark = "acknowledged" if incident.acknowledged_at else incident.held
     return f"{text} ({remark})" if remark else text
 
 
-def count_states(jobs: Iterable[Json]) -> dict[str, int]:
-    counts = Counter(job["state"] for job in jobs)
+def count_states(statuses: Iterable[JobStatus]) -> dict[str, int]:
+    counts = Counter[str](status.job.state for status in statuses)
     return {state: counts[state] for state in _STATES if counts[state]}

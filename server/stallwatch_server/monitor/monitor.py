@@ -100,7 +100,7 @@ class Monitor:
             elif record.is_open:
                 self._pager.resume(job.summary, record, utc_now())
         for message in map(Message.model_validate_json, stored.messages):
-            if message.incident["id"] not in known:
+            if message.incident.id not in known:
                 self.outbox.add(message)
 
     def let_go(self, job_id: str) -> None:
@@ -217,8 +217,7 @@ class Monitor:
         changed = job.book.update(view, diagnosis, now, utc_now())
         for record in changed:
             if record.is_page:
-                incident = record.incident.model_dump(exclude={"ranks", "waiting", "evidence"})
-                _log.info("%s", headline(job.summary.model_dump(), incident))
+                _log.info("%s", headline(job.summary, record.incident))
         has_paged = any(record.is_page and record.is_open for record in changed)
         if now - job.saved_at > _SAVE_EVERY_S:
             changed += job.book.open_records()
@@ -369,8 +368,8 @@ class Monitor:
         self.journal.put("incidents", record.incident.id, row)
 
     def _note_outcome(self, message: Message, delivery: Delivery) -> None:
-        job = self.jobs.get(message.job["id"])
-        record = job.book.records.get(message.incident["id"]) if job else None
+        job = self.jobs.get(message.job.id)
+        record = job.book.records.get(message.incident.id) if job else None
         if job and record:
             note_delivery(record.incident, delivery)
             self._save_record(job, record)

@@ -18,28 +18,29 @@ _VALID_FOR = timedelta(minutes=30)
 
 def _alert(message: Message, severity: str, ends: datetime) -> Json:
     job, incident = message.job, message.incident
+    owner = {"user": job.user, "partition": job.partition, "account": job.account}
     # Labels are the alert's identity, so what a better diagnosis changes is an annotation.
     labels = {
         "alertname": "StallwatchIncident",
-        "incident": incident["id"],
-        "training_job": job["id"],
+        "incident": incident.id,
+        "training_job": job.id,
         "severity": severity,
-        **{name: printable(job[name]) for name in ("user", "partition", "account") if job[name]},
+        **{name: printable(value) for name, value in owner.items() if value},
     }
-    starts = min(datetime.fromisoformat(incident["opened_at"]), ends)
+    starts = min(incident.opened_at, ends)
     return {
         "labels": labels,
         "annotations": {
             "summary": headline(job, incident),
             "description": shorten(full_text(message), 8000),
-            "kind": incident["kind"],
-            "certainty": incident["certainty"],
-            "ranks": format_ranges(incident["ranks"]),
-            "hosts": name_hosts(incident["hosts"]),
+            "kind": incident.kind,
+            "certainty": incident.certainty,
+            "ranks": format_ranges(incident.ranks),
+            "hosts": name_hosts(incident.hosts),
         },
         "startsAt": starts.isoformat(),
         "endsAt": ends.isoformat(),
-        "generatorURL": incident.get("url") or "",
+        "generatorURL": incident.url or "",
     }
 
 
@@ -61,7 +62,7 @@ class Alertmanager(HttpReceiver):
     async def _send_to_all(self, message: Message) -> None:
         now = self.their_now()
         elapsed = now - timedelta(seconds=1)
-        severity = message.incident["severity"]
+        severity = message.incident.severity
         ends = elapsed if message.event == "resolved" else now + _VALID_FOR
         alerts = [_alert(message, severity, ends)]
         if severity == "page" and "notice" in self._settings.severities:

@@ -23,7 +23,7 @@ class Mail(Receiver):
         """By message, the recipients that are left after the relay has taken it for others."""
 
     async def send(self, message: Message) -> None:
-        recipients = self._unserved.get(message.id) or self._recipients(message.job["user"])
+        recipients = self._unserved.get(message.id) or self._recipients(message.job.user)
         refused = await self._hand_over(message, recipients)
         self._unserved.pop(message.id, None)
         if refused:
@@ -73,13 +73,13 @@ class Mail(Receiver):
         verdict = headline(message.job, message.incident)
         mail = EmailMessage()
         mail["From"] = self._settings.sender
-        mail["To"] = ", ".join(self._recipients(message.job["user"]))
+        mail["To"] = ", ".join(self._recipients(message.job.user))
         mail["Subject"] = f"[stallwatch] {'Update: ' * (message.event == 'updated')}{verdict}"
         mail["Date"] = format_datetime(message.created_at)
         mail["Message-ID"] = f"<{message.id}@{domain}>"
         mail["Auto-Submitted"] = "auto-generated"
         if message.event != "firing":
-            first = f"<{message.incident['id']}-{message.incident['severity']}@{domain}>"
+            first = f"<{message.incident.id}-{message.incident.severity}@{domain}>"
             mail["In-Reply-To"] = mail["References"] = first
         mail.set_content(f"{verdict}\n\n{full_text(message)}\n", cte="quoted-printable")
         return mail

@@ -67,7 +67,7 @@ class Lane:
         repeats = (entry for key, entry in self.standing.items() if key not in self.queues)
         soonest, now = None, time.monotonic()
         for entry in itertools.chain(heads, repeats):
-            if entry.message.job["id"] in self.sending:
+            if entry.message.job.id in self.sending:
                 continue
             if entry.due <= now:
                 return entry
@@ -97,7 +97,7 @@ class Outbox:
         if lane is None:
             self._settle(message, "the receiver is no longer configured")
             return
-        key = message.incident["id"]
+        key = message.incident.id
         if any(entry.message.id == message.id for entry in lane.queues.get(key, ())):
             return
         if key not in lane.queues and len(lane.queues) >= _LANE_LENGTH:
@@ -106,7 +106,7 @@ class Outbox:
             return
         self._position = max(self._position + 1, time.time_ns() // 1000)
         row = {
-            "job_id": message.job["id"],
+            "job_id": message.job.id,
             "position": self._position,
             "body": message.model_dump_json(),
         }
@@ -117,7 +117,7 @@ class Outbox:
     def keep_repeating(self, message: Message, first_in: float = 0.0) -> None:
         lane = self.lanes[message.receiver]
         now = time.monotonic()
-        lane.standing[message.incident["id"]] = _Entry(message, now, now + first_in)
+        lane.standing[message.incident.id] = _Entry(message, now, now + first_in)
         lane.wake.set()
 
     def withdraw(self, incident_ids: Iterable[str]) -> None:
@@ -174,7 +174,7 @@ class Outbox:
             lane.wake.clear()
             delay = lane.next_due() - time.monotonic()
             if delay <= 0 and (entry := lane.next_entry()):
-                lane.sending.add(job_id := entry.message.job["id"])
+                lane.sending.add(job_id := entry.message.job.id)
                 await self._deliver(lane, entry)
                 lane.sending.remove(job_id)
                 lane.wake.set()
@@ -184,7 +184,7 @@ class Outbox:
                     await lane.wake.wait()
 
     async def _deliver(self, lane: Lane, entry: _Entry) -> None:
-        message, key = entry.message, entry.message.incident["id"]
+        message, key = entry.message, entry.message.incident.id
         queue = lane.queues.get(key)
         if queue and entry.queued_at >= lane.stored_until:
             # Or a crash could leave a page that the restarted server knows nothing of.

@@ -14,18 +14,18 @@ _ACTIONS = {"acknowledged": "acknowledge", "resolved": "resolve"}
 
 def _payload(message: Message) -> Json:
     job, incident = message.job, message.incident
-    suspects = f", {name_ranks(incident['ranks'])}" if incident["ranks"] else ""
+    suspects = f", {name_ranks(incident.ranks)}" if incident.ranks else ""
     return {
         "summary": shorten(headline(job, incident) + suspects, 1024),
-        "source": shorten(name_hosts(incident["hosts"], 3) or job["id"], 255),
-        "severity": "critical" if incident["severity"] == "page" else "info",
-        "timestamp": incident["opened_at"],
-        "component": job["id"],
-        "class": incident["kind"],
+        "source": shorten(name_hosts(incident.hosts, 3) or job.id, 255),
+        "severity": "critical" if incident.severity == "page" else "info",
+        "timestamp": incident.opened_at.isoformat(),
+        "component": job.id,
+        "class": incident.kind,
         "custom_details": {
             "Evidence": shorten(evidence_text(message), 16000),
             "Diagnosis": shorten(explanation(message), 16000),
-            "Command": incident.get("command"),
+            "Command": incident.command,
             **dict(facts(job, incident)),
         },
     }
@@ -41,13 +41,13 @@ class PagerDuty(HttpReceiver):
 
     async def send(self, message: Message) -> None:
         # PagerDuty adds a trigger to the open alert of its key, and wakes nobody for that.
-        key = f"stallwatch-{message.incident['id']}"
+        key = f"stallwatch-{message.incident.id}"
         keys = {"page": key, "notice": f"{key}-notice"}
-        own = keys.pop(message.incident["severity"])
+        own = keys.pop(message.incident.severity)
         event: Json = {"event_action": _ACTIONS.get(message.event, "trigger"), "dedup_key": own}
         if message.event not in _ACTIONS:
             event["payload"] = _payload(message)
-            if url := message.incident.get("url"):
+            if url := message.incident.url:
                 event["links"] = [{"href": url, "text": "Open in stallwatch"}]
         await self._enqueue(event)
         if message.event == "resolved" and "notice" in self._settings.severities:

@@ -7,7 +7,6 @@ from typing import ClassVar
 
 from stallwatch_server.config.errors import SetupError
 from stallwatch_server.config.settings import ReceiverSettings, Settings
-from stallwatch_server.document.headlines import Json
 from stallwatch_server.document.model import Event, Incident, JobSummary, Model
 
 _ATTEMPT_S = 30.0
@@ -22,8 +21,8 @@ class Message(Model):
     """The same on every attempt, and after a restart."""
     receiver: str
     event: Event
-    job: Json
-    incident: Json
+    job: JobSummary
+    incident: Incident
     created_at: datetime
 
     @classmethod
@@ -34,8 +33,8 @@ class Message(Model):
             id=f"{incident.id}-{suffix}",
             receiver=name,
             event=event,
-            job=job.model_dump(mode="json"),
-            incident=incident.model_dump(mode="json", exclude={"deliveries"}),
+            job=job.model_copy(),
+            incident=incident.model_copy(update={"deliveries": []}),
             created_at=at,
         )
 

@@ -31,11 +31,9 @@ def _blocks(message: Message, verdict: str) -> list[Json]:
             blocks.append({"type": "section", "text": _plain(text, _SECTION)})
         if fields := [_plain(f"{k}: {v}", _FIELD) for k, v in facts(message.job, incident)]:
             blocks.append({"type": "section", "fields": fields})
-    if incident.get("command") and incident.get("url"):
+    if incident.command and incident.url:
         # Neither holds text from a job, other than its id.
-        pointers = (
-            f"`{_escape(incident['command'], 1000)}`  <{_escape(incident['url'], 1000)}|Open>"
-        )
+        pointers = f"`{_escape(incident.command, 1000)}`  <{_escape(incident.url, 1000)}|Open>"
         blocks.append({"type": "section", "text": {"type": "mrkdwn", "text": pointers}})
     return blocks
 

@@ -3,7 +3,7 @@
 from standardwebhooks import Webhook as Signer
 
 from stallwatch_server.config.settings import WebhookSettings
-from stallwatch_server.paging.posting import HttpReceiver, encode
+from stallwatch_server.paging.posting import HttpReceiver
 from stallwatch_server.paging.receiver import Message
 
 
@@ -16,7 +16,9 @@ class Webhook(HttpReceiver):
         self._signer = Signer(settings.secret.get_secret_value()) if settings.secret else None
 
     async def send(self, message: Message) -> None:
-        body = encode({"event": message.event, "job": message.job, "incident": message.incident})
+        body = message.model_dump_json(
+            include={"event", "job", "incident"}, exclude={"incident": {"deliveries"}}
+        ).encode()
         now = self.their_now()
         headers = {"webhook-id": message.id, "webhook-timestamp": str(int(now.timestamp()))}
         if self._signer:

@@ -19,15 +19,15 @@ def evidence_text(message: Message) -> str:
 
 
 def explanation(message: Message) -> str:
-    lines = [printable(message.incident["summary"])]
-    if advice := message.incident["advice"]:
+    lines = [printable(message.incident.summary)]
+    if advice := message.incident.advice:
         lines.append(f"Fix: {printable(advice)}")
     return "\n".join(lines)
 
 
 def full_text(message: Message) -> str:
     incident = message.incident
-    pointers = [("Command", incident.get("command")), ("Link", incident.get("url"))]
+    pointers = [("Command", incident.command), ("Link", incident.url)]
     details = [f"{k}: {v}" for k, v in facts(message.job, incident) + pointers if v]
     parts = [evidence_text(message), explanation(message), "\n".join(details)]
     return "\n\n".join(filter(None, parts))

@@ -15,14 +15,14 @@ from stallwatch_server.auth.access import Caller
 from stallwatch_server.config.errors import Refusal
 from stallwatch_server.document import headlines, overview
 from stallwatch_server.document.headlines import Json
+from stallwatch_server.document.model import Incident
+from stallwatch_server.document.overview import JobStatus
 
 router = APIRouter(include_in_schema=False)
 
 _ALL = 100_000
 _JOBS_LISTED = 200
 _PAGES_LISTED = 15
-_SEARCHED = ("id", "name", "user", "scheduler_id", "partition", "account", "state")
-_BULKY = {"waiting", "evidence", "deliveries"}
 
 
 def _answer(view: Json) -> Response:
@@ -30,19 +30,22 @@ def _answer(view: Json) -> Response:
     return Response(msgspec.json.encode(view), headers=headers, media_type="application/json")
 
 
-def _brief(incident: Json) -> Json:
-    kept = ("id", "job_id", "severity", "opened_at", "resolved_at", "resolution", "stalled_seconds")
-    return {key: incident[key] for key in kept} | {"cause": overview.cause(incident)}
+def _brief(incident: Incident) -> Json:
+    kept = {"id", "job_id", "severity", "opened_at", "resolved_at", "resolution", "stalled_seconds"}
+    return incident.model_dump(mode="json", include=kept) | {"cause": overview.cause(incident)}
 
 
-def _row(job: Json) -> Json:
-    incidents = [_brief(incident) for incident in job["incidents"]]
-    return job | {"incidents": incidents, "wasted_rank_hours": overview.wasted_rank_hours(job)}
+def _row(status: JobStatus) -> Json:
+    return status.job.model_dump(mode="json") | {
+        "incidents": [_brief(incident) for incident in status.incidents],
+        "wasted_rank_hours": status.wasted_rank_hours,
+    }
 
 
-def _matches(job: Json, search: str) -> bool:
-    causes = map(overview.cause, job["incidents"])
-    text = " ".join([*(job[key] or "" for key in _SEARCHED), *job["hosts"], *causes]).casefold()
+def _matches(status: JobStatus, search: str) -> bool:
+    job, causes = status.job, map(overview.cause, status.incidents)
+    names = (job.id, job.name, job.user, job.scheduler_id, job.partition, job.account, job.state)
+    text = " ".join([*filter(None, names), *job.hosts, *causes]).casefold()
     return all(word in text for word in search.casefold().split())
 
 
@@ -53,20 +56,17 @@ async def cluster_view(
     active = await list_jobs(monitor, caller, active=True, limit=_ALL)
     unresolved = await list_incidents(monitor, caller, only_open=True, limit=_ALL)
     pages = await list_incidents(monitor, caller, severity="page", limit=_PAGES_LISTED)
-    jobs = overview.worst_first(
-        (job.model_dump(mode="json") for job in active.jobs),
-        (one.model_dump(mode="json", exclude=_BULKY) for one in unresolved.incidents),
-    )
+    jobs = overview.worst_first(active.jobs, unresolved.incidents)
     found = [job for job in jobs if _matches(job, search)] if search else jobs
     return _answer(
         {
             "only_job": caller.job,
             "states": overview.count_states(jobs),
-            "idle_ranks": sum(job["world_size"] for job in jobs if job["state"] == "stalled"),
-            "wasted_rank_hours": sum(map(overview.wasted_rank_hours, jobs)),
+            "idle_ranks": sum(job.world_size for job, _ in jobs if job.state == "stalled"),
+            "wasted_rank_hours": sum(job.wasted_rank_hours for job in jobs),
             "found": len(found),
             "jobs": [_row(job) for job in found[:_JOBS_LISTED]],
-            "pages": [_brief(p.model_dump(mode="json", exclude=_BULKY)) for p in pages.incidents],
+            "pages": [_brief(incident) for incident in pages.incidents],
             "complete": active.complete and pages.complete,
         }
     )
@@ -85,9 +85,9 @@ async def job_view(monitor: TheMonitor, caller: Reader, job_id: JobId) -> Respon
     """Under the job's own path, by which a proxy finds the replica that has it."""
     document = await find_document(monitor, caller, job_id, ranks=False)
     view = document.model_dump(mode="json", include={"job", "incidents", "undelivered", "stacks"})
-    for incident in view["incidents"]:
-        incident["cause"] = overview.cause(incident)
-        incident["headline"] = headlines.headline(view["job"], incident)
-        incident["rows"] = headlines.evidence_rows(incident)
-        incident["facts"] = headlines.facts(view["job"], incident)
+    for incident, shown in zip(document.incidents, view["incidents"], strict=True):
+        shown["cause"] = overview.cause(incident)
+        shown["headline"] = headlines.headline(document.job, incident)
+        shown["rows"] = headlines.evidence_rows(incident)
+        shown["facts"] = headlines.facts(document.job, incident)
     return _answer(view | {"may_acknowledge": _may_acknowledge(caller)})
