@@ -15,7 +15,8 @@ from stallwatch_agent.wire import munge
 from stallwatch_agent.wire.backoff import backoff_s, seconds_in_header
 from stallwatch_cli.errors import UserError
 from stallwatch_server.config.network import is_local
-from stallwatch_server.document.headlines import Json, printable
+from stallwatch_server.document.headlines import Json
+from stallwatch_server.text.words import printable
 
 DEFAULT_SERVER = "http://127.0.0.1:8642"
 _TRIES = 3

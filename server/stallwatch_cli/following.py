@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from stallwatch_cli.errors import UserError
-from stallwatch_server.document.headlines import printable
+from stallwatch_server.text.words import printable
 
 _REFRESH_S = 2.0
 _REST_FACTOR = 4

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from stallwatch_agent.process import procfs
 from stallwatch_cli.errors import UserError
-from stallwatch_server.document.headlines import Json, printable
+from stallwatch_server.document.headlines import Json
 from stallwatch_server.document.saved import folder, write, write_atomically
+from stallwatch_server.text.words import printable
 
 
 def save_as(path: Path, text: str) -> None:

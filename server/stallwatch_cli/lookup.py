@@ -9,7 +9,6 @@ from stallwatch_cli import local_jobs
 from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.errors import UserError
 from stallwatch_server.document import saved
-from stallwatch_server.document.headlines import printable
 from stallwatch_server.document.listings import IncidentPage, JobPage, Page
 from stallwatch_server.document.model import (
     SCHEMA_VERSION,
@@ -18,6 +17,7 @@ from stallwatch_server.document.model import (
     JobSummary,
     read_document,
 )
+from stallwatch_server.text.words import printable
 
 P = TypeVar("P", bound=Page)
 

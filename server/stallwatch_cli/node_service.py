@@ -13,7 +13,7 @@ from stallwatch_agent.sidecar.settings import read_settings
 from stallwatch_agent.wire.backoff import backoff_s
 from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.running.child import say
-from stallwatch_server.document.headlines import printable
+from stallwatch_server.text.words import printable
 
 _SCAN_S = 0.25
 _LAST_REPORTS_S = 4.0

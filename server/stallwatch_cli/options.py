@@ -5,8 +5,8 @@ from pathlib import Path
 
 from stallwatch_agent.wire.quantities import parse_duration
 from stallwatch_cli.errors import UserError
-from stallwatch_server.document.headlines import printable
 from stallwatch_server.text.files import read_secret
+from stallwatch_server.text.words import printable
 
 
 def variable_for(option: str) -> str:

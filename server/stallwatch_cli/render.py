@@ -6,9 +6,15 @@ from datetime import UTC, datetime
 from typing import TextIO
 
 from stallwatch_cli.figures import rank_cells
-from stallwatch_server.document.headlines import evidence_rows, facts, headline, printable, title
+from stallwatch_server.document.headlines import evidence_rows, facts, headline, title
 from stallwatch_server.document.model import Document, Incident, JobSummary, MergedStack, Quiet
-from stallwatch_server.text.words import counted, format_duration, format_ranges, name_ranks
+from stallwatch_server.text.words import (
+    counted,
+    format_duration,
+    format_ranges,
+    name_ranks,
+    printable,
+)
 
 _STYLES = {"red": "1;31", "yellow": "1;33", "green": "32", "bold": "1", "dim": "2"}
 _WIDEST_PADDING = 72

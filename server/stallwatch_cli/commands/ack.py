@@ -9,8 +9,9 @@ from stallwatch_cli.client import Client, ServerError
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect
 from stallwatch_server.document import saved
-from stallwatch_server.document.headlines import printable, title
+from stallwatch_server.document.headlines import title
 from stallwatch_server.document.model import Incident
+from stallwatch_server.text.words import printable
 
 app = command()
 

@@ -28,7 +28,7 @@ from stallwatch_cli.server_options import (
     connect,
     option,
 )
-from stallwatch_server.document.headlines import printable
+from stallwatch_server.text.words import printable
 
 app = command()
 

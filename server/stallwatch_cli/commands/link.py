@@ -10,7 +10,7 @@ from stallwatch_cli.client import ServerError
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.render import page_link
 from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect
-from stallwatch_server.document.headlines import printable
+from stallwatch_server.text.words import printable
 
 app = command()
 

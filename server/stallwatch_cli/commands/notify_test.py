@@ -11,9 +11,9 @@ from stallwatch_cli.errors import UserError
 from stallwatch_cli.server_options import Config, Text, command, option, setting
 from stallwatch_server.config.errors import SetupError
 from stallwatch_server.config.loading import load_settings
-from stallwatch_server.document.headlines import printable
 from stallwatch_server.paging.receiver import make_receivers
 from stallwatch_server.paging.trial import send_trial
+from stallwatch_server.text.words import printable
 
 app = command()
 

@@ -10,7 +10,7 @@ from stallwatch_cli.options import is_disabled, is_flag, secret_in, variable_for
 from stallwatch_cli.running import arguments, child, session
 from stallwatch_cli.running.arguments import Option
 from stallwatch_cli.running.plan import Plan, Webhook, without_secrets
-from stallwatch_server.document.headlines import printable
+from stallwatch_server.text.words import printable
 
 _PURPOSE = """Run a command unchanged and say why, if it stalls.
 It exits with the command's status, or with 124 where it was told to end a stalled job."""

@@ -13,7 +13,7 @@ from stallwatch_cli.node_service import NodeService
 from stallwatch_cli.options import is_disabled
 from stallwatch_cli.running.child import say
 from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect, option
-from stallwatch_server.document.headlines import printable
+from stallwatch_server.text.words import printable
 
 app = command()
 

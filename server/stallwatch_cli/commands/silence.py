@@ -19,8 +19,8 @@ from stallwatch_cli.server_options import (
     option,
     target,
 )
-from stallwatch_server.document.headlines import printable
 from stallwatch_server.document.listings import Silence, SilenceList
+from stallwatch_server.text.words import printable
 
 app = command()
 

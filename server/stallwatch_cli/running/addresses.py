@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from stallwatch_cli.errors import UserError
-from stallwatch_server.document.headlines import printable
+from stallwatch_server.text.words import printable
 
 _HOSTS_TRIED = 2
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stallwatch_cli.errors import UserError, did_you_mean
 from stallwatch_cli.options import variable_for
-from stallwatch_server.document.headlines import printable
+from stallwatch_server.text.words import printable
 
 
 class Option(NamedTuple):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from stallwatch_agent import mount
-from stallwatch_server.document.headlines import printable
+from stallwatch_server.text.words import printable
 
 CANCELLING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _FORWARDED = CANCELLING | {

@@ -13,9 +13,8 @@ from stallwatch_cli.running.child import say
 from stallwatch_cli.running.link import Link
 from stallwatch_server.auth.leases import LEASE_HEADER
 from stallwatch_server.document import saved
-from stallwatch_server.document.headlines import printable
 from stallwatch_server.document.model import Document, Incident, JobSummary
-from stallwatch_server.text.words import counted
+from stallwatch_server.text.words import counted, printable
 
 _POLL_S = {"embedded": 0.25, "central": 1.0}
 _CALM_POLL_S = 5.0

@@ -16,7 +16,7 @@ from stallwatch_agent.sidecar.other_jobs import OWN_JOB
 from stallwatch_agent.sidecar.settings import read_settings
 from stallwatch_cli.errors import UserError
 from stallwatch_cli.running.launchers import Part
-from stallwatch_server.document.headlines import printable
+from stallwatch_server.text.words import printable
 
 BOOT_FOLDER = str(Path(stallwatch.__file__).resolve().parent / "_boot")
 

@@ -11,7 +11,7 @@ from stallwatch_server.api import health, incidents, jobs, reports, silences
 from stallwatch_server.api.common import problems
 from stallwatch_server.api.gate import Gate
 from stallwatch_server.config.errors import Refusal
-from stallwatch_server.document.headlines import printable
+from stallwatch_server.text.words import printable
 from stallwatch_server.web import files, views
 
 

@@ -18,8 +18,8 @@ from stallwatch_server.api.bodies import SMALL_BODY, Bodies, Message, Receive
 from stallwatch_server.api.gate import Gate, Scope, connection_of
 from stallwatch_server.api.reports import read_report
 from stallwatch_server.config.errors import Refusal
-from stallwatch_server.document.headlines import printable
 from stallwatch_server.monitor.watched import WatchedJob
+from stallwatch_server.text.words import printable
 
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]

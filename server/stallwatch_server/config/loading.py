@@ -15,8 +15,8 @@ from pydantic_core import ErrorDetails
 
 from stallwatch_server.config.errors import SetupError
 from stallwatch_server.config.settings import Limits, ReceiverSettings, Section, Settings, UserToken
-from stallwatch_server.document.headlines import printable
 from stallwatch_server.text.files import read_secret, read_text
+from stallwatch_server.text.words import printable
 
 Values = dict[str, Any]
 

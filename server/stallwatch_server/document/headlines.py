@@ -1,14 +1,11 @@
 """Words an incident the same way for terminals, pages and the web page."""
 
-from __future__ import annotations
+from typing import Any
 
-import re
-from typing import TYPE_CHECKING, Any
-
+from stallwatch_server.diagnosis.kinds import kinds
+from stallwatch_server.document.model import Incident, JobSummary
 from stallwatch_server.text.words import format_duration, name_ranks
-
-if TYPE_CHECKING:  # `run` needs ``printable`` before the job starts, and pydantic is slow to load.
-    from stallwatch_server.document.model import Incident, JobSummary
+from stallwatch_server.text.words import printable as printable
 
 Json = dict[str, Any]
 
@@ -21,14 +18,6 @@ _RESOLUTIONS = {
     "merged": "another incident explains it",
 }
 
-# Control characters, line separators, marks that reorder text, and lone surrogates.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """One line that cannot steer a terminal, a log or a mail header."""
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
 
 def _is_unobserved(incident: Incident) -> bool:
     return incident.kind == "slow_phase" and incident.stalled_seconds is None
@@ -36,8 +25,6 @@ def _is_unobserved(incident: Incident) -> bool:
 
 def title(incident: Incident) -> str:
     """Name the cause. A kind that only a newer server knows goes by its id."""
-    from stallwatch_server.diagnosis.kinds import kinds
-
     if _is_unobserved(incident):
         return "its progress is not observed"
     known = kinds().get(incident.kind)

@@ -8,12 +8,12 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from stallwatch_server.config.clock import utc_now
 from stallwatch_server.diagnosis.kinds import kinds
 from stallwatch_server.diagnosis.model import State
-from stallwatch_server.document.headlines import printable
 from stallwatch_server.document.model import RankState
 from stallwatch_server.incidents.describe import rank_table
 from stallwatch_server.metrics.exposition import Exposition, labelled
 from stallwatch_server.monitor.monitor import Monitor
 from stallwatch_server.monitor.watched import WatchedJob
+from stallwatch_server.text.words import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -5,11 +5,11 @@ import math
 from datetime import datetime, timedelta
 
 from stallwatch_server.config.settings import AlertmanagerSettings
-from stallwatch_server.document.headlines import Json, headline, name_hosts, printable
+from stallwatch_server.document.headlines import Json, headline, name_hosts
 from stallwatch_server.paging.posting import HttpReceiver, encode
 from stallwatch_server.paging.receiver import Message
 from stallwatch_server.paging.wording import full_text, shorten
-from stallwatch_server.text.words import format_ranges
+from stallwatch_server.text.words import format_ranges, printable
 
 _PATH = "/api/v2/alerts"
 _VALID_FOR = timedelta(minutes=30)

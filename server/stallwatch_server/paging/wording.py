@@ -1,7 +1,8 @@
 """A message as plain text."""
 
-from stallwatch_server.document.headlines import evidence_rows, facts, printable
+from stallwatch_server.document.headlines import evidence_rows, facts
 from stallwatch_server.paging.receiver import Message
+from stallwatch_server.text.words import printable
 
 _EVIDENCE_SHOWN = 20
 

@@ -14,9 +14,9 @@ import sqlalchemy as sql
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from stallwatch_server.config.errors import SetupError
-from stallwatch_server.document.headlines import printable
 from stallwatch_server.store import replicas, schema
 from stallwatch_server.store.rows import Row, TableName
+from stallwatch_server.text.words import printable
 
 Changes = Mapping[tuple[TableName, str], Row | None]
 """By table and id; ``None`` deletes."""

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import sqlalchemy as sql
 
 from stallwatch_server.config.settings import Right
-from stallwatch_server.document.headlines import printable
 from stallwatch_server.document.model import Document, Incident, JobSummary
 from stallwatch_server.incidents.book import HISTORY, Record
 from stallwatch_server.store.rows import EPOCH, Position, Snapshot, StoredJob, microseconds
 from stallwatch_server.store.schema import incidents, jobs, outbox, promises, silences
+from stallwatch_server.text.words import printable
 
 Query = TypeVar("Query", bound=sql.Select[*tuple[Any, ...]])
 Columns = Mapping[str, str | None]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
-from stallwatch_server.document.headlines import printable
 from stallwatch_server.document.model import Document, JobSummary, RankRow
 from stallwatch_server.incidents.book import Record
+from stallwatch_server.text.words import printable
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 

@@ -1,6 +1,15 @@
 """Ranks and other things as people read them."""
 
+import re
 from collections.abc import Collection, Iterable
+
+# Control characters, line separators, marks that reorder text, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Escape text into one line that cannot steer a terminal, a log or a mail header."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def format_ranges(numbers: Iterable[int], limit: int = 8) -> str:
