@@ -15,7 +15,8 @@ import atheris
 with atheris.instrument_imports(include=["stallwatch_agent", "stallwatch_server"]):
     from stallwatch_agent.logs.blocks import PackedError
     from stallwatch_agent.logs.reader import read_log
-    from stallwatch_server.diagnosis.from_log import explain_log, least_world_size
+    from stallwatch_server.diagnosis.facts.logged import least_world_size
+    from stallwatch_server.diagnosis.logs import explain_log
 
 from tests.logs.samples import RANK_2_AT_FAULT
 

@@ -10,8 +10,9 @@ import pytest
 
 from stallwatch_agent.wire.data import Data
 from stallwatch_agent.wire.report import JobInfo, RankReport
-from stallwatch_server.diagnosis.data import find_data_faults
+from stallwatch_server.diagnosis.engine import audit
 from stallwatch_server.diagnosis.model import Job, Node, Options, Rank
+from stallwatch_server.diagnosis.policy import without_echoes
 
 RANKS = Path(__file__).with_name("virtual_ranks.py")
 
@@ -40,7 +41,9 @@ def play(tmp_path):
                 )
                 ranks[rank] = Rank(report, Node(str(rank), "host", seen))
             job = Job("job", JobInfo(name="job"), 0, size, ranks, [], 0)
-            found += [(second + 1, f) for f in find_data_faults(job, second, options or Options())]
+            audited = audit(job, second, options or Options())
+            assert not audited.errors
+            found += [(second + 1, f) for f in without_echoes(audited.findings, None)]
         return found
 
     return play

@@ -115,5 +115,6 @@ def stall_of(ranks, size=None, reports=2):
         for rank, given in enumerate(ranks):
             ops, fields = given if isinstance(given, tuple) else (given, {})
             state.apply(report_of(rank, size or len(ranks), number, ops, **fields), 100.0)
-    findings = diagnose(state.view(), 100.0, Options()).findings
-    return findings[0] if findings else None
+    diagnosis = diagnose(state.view(), 100.0, Options())
+    assert not diagnosis.errors
+    return next(iter(diagnosis.findings), None)

@@ -7,9 +7,10 @@ from stallwatch_agent.wire.data import Data, Loader
 from stallwatch_agent.wire.ledger import Site
 from stallwatch_agent.wire.process import Blocker, Frame, Growth, Member, Process, ThreadState
 from stallwatch_agent.wire.report import JobInfo, RankReport
-from stallwatch_server.diagnosis.absence.crawl import find_crawl
-from stallwatch_server.diagnosis.absence.explain import explain_holdup
-from stallwatch_server.diagnosis.model import Holdup, Job, Node, Options, Rank
+from stallwatch_server.diagnosis.engine import Pass, audit
+from stallwatch_server.diagnosis.facts.blocking import BlockingRanks
+from stallwatch_server.diagnosis.facts.job import Facts
+from stallwatch_server.diagnosis.model import Job, Node, Options, Rank
 from stallwatch_server.incidents.stacks import merge_stacks
 
 GB = 10**9
@@ -53,10 +54,14 @@ def job_of(*reports):
     return Job("job", JobInfo(name="job"), 0, len(ranks), ranks, [node], 0.0)
 
 
-def explain(*reports, waiting=(), stalled_s=None):
+def explain(*reports, waiting=(), stalled_s=None, options=OPTIONS):
     job = job_of(*reports)
     stalled_s = stalled_s or min(report.quiet_s for report in reports)
-    return explain_holdup(job, Holdup(list(job.ranks.values()), waiting, (), stalled_s), OPTIONS)
+    held = BlockingRanks(blocking=list(job.ranks.values()), waiting=waiting, stalled_s=stalled_s)
+    run = Pass(Facts(job, 0.0, options))
+    finding, _ = run.first_of(lambda _: held)
+    assert not run.record.errors
+    return finding
 
 
 def verdict(*reports, **options):
@@ -177,7 +182,8 @@ def crawling(slowdown, starved_s, lengths=(8, 8)):
     seen = {"starved_s": starved_s}
     main = thread("lock", "my.py train")
     starved = rank(main, SPINNERS, quiet_s=1.0, seen=seen, slowdown=slowdown, data=data[0])
-    return find_crawl(job_of(starved, rank(number=1, quiet_s=0, data=data[1])), OPTIONS)
+    job = job_of(starved, rank(number=1, quiet_s=0, data=data[1]))
+    return next(iter(audit(job, 0.0, OPTIONS).findings), None)
 
 
 def test_a_crawl_pages_when_it_is_tenfold_and_lasts():
@@ -275,6 +281,5 @@ def test_only_the_idleness_that_was_observed_counts():
 def test_a_busy_teardown_is_given_time():
     busy = thread(None, working=True)
     hasty = Options(stall_after=4)
-    job = job_of(rank(busy, stage="finalizing", quiet_s=20))
-    assert explain_holdup(job, Holdup([job.ranks[0]], (), (), 20), hasty).severity == "notice"
+    assert explain(rank(busy, stage="finalizing", quiet_s=20), options=hasty).severity == "notice"
     assert verdict(rank(busy, stage="finalizing", quiet_s=200)) == ("exit_hang", "page")

@@ -3,7 +3,7 @@
 import io
 
 from stallwatch_agent.logs.reader import read_log
-from stallwatch_server.diagnosis.from_log import explain_log
+from stallwatch_server.diagnosis.logs import explain_log
 
 GRADIENTS = "allreduce.fc.bias, allreduce.fc.weight"
 LOSS = "allreduce.loss"

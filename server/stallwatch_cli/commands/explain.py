@@ -17,8 +17,9 @@ from stallwatch_cli.errors import UserError
 from stallwatch_cli.local_jobs import save_as
 from stallwatch_cli.render import render_incident, table, wants_color
 from stallwatch_cli.server_options import AsJson, Save, command
-from stallwatch_server.diagnosis.from_log import Explanation, explain_log, least_world_size
-from stallwatch_server.diagnosis.model import Job, Kind
+from stallwatch_server.diagnosis.facts.logged import least_world_size
+from stallwatch_server.diagnosis.logs import Explanation, explain_log
+from stallwatch_server.diagnosis.model import Job
 from stallwatch_server.document.headlines import printable
 from stallwatch_server.document.model import Document, JobSummary, Model
 from stallwatch_server.incidents.describe import incident_from
@@ -35,7 +36,7 @@ class HistoryLine(Model):
     """As the log gives it, in an unknown zone."""
     repeats: int
     what: str
-    kind: Kind
+    kind: str
     ranks: list[int]
     """The suspects, going by the log up to here."""
 

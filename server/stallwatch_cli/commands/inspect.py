@@ -1,6 +1,7 @@
 """``stallwatch inspect``: diagnose a job that was started without stallwatch."""
 
 import sys
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -8,15 +9,16 @@ import typer
 
 from stallwatch_agent.process.discovery import NotInspectable, find_ranks, is_same_process
 from stallwatch_cli.errors import UserError
-from stallwatch_cli.inspection.survey import Sighting, is_alive, make_report, survey
-from stallwatch_cli.inspection.verdict import diagnose_from_outside
+from stallwatch_cli.inspection.positions import is_moving
+from stallwatch_cli.inspection.survey import Sighting, is_alive, job_of, survey
 from stallwatch_cli.local_jobs import save_as
 from stallwatch_cli.render import render_document, wants_color
 from stallwatch_cli.server_options import AsJson, Save, command
+from stallwatch_server.diagnosis.engine import diagnose
+from stallwatch_server.diagnosis.model import Diagnosis, Options
 from stallwatch_server.document.headlines import printable
 from stallwatch_server.document.model import Document
 from stallwatch_server.incidents.describe import build_document, incident_from
-from stallwatch_server.jobs.state import JobState
 
 app = command()
 
@@ -54,14 +56,16 @@ def inspect(
 
 
 def _document(pid: int, sightings: list[Sighting], seconds: float) -> Document:
-    report = make_report(sightings, seconds)
-    state = JobState(f"{report.job.name}-{pid}", report.job)
-    state.apply(report, 0.0)
-    job = state.view()
+    job = job_of(pid, sightings, seconds)
     job.notes.append(f"anything before these {seconds:.0f} s: a short pause looks like a stall")
     if any("not permitted" in note for each in sightings for note in _unseen(each)):
         job.notes.append("Python stacks: run this with sudo, or the job under `stallwatch run`")
-    diagnosis = diagnose_from_outside(job, sightings, seconds)
+    diagnosis = Diagnosis("running")
+    if job.world_size == 1 or not any(is_moving(each.samples) for each in sightings):
+        diagnosis = diagnose(job, 0.0, Options(is_one_look=True))
+    if diagnosis.state != "paused" and all(f.severity != "page" for f in diagnosis.findings):
+        diagnosis = replace(diagnosis, state="running")
+    job.ranks = {number: rank for number, rank in job.ranks.items() if rank.report.pid}
     now = datetime.now(UTC)
     return build_document(job, diagnosis, [incident_from(f, job, now) for f in diagnosis.findings])
 

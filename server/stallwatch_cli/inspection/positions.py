@@ -1,26 +1,18 @@
-"""Whether a rank sits in a collective, and where in the script that is, from its stack."""
+"""Tells from a rank's stack whether it sits in a collective, and where in the script."""
 
 import ast
-import re
 from functools import lru_cache
 from typing import NamedTuple
 
 from stallwatch_agent.process import procfs
 from stallwatch_agent.source.files import NotYet, SourceFiles, full_path
 from stallwatch_agent.source.syntax import LOOPS, enclosing, parse
+from stallwatch_agent.wire.ledger import Ledger, Site
 from stallwatch_agent.wire.process import Frame, Process
-from stallwatch_server.diagnosis.absence.stacks import library_calls, line_of, main_thread
+from stallwatch_server.diagnosis import profiles
+from stallwatch_server.diagnosis.facts.rank_groups import uncounted_ledger
+from stallwatch_server.diagnosis.facts.stacks import library_calls, line_of, main_thread
 
-_COLLECTIVE = (
-    r"all_?(reduce|gather|to_?all)\w*|reduce(_scatter\w*)?|b(road)?cast\w*|barrier"
-    r"|monitored_barrier|gather\w*|scatter\w*|(ex)?scan|send(recv\w*)?|ssend|recv|probe"
-)
-_IN_LIBRARY = re.compile(
-    rf"^(?:torch/distributed/distributed_c10d|horovod/\w+/\w+)\.py:({_COLLECTIVE}|synchronize|join)$",
-    re.MULTILINE,
-)
-_IN_BACKWARD = re.compile(r"\Atorch/autograd/\w+\.py:\w*backward$", re.MULTILINE)
-_MPI_METHOD = re.compile(rf"{_COLLECTIVE}|wait(all|any|some)?", re.IGNORECASE)
 _POLLS_PER_S = 100
 _parse = lru_cache(maxsize=16)(parse)
 
@@ -43,15 +35,39 @@ class Position(NamedTuple):
         return after and loop not in self.loops
 
 
-UNSEEN = Position("an MPI call, probably")
+_UNSEEN = Position("an MPI call, probably")
 """For a rank with no stack to read, which only polls."""
+
+
+def ledgers_of(positions: dict[int, Position], world_size: int) -> dict[int, Ledger]:
+    """Write the ranks' positions as ledgers without counts, for the diagnosis to read."""
+    loops = {loop for position in positions.values() for loop in position.loops}
+    ledgers = {}
+    for position in set(positions.values()):
+        left = sorted(filter(position.is_past, loops), key=lambda loop: loop.last - loop.first)
+        site = Site(where=position.where or "", path=tuple(f"after {f}:{at}" for f, at, _ in left))
+        name = f"{position.operation} {position.lines}"
+        ledgers[position] = uncounted_ledger(world_size, position.operation, site, name)
+    return {rank: ledgers[position] for rank, position in positions.items()}
+
+
+def is_moving(samples: list[Process]) -> bool:
+    """Tell whether a rank was seen to get through a collective."""
+    readable = [sample for sample in samples if main_thread(sample).stack]
+    positions = {position_of(sample) for sample in readable}
+    if len(positions) > 1 or positions <= {None}:
+        return len(positions) > 1
+    # At one line throughout, but going round a loop: it prints, or wakes from a sleeping wait.
+    last, blocker = samples[-1], main_thread(samples[-1]).blocker
+    sleeps = blocker is not None and blocker.kind == "lock" and not last.starved_s
+    return last.written > 0 or (sleeps and all(main_thread(each).wakes for each in readable))
 
 
 def position_of(process: Process) -> Position | None:
     main = main_thread(process)
     if not main.stack:
         polls = (main.working or main.wakes > _POLLS_PER_S) and process.wrote_s is None
-        return UNSEEN if polls and _has_loaded(process, "/libmpi") else None
+        return _UNSEEN if polls and _has_loaded(process, "/libmpi") else None
     operation = _operation(process)
     if operation is None:
         return None
@@ -68,9 +84,10 @@ def position_of(process: Process) -> Position | None:
 def _operation(process: Process) -> str | None:
     main = main_thread(process)
     calls = library_calls(main)
-    if named := _IN_LIBRARY.findall(calls):
-        return str(named[-1])
-    if _IN_BACKWARD.match(calls) and not process.working and _has_group(process):
+    if named := [call for call in calls.splitlines() if profiles.shows("collective", call)]:
+        return named[-1].rpartition(":")[2]
+    has_group = any(profiles.shows("communicating_thread", each.name) for each in process.threads)
+    if profiles.shows("backward", calls) and not process.working and has_group:
         return "the gradients' all_reduce"
     # mpi4py is compiled and leaves no frame, so only the source tells what the line calls.
     waits_elsewhere = main.blocker is not None and main.blocker.kind in ("socket", "stdin")
@@ -80,7 +97,7 @@ def _operation(process: Process) -> str | None:
         for node in _own_expressions(statement):
             is_method = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
             name = getattr(getattr(node, "func", None), "attr", "")
-            if is_method and _MPI_METHOD.fullmatch(name):
+            if is_method and profiles.shows("collective", f"mpi4py:{name}"):
                 return name
     return None
 
@@ -89,10 +106,6 @@ def _own_expressions(statement: ast.AST) -> list[ast.AST]:
     """Of an ``if`` or a loop, only its head."""
     heads = (each for each in ast.iter_child_nodes(statement) if not isinstance(each, ast.stmt))
     return [node for head in heads for node in ast.walk(head)]
-
-
-def _has_group(process: Process) -> bool:
-    return any(re.search("gloo|nccl", thread.name, re.IGNORECASE) for thread in process.threads)
 
 
 def _has_loaded(process: Process, library: str) -> bool:

@@ -1,4 +1,4 @@
-"""Watching a job's ranks for a moment, and making a report of it."""
+"""Watches a job's ranks from outside for a moment."""
 
 import pwd
 import re
@@ -6,14 +6,18 @@ import socket
 import time
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from stallwatch_agent.process import procfs
 from stallwatch_agent.process.discovery import FoundRank
 from stallwatch_agent.process.observer import Observer
 from stallwatch_agent.process.python_stacks import NO_INTERPRETER
 from stallwatch_agent.wire.base import clip
 from stallwatch_agent.wire.process import Process
-from stallwatch_agent.wire.report import VERSION, JobInfo, RankReport, Report, Stage
-from stallwatch_server.diagnosis.absence.stacks import all_calls, main_thread
+from stallwatch_agent.wire.report import JobInfo, RankReport, Stage
+from stallwatch_cli.inspection.positions import ledgers_of, position_of
+from stallwatch_server.diagnosis.facts.stacks import all_calls, main_thread
+from stallwatch_server.diagnosis.model import Job, Node, Rank
 
 _WATCH_S = 2.5
 _GIVE_UP_S = 20.0
@@ -28,7 +32,7 @@ class Sighting:
 
 
 def survey(ranks: list[FoundRank]) -> tuple[list[Sighting], float]:
-    """What was seen of each rank, and for how many seconds."""
+    """Return what was seen of each rank, and for how many seconds."""
     sightings = [Sighting(rank) for rank in ranks]
     observer = Observer(hurried=True)
     began = time.monotonic()
@@ -57,18 +61,28 @@ def is_alive(rank: FoundRank) -> bool:
     return stat is not None and (stat.state != "Z" or stat.threads > 1)
 
 
-def make_report(sightings: list[Sighting], seconds: float) -> Report:
-    first = sightings[0]
-    command = first.samples[-1].command if first.samples else "job"
-    host = clip(socket.gethostname())
-    return Report(
-        version=VERSION,
-        job=JobInfo(name=command.split()[-1].removesuffix(".py"), user=_owner(first.found.pid)),
-        node=host,
-        host=host,
-        sidecar=0,
-        number=0,
-        ranks=tuple(_rank_report(sighting, seconds) for sighting in sightings),
+def job_of(pid: int, sightings: list[Sighting], seconds: float) -> Job:
+    """Put what was seen in the form that reports give a watched job."""
+    first, host = sightings[0], clip(socket.gethostname())
+    name = (first.samples[-1].command if first.samples else "job").split()[-1].removesuffix(".py")
+    node, size = Node(host, host, 0.0), max(each.found.world_size for each in sightings)
+    reports = [_rank_report(sighting, seconds) for sighting in sightings]
+    running = [report for report in reports if report.stage == "running" and size > 1]
+    positions = {r.rank: at for r in running if r.process and (at := position_of(r.process))}
+    ledgers = ledgers_of(positions, size)
+    ranks = {r.rank: Rank(r, node, ledgers.get(r.rank), confirmed=True) for r in reports}
+    if ledgers and all(sighting.found.all_local for sighting in sightings):
+        for number in set(range(size)).difference(ranks):
+            gone = RankReport(rank=number, world_size=size, pid=0, stage="exited")
+            ranks[number] = Rank(gone, node)
+    return Job(
+        f"{name}-{pid}",
+        JobInfo(name=name, user=_owner(first.found.pid)),
+        0,
+        size,
+        ranks,
+        [node],
+        0.0,
     )
 
 
@@ -82,7 +96,7 @@ def _owner(pid: int) -> str:
 
 def _rank_report(sighting: Sighting, seconds: float) -> RankReport:
     found = sighting.found
-    process = sighting.samples[-1] if sighting.samples else None
+    process = replace(sighting.samples[-1], is_glimpse=False) if sighting.samples else None
     return RankReport(
         rank=found.rank,
         world_size=found.world_size,
@@ -92,6 +106,8 @@ def _rank_report(sighting: Sighting, seconds: float) -> RankReport:
         # Nothing says how far it has come, so it is not taken to be starting.
         progress=1,
         quiet_s=seconds,
+        silent_s=seconds,
+        stopped_s=seconds,
         stopped=process is not None and process.state == "stopped",
         process=process,
     )

@@ -1,100 +1,172 @@
-"""The entry point of diagnosis."""
+"""The entry point of diagnosis: it shows the facts to the rules, and their answers to the policy."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, cast
 
-from stallwatch_server.diagnosis.absence.crawl import find_crawl
-from stallwatch_server.diagnosis.absence.timing import Timing
-from stallwatch_server.diagnosis.course import Course
-from stallwatch_server.diagnosis.data import find_data_faults
-from stallwatch_server.diagnosis.divergence.deadlock import find_deadlock
-from stallwatch_server.diagnosis.failure import find_failure
-from stallwatch_server.diagnosis.holdup import find_holdup
-from stallwatch_server.diagnosis.lost_contact import find_lost_contact, is_out_of_contact
-from stallwatch_server.diagnosis.model import Diagnosis, Finding, Job, Options, State
-from stallwatch_server.diagnosis.node_lost import sort_silent_nodes
-from stallwatch_server.diagnosis.rank_failed import casualties_of
-from stallwatch_server.diagnosis.rank_stopped import find_stopped_ranks, stopped_ranks
-from stallwatch_server.diagnosis.startup_stall import (
-    find_lone_worlds,
-    find_startup_stall,
-    is_starting_up,
+from stallwatch_server.diagnosis import policy
+from stallwatch_server.diagnosis.blame import blame
+from stallwatch_server.diagnosis.facts.blocking import (
+    BlockingRanks,
+    Holdup,
+    find_blocking,
+    find_stopped,
 )
-from stallwatch_server.diagnosis.unobserved import hold_back_unobserved
-from stallwatch_server.diagnosis.waits.cohorts import Cohorts
-from stallwatch_server.diagnosis.waits.graph import WaitGraph
+from stallwatch_server.diagnosis.facts.divergence import find_deadlock
+from stallwatch_server.diagnosis.facts.failure import find_failure
+from stallwatch_server.diagnosis.facts.job import Facts
+from stallwatch_server.diagnosis.facts.joining import find_joining
+from stallwatch_server.diagnosis.facts.nodes import find_lost_contact, is_out_of_contact
+from stallwatch_server.diagnosis.facts.peers import Peers
+from stallwatch_server.diagnosis.hypothesis import Hypothesis, Situation
+from stallwatch_server.diagnosis.kinds import kinds
+from stallwatch_server.diagnosis.model import (
+    Abstention,
+    Diagnosis,
+    Finding,
+    Job,
+    Options,
+    Quiet,
+    State,
+)
 
-Audit = list[Finding]
+_STRONGEST_EVIDENCE_FIRST = (find_failure, find_deadlock, find_stopped, find_joining, find_blocking)
+
+
+@dataclass
+class Audit:
+    """What the rules have found, with the reasons and errors of those that found nothing."""
+
+    findings: list[Finding] = field(default_factory=list)
+    abstentions: dict[str, str] = field(default_factory=dict)
+    errors: dict[str, Exception] = field(default_factory=dict)
+
+
 Auditor = Callable[[Job, float, Options], Audit]
 
 
+@cache
+def _rules_for(fact: object) -> list[tuple[str, Callable[..., Any]]]:
+    found = [
+        ((not is_decisive, policy.precedence(kind)), kind, function)
+        for kind, rule in kinds().items()
+        for explained, is_decisive, function in rule.functions
+        if explained is fact
+    ]
+    return [(kind, function) for _, kind, function in sorted(found, key=lambda each: each[0])]
+
+
+class Pass:
+    """One pass over one job. A rule or a fact that raises costs only itself."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.record = Audit()
+
+    def _guarded(self, name: str, function: Callable[..., Any], *arguments: object) -> list[Any]:
+        try:
+            result = function(*arguments)
+            answers = list(result) if isinstance(result, Iterator) else [result]
+        except Exception as error:
+            self.record.errors[name] = error
+            return []
+        for answer in answers:
+            if isinstance(answer, Abstention):
+                self.record.abstentions.setdefault(name, answer.reason)
+        return [answer for answer in answers if not isinstance(answer, Abstention)]
+
+    def ask(self, fact: object) -> Iterator[Any]:
+        """Yield the rules' explanations of a fact, the most specific first."""
+        for kind, function in _rules_for(cast(object, type(fact))):
+            for answer in self._guarded(kind, function, fact, self.facts):
+                yield replace(answer, kind=kind)
+
+    def judge(self, found: Hypothesis, situation: Situation) -> tuple[Finding | None, Quiet | None]:
+        return policy.judge(found, situation, self.facts.thresholds, self.facts.options)
+
+    def explain(self, situation: Situation) -> Hypothesis | Quiet | None:
+        if not isinstance(situation, BlockingRanks):
+            return next(self.ask(situation), None)
+        blamed = self._guarded("blame", blame, situation, self.facts, self.ask)
+        found: Hypothesis | Quiet | None = next(iter(blamed), None)
+        if isinstance(found, Hypothesis):
+            found = next(self.ask(Holdup(situation, found)), found)
+        return found
+
+    def first_of(self, *finders: Callable[[Facts], object]) -> tuple[Finding | None, Quiet | None]:
+        """Judge the first situation that is found and explained, so one stall is one incident."""
+        for find in finders:
+            for seen in self._guarded(find.__name__.removeprefix("find_"), find, self.facts):
+                found = seen if isinstance(seen, Quiet) else self.explain(seen)
+                if isinstance(found, Quiet):
+                    return None, found
+                if found:
+                    return self.judge(found, seen)
+        return None, None
+
+
 def audit(job: Job, now: float, options: Options) -> Audit:
-    """Run the rules about data, which cost the most and change slowly."""
-    return find_data_faults(job, now, options)
+    """Run the rules for a job that still advances. They cost the most, and change slowly."""
+    run = Pass(Facts(job, now, options))
+    judged = (run.judge(found, Situation())[0] for found in run.ask(Peers(job)))
+    run.record.findings += filter(None, judged)
+    return run.record
+
+
+def explain(situation: Situation, job: Job) -> Finding:
+    """Judge what a source shows of a job that was not watched, such as its log."""
+    run = Pass(Facts(job, 0.0, Options(is_one_look=True)))
+    finding, _ = run.first_of(lambda _: situation)
+    if finding is None:
+        raise ExceptionGroup("no rule explains this", list(run.record.errors.values()))
+    return finding
 
 
 def diagnose(job: Job, now: float, options: Options, audit: Auditor = audit) -> Diagnosis:
-    """A busy server passes an ``audit`` that may answer with its earlier findings."""
-    course = Course.of(job, now)
-    if course.is_ended_by_stallwatch:
-        if len(job.nodes) > 1 and not course.is_over and not course.is_unheard:
+    """Diagnose a job. A busy server passes an ``audit`` that may repeat its earlier answer."""
+    run = Pass(Facts(job, now, options))
+    lifecycle = run.facts.lifecycle
+    if lifecycle.is_ended_by_stallwatch:
+        if len(job.nodes) > 1 and not lifecycle.is_over and not lifecycle.is_unheard:
             return Diagnosis("stalled", conclusive=False)  # Until every node has obeyed.
-        return Diagnosis("failed" if course.status != 0 else "finished", conclusive=False)
-    if is_out_of_contact(job, course):
-        lost = find_lost_contact(job, course, options)
-        return Diagnosis("unknown", (lost,) if lost else (), conclusive=False)
-    if not course.is_over and job.is_paused:
-        return Diagnosis("paused", conclusive=False)
+        return Diagnosis("failed" if lifecycle.status != 0 else "finished", conclusive=False)
+    if is_out_of_contact(run.facts):
+        lost, quiet = run.first_of(find_lost_contact)
+        errors = tuple(run.record.errors.items())
+        return Diagnosis("unknown", (lost,) if lost else (), False, quiet, errors=errors)
+    if not lifecycle.is_over and job.is_paused:
+        quiet = Quiet("Every rank is suspended. A paused job does not page.")
+        return Diagnosis("paused", conclusive=False, quiet=quiet)
 
-    stall = _find_stall(job, course, options) if job.ranks else None
-    stall = stall and hold_back_unobserved(job, stall, options)
-    findings = [replace(stall, fingerprint=_fingerprint(job))] if stall else []
-    if course.cancelled_at is None:
-        findings += _find_other_faults(job, course, options, stall, audit)
-    return Diagnosis(_state(job, course, stall), tuple(findings))
-
-
-def _find_stall(job: Job, course: Course, options: Options) -> Finding | None:
-    """The most specific cause wins, so that one stall is one incident."""
-    timing = Timing.of(job, options)
-    graph = WaitGraph(Cohorts(job, *sort_silent_nodes(job, course)))
-    if casualties := casualties_of(job):
-        if failure := find_failure(job, course, casualties, graph, timing):
-            return failure
-        # Ranks that are on their way out after that are not stalled.
-        if course.now - casualties[-1].at < timing.notice_s:
-            return None
-    if course.is_over or course.status is not None or course.cancelled_at is not None:
-        return None
-    if deadlock := find_deadlock(job, graph, timing):
-        return deadlock
-    if stopped := stopped_ranks(job):
-        return find_stopped_ranks(job, stopped, graph, timing)
-    if is_starting_up(job, course):
-        return find_startup_stall(job, course, options, timing)
-    return find_holdup(job, course, graph, options, timing)
-
-
-def _find_other_faults(
-    job: Job, course: Course, options: Options, stall: Finding | None, audit: Auditor
-) -> list[Finding]:
-    if lone_worlds := find_lone_worlds(job):
-        return [lone_worlds]
-    findings = list(audit(job, course.now, options))
-    if not course.is_over and not (stall and stall.kind == "gil_contention"):
-        findings += filter(None, [find_crawl(job, options)])
-    return findings
+    stall, quiet = run.first_of(*_STRONGEST_EVIDENCE_FIRST) if job.ranks else (None, None)
+    if stall:
+        held = policy.hold_back_unobserved(job, stall, options)
+        quiet = quiet if held.summary == stall.summary else Quiet(held.summary)
+        stall = replace(held, fingerprint=_fingerprint(job))
+    if quiet and quiet.pages_in_s is not None:
+        report_age_s = now - max(node.seen_at for node in job.nodes)
+        quiet = replace(quiet, pages_in_s=max(quiet.pages_in_s - report_age_s, 0.0))
+    audited = audit(job, now, options) if lifecycle.cancelled_at is None else Audit()
+    return Diagnosis(
+        _state(run.facts, stall),
+        (*filter(None, [stall]), *policy.without_echoes(audited.findings, stall)),
+        quiet=None if lifecycle.is_over else quiet,
+        abstentions=tuple(Abstention(why, rule) for rule, why in run.record.abstentions.items()),
+        errors=tuple((audited.errors | run.record.errors).items()),
+    )
 
 
 def _fingerprint(job: Job) -> str:
-    """How far the job got, which a second server would see too."""
+    """Say how far the job got, which a second server would see too."""
     reports = [rank.report for rank in job.ranks.values()]
     return f"{max(r.operations for r in reports)} {max(r.steps for r in reports)}"
 
 
-def _state(job: Job, course: Course, stall: Finding | None) -> State:
-    if course.is_over:
-        return "failed" if stall else course.final_state(job)
+def _state(facts: Facts, stall: Finding | None) -> State:
+    job, lifecycle = facts.job, facts.lifecycle
+    if lifecycle.is_over:
+        return "failed" if stall else lifecycle.final_state(job)
     if stall and (stall.severity == "page" or stall.kind != "slow_phase"):
         return "stalled"
     reports = (rank.report for rank in job.ranks.values())

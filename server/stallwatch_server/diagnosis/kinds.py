@@ -1,36 +1,42 @@
-"""The kinds of incident."""
+"""The registry of rules. Each file in ``rules/`` is one kind of incident, under the file's name."""
 
-from dataclasses import dataclass
-from typing import Literal
+import importlib
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal, TypeVar
 
 FaultIn = Literal["code", "data", "machine", "unknown"]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_RULES = "stallwatch_server.diagnosis.rules"
 
 
-@dataclass(frozen=True, slots=True)
-class KindInfo:
+@dataclass(frozen=True)
+class Rule:
     title: str
-    fault_in: FaultIn
+    fault_in: FaultIn = "unknown"
     may_be_the_machine: bool = False
     """Operators hear of it as well as the owner."""
+    functions: list[tuple[type, bool, Callable[..., Any]]] = field(default_factory=list)
+
+    def explains(self, fact: type, decisive: bool = False) -> Callable[[Function], Function]:
+        """Register a function of ``(fact, facts)``, which may return an ``Abstention``.
+
+        It returns a ``Hypothesis`` for a ``Situation``, and a ``Cause`` for a ``Suspect`` or for a
+        ``Rank`` of which nothing was seen. For ``Peers``, the ranks of a job that still runs, it
+        yields any number of hypotheses. A ``decisive`` one is asked before all others.
+        """
+
+        def register(function: Function) -> Function:
+            self.functions.append((fact, decisive, function))
+            return function
+
+        return register
 
 
-def kinds() -> dict[str, KindInfo]:
-    return {
-        "uneven_batches": KindInfo("uneven batch counts", "data"),
-        "imbalanced_shards": KindInfo("imbalanced shards", "data"),
-        "duplicate_data": KindInfo("ranks read the same data", "data"),
-        "step_drift": KindInfo("ranks are out of step", "code"),
-        "straggler": KindInfo("a straggler", "unknown", True),
-        "collective_mismatch": KindInfo("mismatched collectives", "code"),
-        "rank_failed": KindInfo("a rank failed", "unknown"),
-        "rank_stopped": KindInfo("a rank is stopped", "unknown"),
-        "node_lost": KindInfo("a node is lost", "machine"),
-        "startup_stall": KindInfo("a start-up fault", "unknown"),
-        "transport_stall": KindInfo("collectives do not complete", "machine"),
-        "input_stall": KindInfo("no input arrives", "unknown"),
-        "blocked": KindInfo("a rank is blocked", "unknown"),
-        "gil_contention": KindInfo("threads starve the training loop", "unknown"),
-        "resource_leak": KindInfo("a resource leak", "unknown"),
-        "exit_hang": KindInfo("it hangs on exit", "unknown"),
-        "slow_phase": KindInfo("working, not stuck", "unknown"),
-    }
+@cache
+def kinds() -> dict[str, Rule]:
+    names = (each.name for each in pkgutil.iter_modules(importlib.import_module(_RULES).__path__))
+    return {name: importlib.import_module(f"{_RULES}.{name}").RULE for name in names}

@@ -1,6 +1,7 @@
 """What diagnosis reads, and what it concludes."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,25 +11,6 @@ from stallwatch_agent.wire.report import Ending, JobInfo, JobOptions, RankReport
 State = Literal["starting", "running", "stalled", "paused", "finished", "failed", "unknown"]
 Severity = Literal["page", "notice"]
 Certainty = Literal["proven", "likely", "predicted"]
-Kind = Literal[
-    "uneven_batches",
-    "imbalanced_shards",
-    "duplicate_data",
-    "step_drift",
-    "straggler",
-    "collective_mismatch",
-    "rank_failed",
-    "rank_stopped",
-    "node_lost",
-    "startup_stall",
-    "transport_stall",
-    "input_stall",
-    "blocked",
-    "gil_contention",
-    "resource_leak",
-    "exit_hang",
-    "slow_phase",
-]
 
 _LATE_AFTER_S = 3.0
 
@@ -46,6 +28,8 @@ class Options:
     """How far above the median a rank's share of the data may stay."""
     straggler_cost: float = 0.25
     """The share of the job's time that a straggler may cost before it pages."""
+    is_one_look: bool = False
+    """Someone asks about a job that was not watched: nothing is waited out, and nothing proven."""
 
     def chosen_by(self, job: JobOptions) -> "Options":
         return Options(
@@ -85,6 +69,10 @@ class Rank:
 
     def __post_init__(self) -> None:
         self.number = self.report.rank
+
+
+def numbers_of(ranks: Iterable[Rank]) -> tuple[int, ...]:
+    return tuple(sorted({rank.number for rank in ranks}))
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,7 +132,9 @@ class Evidence:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
-    kind: Kind
+    """A hypothesis that the policy has chosen and judged."""
+
+    kind: str
     severity: Severity
     certainty: Certainty
     ranks: tuple[int, ...]
@@ -177,7 +167,7 @@ class Quiet:
     """What a job that stands still, and has not paged, is waiting for."""
 
     waits_for: str
-    pages_in_s: float | None
+    pages_in_s: float | None = None
     """From the ``now`` of the diagnosis; ``None`` where waiting alone will not make it page."""
 
 
@@ -195,14 +185,3 @@ class Diagnosis:
     @property
     def stall(self) -> Finding | None:
         return next((finding for finding in self.findings if finding.topic == STALL), None)
-
-
-@dataclass(frozen=True, slots=True)
-class Holdup:
-    """The ranks that wait for nobody, and so hold up the rest or just themselves."""
-
-    absent: list[Rank]
-    waiting: tuple[int, ...]
-    """Empty where no rank is in a collective: all are stuck at once, or there is only one."""
-    waiting_evidence: tuple[Evidence, ...]
-    stalled_s: float

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from stallwatch_agent.wire.ledger import Call, Group
+from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES, LedgerIndex, difference
 from stallwatch_server.diagnosis.model import Job
-from stallwatch_server.diagnosis.waits.book import MESSAGES, Book, difference
 from stallwatch_server.document.model import History, Lane, Operation
 
 _GROUPS_KEPT = 4
@@ -18,7 +18,7 @@ _AROUND = 3
 
 @dataclass(eq=False)
 class _Side:
-    book: Book
+    index: LedgerIndex
     ranks: list[int] = field(default_factory=list)
     is_blamed: bool = False
 
@@ -29,51 +29,51 @@ def compare_histories(job: Job, suspects: Collection[int] = ()) -> list[History]
     sides: dict[int, _Side] = {}
     for number, rank in job.ranks.items():
         if rank.ledger is not None:
-            side = sides.get(id(rank.ledger)) or _Side(Book(rank.ledger))
+            side = sides.get(id(rank.ledger)) or _Side(LedgerIndex(rank.ledger))
             sides[id(rank.ledger)] = side
             side.ranks.append(number)
             side.is_blamed |= number in blamed
     members: defaultdict[str, list[_Side]] = defaultdict(list)
     awaited: set[str] = set()
     for side in sides.values():
-        awaited.update(side.book.group_of(call).key for call in _awaited_calls(side.book))
-        for group in side.book.ledger.groups:
+        awaited.update(side.index.group_of(call).key for call in _awaited_calls(side.index))
+        for group in side.index.ledger.groups:
             members[group.key].append(side)
 
     def interest(key: str) -> tuple[bool, bool, int]:
         ranks = sum(len(side.ranks) for side in members[key])
         return key in awaited, any(side.is_blamed for side in members[key]), ranks
 
-    used = [key for key in members if any(s.book.groups[key].recent for s in members[key])]
+    used = [key for key in members if any(s.index.groups[key].recent for s in members[key])]
     chosen = [key for key in used if key in awaited] or used
     chosen.sort(key=interest, reverse=True)
     return [_history(key, members[key]) for key in chosen[:_GROUPS_KEPT]]
 
 
-def _awaited_calls(book: Book) -> list[Call]:
-    return [book.call_of(wait) for wait in book.main.waits]
+def _awaited_calls(index: LedgerIndex) -> list[Call]:
+    return [index.call_of(wait) for wait in index.main.waits]
 
 
-def _waits_in(book: Book, key: str) -> str | None:
-    for call in _awaited_calls(book):
-        group = book.group_of(call)
+def _waits_in(index: LedgerIndex, key: str) -> str | None:
+    for call in _awaited_calls(index):
+        group = index.group_of(call)
         place = "" if group.key == key or call.needs in MESSAGES else f" on {group.label}"
         return f"{call.op}{place}" + (f" at {call.site.where}" if call.site.where else "")
     return None
 
 
 def _history(key: str, members: list[_Side]) -> History:
-    group = members[0].book.groups[key]
+    group = members[0].index.groups[key]
     alike: dict[object, _Side] = {}
     for side in members:
-        book = side.book
-        calls = tuple((call.op, call.peer, call.site.where) for call in book.history(key))
+        index = side.index
+        calls = tuple((call.op, call.peer, call.site.where) for call in index.history(key))
         if group.pairing == "name":
             # Rings that began at different moments hold the same news at their ends.
-            state: object = calls[-2 * _AROUND :], tuple(_pending_names(book, key).items())
+            state: object = calls[-2 * _AROUND :], tuple(_pending_names(index, key).items())
         else:
-            state = calls, book.groups[key].submitted
-        merged = alike.setdefault((state, _waits_in(book, key)), _Side(book))
+            state = calls, index.groups[key].submitted
+        merged = alike.setdefault((state, _waits_in(index, key)), _Side(index))
         merged.ranks += side.ranks
         merged.is_blamed |= side.is_blamed
     ordered = sorted(alike.values(), key=lambda s: (not s.is_blamed, -len(s.ranks), min(s.ranks)))
@@ -86,13 +86,13 @@ def _history(key: str, members: list[_Side]) -> History:
         size=sum(len(range(*run)) for run in group.members),
         pairing=group.pairing,
         lanes=[
-            Lane(ranks=sorted(side.ranks), operations=[], waits_in=_waits_in(side.book, key))
+            Lane(ranks=sorted(side.ranks), operations=[], waits_in=_waits_in(side.index, key))
             for side in sides
         ],
         ranks_omitted=sum(len(side.ranks) for side in ordered if side not in sides),
     )
     fill = _fill_by_order if group.pairing == "order" else _fill_by_name
-    fill(history, [side.book for side in sides], group)
+    fill(history, [side.index for side in sides], group)
     return history
 
 
@@ -100,27 +100,27 @@ def _name(call: Call) -> str:
     return call.op if call.peer is None else f"{call.op}, root {call.peer}"
 
 
-def _fill_by_order(history: History, books: list[Book], group: Group) -> None:
+def _fill_by_order(history: History, indexes: list[LedgerIndex], group: Group) -> None:
     key = group.key
-    ends = [book.groups[key].submitted for book in books]
-    parting = _parting(books, key)
+    ends = [index.groups[key].submitted for index in indexes]
+    parting = _parting(indexes, key)
     numbers = {number for end in ends for number in range(end - _AROUND + 1, end + 1)}
     if parting is not None:
         numbers.update(range(parting - _AROUND, parting + _AROUND))
     history.numbers = sorted(
-        n for n in numbers if n == parting or any(book.call_at(key, n) for book in books)
+        n for n in numbers if n == parting or any(index.call_at(key, n) for index in indexes)
     )
     history.parts_at = None if parting is None else history.numbers.index(parting)
-    for lane, book, end in zip(history.lanes, books, ends, strict=True):
+    for lane, index, end in zip(history.lanes, indexes, ends, strict=True):
         lane.submitted = end
         waited = {
             wait.number
-            for thread in book.ledger.threads
+            for thread in index.ledger.threads
             for wait in thread.waits
-            if book.group_of(call := book.call_of(wait)).key == key and call.needs not in MESSAGES
+            if index.group_of(call := index.call_of(wait)).key == key and call.needs not in MESSAGES
         }
         for number in history.numbers:
-            made = book.call_at(key, number)
+            made = index.call_at(key, number)
             lane.operations.append(
                 Operation(what=_name(made), where=made.site.where, pending=number in waited)
                 if made
@@ -128,38 +128,36 @@ def _fill_by_order(history: History, books: list[Book], group: Group) -> None:
             )
 
 
-def _parting(books: list[Book], key: str) -> int | None:
-    groups = [book.groups[key] for book in books]
+def _parting(indexes: list[LedgerIndex], key: str) -> int | None:
+    groups = [index.groups[key] for index in indexes]
     common_end = min(group.submitted for group in groups)
     longest = max(len(group.recent) for group in groups)
     for number in range(max(common_end - longest, 0) + 1, common_end + 1):
-        made = [(book, call) for book in books if (call := book.call_at(key, number))]
+        made = [(index, call) for index in indexes if (call := index.call_at(key, number))]
         if any(_differ(*one, *other) for one, other in combinations(made, 2)):
             return number
     return common_end + 1 if any(group.submitted > common_end for group in groups) else None
 
 
-def _differ(book: Book, call: Call, other_book: Book, other: Call) -> bool:
+def _differ(index: LedgerIndex, call: Call, other_index: LedgerIndex, other: Call) -> bool:
     """Ranks may rightly have a line each for one collective, but then never use each other's."""
     if difference(call, other):
         return True
     where, elsewhere = call.site.where, other.site.where
-    return where != elsewhere and (_uses(book, elsewhere) or _uses(other_book, where))
+    return where != elsewhere and (_uses(index, elsewhere) or _uses(other_index, where))
 
 
-def _uses(book: Book, where: str) -> bool:
-    return any(call.site.where == where for call in book.ledger.calls)
+def _uses(index: LedgerIndex, where: str) -> bool:
+    return any(call.site.where == where for call in index.ledger.calls)
 
 
-def _pending_names(book: Book, key: str) -> dict[int, tuple[str, ...]]:
+def _pending_names(index: LedgerIndex, key: str) -> dict[int, tuple[str, ...]]:
     """By the index of the call."""
-    calls = book.ledger.calls
+    calls = index.ledger.calls
     names: dict[int, tuple[str, ...]] = {
-        index: ()
-        for index, call in enumerate(calls)
-        if call.pending and book.group_of(call).key == key
+        at: () for at, call in enumerate(calls) if call.pending and index.group_of(call).key == key
     }
-    for tensors in book.ledger.tensors:
+    for tensors in index.ledger.tensors:
         if tensors.pending and tensors.call in names:
             names[tensors.call] += tensors.names
     return names
@@ -172,17 +170,17 @@ def _named(call: Call, names: Collection[str], pending: bool) -> Operation:
     return Operation(what=what, where=call.site.where, pending=pending)
 
 
-def _fill_by_name(history: History, books: list[Book], group: Group) -> None:
+def _fill_by_name(history: History, indexes: list[LedgerIndex], group: Group) -> None:
     """Such operations have no place. But what completed did so on all, so lanes meet there."""
     done: list[list[Operation]] = []
     pending: list[list[Operation]] = []
-    for book in books:
-        calls, unfinished = book.ledger.calls, _pending_names(book, group.key)
-        turns = list(reversed(book.groups[group.key].recent))
-        for index in unfinished.keys() & set(turns):
-            turns.remove(index)
+    for index in indexes:
+        calls, unfinished = index.ledger.calls, _pending_names(index, group.key)
+        turns = list(reversed(index.groups[group.key].recent))
+        for at in unfinished.keys() & set(turns):
+            turns.remove(at)
         names: defaultdict[int, list[str]] = defaultdict(list)
-        for tensors in book.ledger.tensors:
+        for tensors in index.ledger.tensors:
             names[tensors.call] += tensors.names
         done.append([_named(calls[i], names[i], False) for i in reversed(turns[:_AROUND])])
         pending.append([_named(calls[i], some, True) for i, some in unfinished.items()][:_AROUND])
@@ -191,9 +189,13 @@ def _fill_by_name(history: History, books: list[Book], group: Group) -> None:
         lane.operations = [None] * (before - len(earlier))
         lane.operations += [*earlier, *later, *[None] * (after - len(later))]
     submitted = [
-        {name for name, tensors in book.tensors.items() if tensors.pending and name[0] == group.key}
+        {
+            name
+            for name, tensors in index.tensors.items()
+            if tensors.pending and name[0] == group.key
+        }
         | {(group.key, operation.what, "") for operation in later}
-        for book, later in zip(books, pending, strict=True)
+        for index, later in zip(indexes, pending, strict=True)
     ]
     if any(names != submitted[0] for names in submitted):
         history.parts_at = before

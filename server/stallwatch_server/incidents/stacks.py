@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from stallwatch_agent.wire.process import Member, Process, ThreadState
-from stallwatch_server.diagnosis.absence.stacks import user_frame
-from stallwatch_server.diagnosis.absence.trail import Link, describe_wait, workers
+from stallwatch_server.diagnosis.facts.stacks import user_frame
+from stallwatch_server.diagnosis.facts.wait_chain import Link, describe_wait, workers
 from stallwatch_server.diagnosis.model import Job
 from stallwatch_server.document.model import MergedStack, StackFrame
 

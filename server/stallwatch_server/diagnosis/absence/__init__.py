@@ -1,1 +1,0 @@
-"""Why a rank that waits for no other rank does not move: one module per cause."""

@@ -1,0 +1,121 @@
+"""Has the rules explain each blocking rank, and makes one hypothesis of their answers."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from stallwatch_agent.wire.report import RankReport
+from stallwatch_server.diagnosis import policy
+from stallwatch_server.diagnosis.facts.blocking import FINALIZING, BlockingRanks
+from stallwatch_server.diagnosis.facts.job import Facts
+from stallwatch_server.diagnosis.facts.phases import STARTUP, is_importing
+from stallwatch_server.diagnosis.facts.suspects import Suspect, at_prompt, is_starved_across_steps
+from stallwatch_server.diagnosis.facts.wait_chain import start_of
+from stallwatch_server.diagnosis.hypothesis import Cause, Explained, Hypothesis
+from stallwatch_server.diagnosis.kinds import kinds
+from stallwatch_server.diagnosis.model import Evidence, Quiet, Rank, numbers_of
+from stallwatch_server.diagnosis.rank_causes import evidence_of, group_alike, numbers, summary_of
+
+Ask = Callable[[object], Iterable[Cause]]
+
+
+def blame(situation: BlockingRanks, facts: Facts, ask: Ask) -> Hypothesis | Quiet:
+    thresholds, blocking, stalled_s = facts.thresholds, situation.blocking, situation.stalled_s
+    if stalled_s < thresholds.usual_s:
+        return thresholds.usual_pause("The job has stood still", stalled_s)
+    processes = [rank.report.process for rank in blocking]
+    if not situation.waiting and all(each and at_prompt(each) for each in processes):
+        return Quiet("The job waits at an interactive prompt, which never pages.")
+    unseen = (rank.report.quiet_s for rank in blocking if rank.report.process is None)
+    if any(thresholds.notice_s <= quiet_s < policy.FIRST_LOOK_S for quiet_s in unseen):
+        first_look = "The job stands still, and the first look at its ranks is on its way."
+        return Quiet(first_look, thresholds.stall_s - stalled_s)
+
+    explained, finalizing = _explain_each(blocking, facts, ask)
+    queued = _queued_for_locks(explained)
+    free = [each for each in explained if each[0] not in queued]
+    blamed = policy.most_suspect(free)
+    groups = group_alike(blamed)
+    cause = groups[0][0][1]
+    lasted_s = _lasted_s(cause, blamed, explained, stalled_s)
+    is_overdue = lasted_s >= thresholds.page_after(cause.outlook)
+    reports = [rank.report for rank, _ in blamed]
+    is_crawl = cause.kind == "gil_contention" and any(map(is_starved_across_steps, reports))
+    if is_crawl and stalled_s < thresholds.stall_s:
+        return Quiet("The job crawls, and a step may yet complete.", thresholds.stall_s - stalled_s)
+    if cause.kind == "slow_phase" and not is_overdue and any(_imports(r.report) for r in blocking):
+        return Quiet("The ranks are still importing.", thresholds.busy_s - lasted_s)
+
+    named = cause.overdue if cause.overdue and is_overdue else cause
+    kind = named.kind or cause.kind
+    waiting = tuple(sorted({*situation.waiting, *finalizing, *numbers_of(queued)}))
+    chosen = {rank for rank, _ in blamed}
+    evidence = evidence_of(groups)
+    evidence += evidence_of(group_alike(each for each in explained if each[0] not in chosen))
+    evidence += [Evidence(finalizing, FINALIZING)] if finalizing else []
+    is_glimpse = any(each and each.is_glimpse for each in processes)
+    return Hypothesis(
+        kind=kind,
+        ranks=numbers(blamed),
+        waiting=waiting,
+        summary=summary_of(groups, waiting),
+        advice=named.advice,
+        evidence=tuple(evidence),
+        outlook=cause.outlook,
+        grace_s=max(cause.grace_s, lasted_s + policy.LOOK_S if is_glimpse else 0.0),
+        lasted_s=lasted_s,
+        is_own_fault=cause.self_inflicted or kinds()[kind].fault_in == "code",
+    )
+
+
+def _explain_each(
+    blocking: list[Rank], facts: Facts, ask: Ask
+) -> tuple[list[Explained], tuple[int, ...]]:
+    """Return the ranks with their causes, and apart from them those that wait to shut down."""
+    newest, thresholds = max(node.seen_at for node in facts.job.nodes), facts.thresholds
+    suspects = {
+        rank: Suspect.of(rank.report, process, newest - rank.node.seen_at, thresholds.rest_s)
+        for rank in blocking
+        if (process := rank.report.process) is not None and process.threads
+    }
+    leaving = {rank for rank, suspect in suspects.items() if suspect.awaits_other_ranks}
+    leaving = leaving if len(leaving) < len(blocking) else set()
+
+    def explain(rank: Rank) -> Cause:
+        if suspect := suspects.get(rank):
+            phase = suspect.phase
+            is_long = phase is not None and phase.long
+            if cause := policy.choose_cause(ask(suspect), is_long, phase is STARTUP):
+                grace_s = thresholds.grace(cause, rank.report, phase is not None)
+                return replace(cause, grace_s=grace_s) if grace_s else cause
+        return next(iter(ask(rank)))
+
+    return [(rank, explain(rank)) for rank in blocking if rank not in leaving], numbers_of(leaving)
+
+
+def _queued_for_locks(explained: list[Explained]) -> set[Rank]:
+    """Find the ranks that wait for a file lock which another blocking rank holds."""
+    holders = {(rank.node.id, rank.report.pid) for rank, _ in explained}
+    queued = set()
+    for rank, _ in explained:
+        blocker = start_of(rank.report.process).blocker if rank.report.process else None
+        pids = blocker.pids if blocker and blocker.kind == "file_lock" else ()
+        if any(pid != rank.report.pid and (rank.node.id, pid) in holders for pid in pids):
+            queued.add(rank)
+    return queued if len(queued) < len(explained) else set()
+
+
+def _lasted_s(
+    cause: Cause, blamed: list[Explained], explained: list[Explained], stalled_s: float
+) -> float:
+    if cause.outlook == "working":
+        return stalled_s
+    if not cause.self_inflicted:
+        # It may have been waiting for another rank, which worked until a moment ago.
+        return min(stalled_s, *(each.lasted_s for _, each in explained))
+    lasted_s = max(each.lasted_s for _, each in blamed)
+    return lasted_s if cause.kind == "gil_contention" else min(lasted_s, stalled_s)
+
+
+def _imports(report: RankReport) -> bool:
+    is_early = not report.steps and report.age_s < policy.IMPORTS_TAKE_S
+    return is_early and report.process is not None and is_importing(report.process)

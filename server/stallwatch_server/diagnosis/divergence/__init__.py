@@ -1,1 +1,0 @@
-"""Why ranks that should do the same have parted ways."""

@@ -1,0 +1,1 @@
+"""What the evidence shows. Facts name no cause and no framework."""

@@ -1,0 +1,114 @@
+"""A ledger, indexed for the questions that diagnosis asks of it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from stallwatch_agent.wire.ledger import OUTSIDER, Call, Group, Ledger, Tensors, Thread, Wait
+
+MESSAGES = ("send", "recv", "probe")
+
+
+@dataclass(eq=False)
+class LedgerIndex:
+    ledger: Ledger
+
+    def group_of(self, call: Call) -> Group:
+        return self.ledger.groups[call.group]
+
+    def call_of(self, wait: Wait) -> Call:
+        return self.ledger.calls[wait.call]
+
+    @cached_property
+    def groups(self) -> dict[str, Group]:
+        return {group.key: group for group in self.ledger.groups}
+
+    @cached_property
+    def main(self) -> Thread:
+        return next((thread for thread in self.ledger.threads if thread.main), Thread())
+
+    @cached_property
+    def is_leaving(self) -> bool:
+        return any(call.needs == "leave" for call in self.ledger.calls)
+
+    @cached_property
+    def waits_for_messages(self) -> bool:
+        waits = (wait for thread in self.ledger.threads for wait in thread.waits)
+        return any(self.call_of(wait).needs in MESSAGES for wait in waits)
+
+    @cached_property
+    def _calls_by_group(self) -> dict[str, list[Call]]:
+        calls: dict[str, list[Call]] = {}
+        for call in self.ledger.calls:
+            calls.setdefault(self.group_of(call).key, []).append(call)
+        return calls
+
+    def calls_in(self, key: str) -> list[Call]:
+        return self._calls_by_group.get(key, [])
+
+    def is_exact_in(self, key: str) -> bool:
+        """Whether it shows all that the rank has submitted to that group, be that nothing."""
+        group = self.groups.get(key)
+        return group.exact if group else not self.ledger.lacks_groups
+
+    def history(self, key: str) -> list[Call]:
+        """The group's latest collectives, oldest first."""
+        group = self.groups.get(key)
+        return [self.ledger.calls[at] for at in group.recent] if group else []
+
+    def call_at(self, key: str, number: int) -> Call | None:
+        """The collective with this place in a group that pairs by order, if it is remembered."""
+        group = self.groups.get(key)
+        if group is None or group.pairing != "order":
+            return None
+        if not 0 <= group.submitted - number < len(group.recent):
+            return None
+        return self.ledger.calls[group.recent[number - group.submitted - 1]]
+
+    @cached_property
+    def tensors(self) -> dict[tuple[str, str, str], Tensors]:
+        """By group, operation and name."""
+        found = {}
+        for tensors in self.ledger.tensors:
+            call = self.ledger.calls[tensors.call]
+            key = self.group_of(call).key
+            found.update({(key, call.op, name): tensors for name in tensors.names})
+        return found
+
+    @cached_property
+    def joins(self) -> Counter[str]:
+        """How many have completed, by group. Counts of names start again after each."""
+        joins: Counter[str] = Counter()
+        for call in self.ledger.calls:
+            if call.needs == "join":
+                joins[self.group_of(call).key] += completed(call)
+        return joins
+
+    def is_joining(self, key: str) -> bool:
+        return any(call.needs == "join" and call.pending for call in self.calls_in(key))
+
+
+def has_outsiders(group: Group) -> bool:
+    return any(OUTSIDER in range(*run) for run in group.members)
+
+
+def completed(call: Call) -> int:
+    return max(call.submitted - call.pending, 0)
+
+
+def difference(one: Call, other: Call) -> str | None:
+    """What is sure to keep two collectives from pairing."""
+    if one.op != other.op:
+        return "operation"
+    if one.peer != other.peer:
+        return "root"
+    return None
+
+
+def signature_difference(one: Call, other: Call) -> str | None:
+    """A hint only: a signature is that of a call's first submission, or of one that failed."""
+    if one.dtype and other.dtype and one.dtype != other.dtype:
+        return "type"
+    if one.shape and other.shape and one.shape != other.shape:
+        return "shape"
+    return None

@@ -1,0 +1,183 @@
+"""Counts each group's passes through a loop that some have left, and others are still in."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stallwatch_agent.wire.data import Loader
+from stallwatch_agent.wire.ledger import Call, Site
+from stallwatch_server.diagnosis.facts.first_divergence import divergences
+from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES
+from stallwatch_server.diagnosis.facts.rank_groups import (
+    RankGroup,
+    is_branch,
+    is_loop,
+    line_of,
+    shared_length,
+)
+from stallwatch_server.diagnosis.model import Rank
+
+_MOST_CALLS_TRIED = 64
+
+
+@dataclass(frozen=True)
+class LoopCounts:
+    passes: dict[RankGroup, int]
+    short: set[RankGroup]
+    loop: str | None
+    """Its line."""
+    noun: str | None = "batch"
+    """What was counted; ``None`` where ``passes`` only says who got further."""
+    lengths: dict[RankGroup, int] | None = None
+    """Where all are known they name every odd rank, not only the first to run out."""
+    is_cumulative: bool = False
+
+
+def count_passes(groups: list[RankGroup]) -> LoopCounts | None:
+    if not all(group.is_counted for group in groups):
+        return _by_places(groups)
+    return _by_loaders(groups) or _by_calls(next(divergences(groups), groups)) or _by_calls(groups)
+
+
+def _by_places(groups: list[RankGroup]) -> LoopCounts | None:
+    """Tell who has left a loop from where the ranks stand, which gives no counts."""
+    for step in (step for group in groups for step in group.path if step.startswith("after ")):
+        short = {group for group in groups if step in group.path}
+        passes = {group: int(group not in short) for group in groups}
+        return LoopCounts(passes, short, line_of(step), noun=None)
+    return None
+
+
+def _loader(rank: Rank, site: Site) -> Loader | None:
+    for loader in rank.report.data.loaders if rank.report.data else ():
+        if loader.site == site:
+            return loader
+    return None
+
+
+def _split_by_loader(groups: list[RankGroup], site: Site) -> dict[RankGroup, Loader] | None:
+    found = {}
+    for group in groups:
+        alike: dict[tuple[object, ...], tuple[Loader, list[Rank]]] = {}
+        for rank in group.ranks:
+            if (loader := _loader(rank, site)) is None:
+                return None
+            key = (loader.length, loader.epoch, loader.batches, loader.exhausted)
+            alike.setdefault(key, (loader, []))[1].append(rank)
+        for loader, ranks in alike.values():
+            found[RankGroup(ranks, group.index, group.call, group.name, group.is_past)] = loader
+    return found
+
+
+def _by_loaders(groups: list[RankGroup]) -> LoopCounts | None:
+    data = groups[0].ranks[0].report.data
+    for site in (loader.site for loader in (data.loaders if data else ())):
+        loaders = _split_by_loader(groups, site) or {}
+        inside = {
+            group: loader
+            for group, loader in loaders.items()
+            if group.call and not loader.exhausted and _may_be_inside(group, site)
+        }
+        if not inside:
+            continue
+        slowest = min(inside.values(), key=lambda loader: (loader.epoch, -loader.batches))
+        ends = {group: _ran_out_after(loader, slowest) for group, loader in loaders.items()}
+        if short := {group for group, end in ends.items() if end is not None}:
+            passes = {s: ends[s] or 0 if s in short else own.batches for s, own in loaders.items()}
+            lengths = {s: own.length for s, own in loaders.items() if own.length is not None}
+            are_true = len(lengths) == len(loaders) and all(lengths[s] == ends[s] for s in short)
+            return LoopCounts(passes, short, site.where, lengths=lengths if are_true else None)
+    return None
+
+
+def _may_be_inside(group: RankGroup, loader_site: Site) -> bool:
+    """Tell whether it may be in the loop. One that a library runs leaves no trace in the path."""
+    return f"for {loader_site.where}" in group.path or group.where == loader_site.where
+
+
+def _ran_out_after(loader: Loader, slowest: Loader) -> int | None:
+    """Return how many batches it had, if that is fewer than a rank that is still in the loop."""
+    if loader.epoch == slowest.epoch:
+        return loader.batches if loader.exhausted and loader.batches < slowest.batches else None
+    if loader.epoch > slowest.epoch and loader.length is not None:
+        return loader.length if loader.length < (slowest.length or slowest.batches) else None
+    return None
+
+
+def _counts(group: RankGroup) -> Counter[tuple[str, Site]]:
+    """Count the passes by each call. A call that pairs by name may submit many names in each."""
+    ledger = group.index.ledger
+    recurring: Counter[int] = Counter()
+    for tensors in ledger.tensors:
+        recurring[tensors.call] += len(tensors.names) * tensors.submitted
+    most = {each.call: each.submitted for each in sorted(ledger.tensors, key=lambda t: t.submitted)}
+    counts: Counter[tuple[str, Site]] = Counter()
+    for at, call in enumerate(ledger.calls):
+        is_by_name = recurring[at] == call.submitted and most.get(at, 0) > 1
+        counts[call.op, call.site] += most[at] if is_by_name else call.submitted
+    counts.subtract((call.op, call.site) for call in group.later)
+    return counts
+
+
+def _looping_calls(groups: list[RankGroup]) -> Iterator[Call]:
+    """Yield the collectives in loops, beginning with those that ranks wait in."""
+    calls = [group.call for group in groups if group.call]
+    indexes = {group.index: None for group in groups[:8]}
+    calls += sorted((c for b in indexes for c in b.ledger.calls), key=lambda call: -call.submitted)
+    looping = (c for c in calls if c.needs not in MESSAGES and any(map(is_loop, c.site.path)))
+    yield from list({(c.op, c.site): c for c in looping}.values())[:_MOST_CALLS_TRIED]
+
+
+def _by_calls(groups: list[RankGroup]) -> LoopCounts | None:
+    counts = {group: _counts(group) for group in groups}
+    for call in _looping_calls(groups):
+        passes = {group: counts[group][call.op, call.site] for group in groups}
+        most = max(passes.values())
+        behind = [group for group in groups if passes[group] < most]
+        short = {group for group in behind if _has_left(group, call, passes[group])}
+        # Ranks inside the loop may be a call apart, but no rank that is behind may be elsewhere.
+        if short and all(group in short or _is_inside(group, call) for group in behind):
+            return _count_in_batches(LoopCounts(passes, short, None), call)
+    return None
+
+
+def _is_inside(group: RankGroup, call: Call) -> bool:
+    shared = shared_length(group.path, call.site.path)
+    return group.call is not None and not any(map(is_loop, call.site.path[shared:]))
+
+
+def _has_left(group: RankGroup, call: Call, passes: int) -> bool:
+    """Tell whether it left the loop around ``call`` at its end, not by a branch of its own."""
+    path = call.site.path
+    shared = shared_length(group.path, path)
+    theirs, own = path[shared:], group.path[shared:]
+    loops = [at for at, step in enumerate(theirs) if is_loop(step)]
+    if not loops or (own and is_branch(own[0])):
+        return False
+    if group.call is None and any(rank.report.asked_status != 0 for rank in group.ranks):
+        return False
+    if not passes and any(map(is_branch, theirs[: loops[-1]])):
+        return False  # It may never have come to that loop.
+    # A conditional call in an inner loop may be one for each parameter that has a gradient.
+    is_conditional = any(map(is_branch, theirs[loops[-1] :]))
+    return not (is_conditional and any(map(is_loop, path[:shared])))
+
+
+def _count_in_batches(counts: LoopCounts, call: Call) -> LoopCounts:
+    """Count the script's own steps instead of calls, where they tell the same story."""
+    loops = [line_of(step) for step in call.site.path if is_loop(step)]
+    reports = {group: group.ranks[0].report for group in counts.passes}
+    is_now = not any(group.later for group in reports)
+    if (
+        is_now
+        and len(loops) > 1
+        and all(r.step_source in ("step", "optimizer") for r in reports.values())
+    ):
+        finished = {
+            group: report.steps + (group not in counts.short) for group, report in reports.items()
+        }
+        if max(finished[group] for group in counts.short) < max(finished.values()):
+            return LoopCounts(finished, counts.short, None, is_cumulative=True)
+    is_plain = not any(map(is_branch, call.site.path[-1:]))
+    noun = "batch" if is_plain else "collective"
+    return LoopCounts(counts.passes, counts.short, loops[-1], noun, is_cumulative=len(loops) > 1)

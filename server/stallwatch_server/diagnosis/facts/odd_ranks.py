@@ -1,0 +1,80 @@
+"""Finds which of several groups of ranks, each in another call, have left the job's way."""
+
+from itertools import pairwise
+
+from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES
+from stallwatch_server.diagnosis.facts.rank_groups import (
+    RankGroup,
+    is_branch,
+    line_of,
+    shared_length,
+)
+
+_HISTORY_IS_WHOLE_BELOW = 31
+
+Alike = list[RankGroup]
+"""Groups that are in the same operation at the same line."""
+
+
+def group_by_call(groups: list[RankGroup]) -> list[Alike]:
+    by_call: dict[object, Alike] = {}
+    # Ranks may reach one collective from different lines, so lines part them only at last.
+    for by_line in (False, True):
+        by_call = {}
+        for group in groups:
+            call = group.call
+            key = call and (call.op, group.name, group.index.group_of(call).key)
+            detail = (
+                None if not call or call.needs in MESSAGES else (call.peer, call.shape, call.dtype)
+            )
+            by_call.setdefault((key, detail, by_line and group.where), []).append(group)
+        if len(by_call) > 1:
+            break
+    return list(by_call.values())
+
+
+def _left_the_order(group: RankGroup) -> bool:
+    """Tell whether the job has not gone from its previous call to this one before."""
+    call = group.call
+    if call is None:
+        return False
+    if call.submitted - sum(each is call for each in group.later) == 1:
+        return True
+    history = group.index.history(group.index.group_of(call).key)
+    is_whole = len(history) < _HISTORY_IS_WHOLE_BELOW
+    history = history[: len(history) - len(group.later)]
+    places = [at for at, each in enumerate(history) if each is call]
+    if not places or not places[-1]:
+        return False
+    *before, previous = history[: places[-1]]
+    if not is_whole and not any(each is previous for each in before):
+        return False  # What used to follow it is forgotten.
+    if not is_whole and len(places) == 1:
+        return False
+    return not any(a is previous and b is call for a, b in pairwise([*before, previous]))
+
+
+def odd_ones(by_call: list[Alike]) -> list[Alike]:
+    strayed = [alike for alike in by_call if _left_the_order(alike[0])]
+    if 0 < len(strayed) < len(by_call):
+        return strayed
+    sizes = [sum(len(group.ranks) for group in alike) for alike in by_call]
+    if sizes.count(max(sizes)) > 1:
+        return _turned_off(by_call) or by_call
+    return [
+        alike for alike, size in zip(by_call, sizes, strict=True) if size < max(sizes)
+    ] or by_call
+
+
+def _turned_off(by_call: list[Alike]) -> list[Alike]:
+    """List those inside a branch that no other took."""
+    return [
+        alike
+        for alike in by_call
+        if all(own_branch(alike[0], other[0]) for other in by_call if other is not alike)
+    ]
+
+
+def own_branch(group: RankGroup, other: RankGroup) -> str | None:
+    own = group.path[shared_length(group.path, other.path) :]
+    return next((line_of(step) for step in own if is_branch(step)), None)

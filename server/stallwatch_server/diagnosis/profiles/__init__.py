@@ -1,0 +1,62 @@
+"""What diagnosis knows about libraries. Each has one TOML file in this folder."""
+
+import re
+from functools import cache
+from importlib.resources import files
+from typing import Literal
+
+import msgspec
+
+Role = Literal[
+    "collective", "backward", "communicating_thread", "gradient", "finalizes",
+    "takes_data", "loader_worker", "lock_file", "network", "debugger", "console", "cell",
+    "compiling", "downloading", "checkpoint", "evaluating", "preparing",
+]  # fmt: skip
+
+
+class Profile(msgspec.Struct, forbid_unknown_fields=True):
+    framework: str | None = None
+    """How the probe names it, if it communicates."""
+    versions: tuple[tuple[int, int], tuple[int, int], str] | None = None
+    """The first version that the hooks know, the first that they do not, and both in words."""
+    has_optimizers: bool = True
+    """False if the probe sees no optimizer under it, so that any loop may be training."""
+    signs: dict[Role, str] = {}
+    """Regular expressions, searched without regard to case, that show what code is doing.
+
+    Most are for stacks, written as lines of ``package/file.py:function``. The user's own frames
+    have no file.
+    """
+    fixes: dict[str, str] = {}
+    """Advice in the library's own terms, by the name that a rule asks for."""
+
+
+@cache
+def profiles() -> dict[str, Profile]:
+    found = sorted(files(__name__).iterdir(), key=lambda file: file.name)
+    return {
+        file.name.removesuffix(".toml"): msgspec.toml.decode(file.read_bytes(), type=Profile)
+        for file in found
+        if file.name.endswith(".toml")
+    }
+
+
+@cache
+def pattern(role: Role) -> re.Pattern[str]:
+    signs = (profile.signs[role] for profile in profiles().values() if role in profile.signs)
+    return re.compile("|".join(signs), re.IGNORECASE | re.MULTILINE | re.VERBOSE)
+
+
+def shows(role: Role, text: str) -> bool:
+    return pattern(role).search(text) is not None
+
+
+def fix(name: str, framework: str | None = None) -> str:
+    """Return the advice of the job's own framework, or else one that is tied to no framework."""
+    used = (framework or "").split("+")
+    having = (profile for profile in profiles().values() if name in profile.fixes)
+    return min(having, key=lambda p: (p.framework not in used, bool(p.framework))).fixes[name]
+
+
+def has_optimizers(framework: str | None) -> bool:
+    return all(each.has_optimizers for each in profiles().values() if each.framework == framework)

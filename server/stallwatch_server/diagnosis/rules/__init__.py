@@ -1,0 +1,1 @@
+"""One file for each kind of incident, named as its page in ``docs/kinds/``."""

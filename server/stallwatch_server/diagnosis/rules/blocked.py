@@ -1,0 +1,153 @@
+"""A rank is idle on a lock, stdin, a child, a file, a socket or a sleep."""
+
+from dataclasses import replace
+
+from stallwatch_server.diagnosis import profiles
+from stallwatch_server.diagnosis.facts.blocking import Holdup
+from stallwatch_server.diagnosis.facts.job import Facts
+from stallwatch_server.diagnosis.facts.logged import Absent
+from stallwatch_server.diagnosis.facts.stacks import (
+    all_calls,
+    library_calls,
+    line_of,
+    main_thread,
+    user_frame,
+)
+from stallwatch_server.diagnosis.facts.suspects import Suspect, at_prompt
+from stallwatch_server.diagnosis.facts.wait_chain import (
+    Link,
+    into_member,
+    lines_of,
+    start_of,
+    waits_for_unknown_thread,
+    workers,
+)
+from stallwatch_server.diagnosis.facts.wait_ends import advice_for, may_end_unaided, name_end
+from stallwatch_server.diagnosis.hypothesis import Cause, Hypothesis, Line
+from stallwatch_server.diagnosis.kinds import Rule
+from stallwatch_server.diagnosis.model import Abstention, Rank
+from stallwatch_server.diagnosis.policy import ITERATOR_CLOSES_S
+from stallwatch_server.text.words import name_ranks, sentence
+
+RULE = Rule("a rank is blocked")
+
+
+@RULE.explains(Suspect, decisive=True)
+def _waits_for_a_person(suspect: Suspect, facts: Facts) -> Cause | Abstention:
+    process = suspect.process
+    for member in (process, *process.relatives):
+        debugged = [each for each in member.threads if profiles.shows("debugger", all_calls(each))]
+        thread = main_thread(member)
+        if member.state == "traced" or (debugged and not suspect.working):
+            thread = debugged[0] if debugged else thread
+            state, what = "stopped in a debugger", "sits in a debugger"
+        elif at_prompt(member) and (member is process or not member.python or thread.stack):
+            state, what = "at an interactive prompt", "sits at a prompt"
+        else:
+            continue
+        return Cause(
+            state=state,
+            lines=((what, line_of(thread)),),
+            advice="nothing, if someone is at the keyboard; this never pages. "
+            "Otherwise remove the breakpoint or the prompt.",
+            lasted_s=suspect.quiet_s,
+            outlook="harmless",
+        )
+    if start_of(process).awaits != "stdin" or suspect.main.working or suspect.script_ended:
+        return Abstention("the rank does not wait for a person")
+    # Whatever its other threads do meanwhile, they will not answer.
+    return replace(_describe(suspect), lasted_s=suspect.quiet_s - (process.main_worked_s or 0.0))
+
+
+@RULE.explains(Suspect)
+def _closes_an_iterator(suspect: Suspect, facts: Facts) -> Cause | Abstention:
+    """Explain a rank that has taken its last batch, and waits in native code at the loop's line."""
+    loaders = suspect.report.data.loaders if suspect.report.data else ()
+    line = suspect.main.stack[0].where if suspect.main.stack else None
+    is_idle = suspect.is_on_a_lock and not suspect.working and not suspect.script_ended
+    if not is_idle or not any(each.exhausted and each.site.where == line for each in loaders):
+        return Abstention("the rank is not at the end of a pass")
+    return Cause(
+        state="at the end of a pass over the data, waiting for the iterator's threads to end",
+        lines=(("waits for its iterator to close", line),),
+        advice=profiles.fix("close_iterator"),
+        lasted_s=suspect.idle_s,
+        grace_s=ITERATOR_CLOSES_S,
+    )
+
+
+def _idle_workers(suspect: Suspect, chain: list[Link]) -> list[Line]:
+    """List the children that a rank which polls or waits for an event may be waiting for."""
+    if len(chain) > 1 or chain[0].awaits not in ("sleep", "lock", "poll"):
+        return []
+    links = [into_member(member, "child") for member in workers(suspect.process)]
+    busy = [link for link in links if user_frame(link.thread)]
+    own = (link for link in busy if not profiles.shows("loader_worker", library_calls(link.thread)))
+    return [link.line() for link in own][:2]
+
+
+@RULE.explains(Suspect)
+def _idles(suspect: Suspect, facts: Facts) -> Cause | Abstention:
+    if suspect.working or suspect.script_ended:
+        return Abstention("the rank is working, or its script has ended")
+    return _describe(suspect)
+
+
+def _describe(suspect: Suspect) -> Cause:
+    chain = suspect.chain
+    end = chain[-1]
+    # The holder of a file lock may sleep for good reasons; that it keeps the lock is the fault.
+    telling = next((link for link in chain if link.awaits == "file_lock"), end)
+    if end.awaits == "stdin":
+        telling = end
+    elif len(chain) > 1 and waits_for_unknown_thread(chain[0]):
+        telling = chain[0]
+    name = name_end(telling)
+    if telling.member is not suspect.process:
+        name = f"{telling.member.command}, which is blocked on {name}"
+    lines = lines_of(chain)
+    return Cause(
+        state=f"blocked on {name}",
+        lines=(*(lines if telling is end else lines[::-1]), *_idle_workers(suspect, chain)),
+        advice=advice_for(telling),
+        lasted_s=suspect.idle_s,
+        self_inflicted=end.awaits == "stdin" and all(on.awaits != "file_lock" for on in chain),
+        may_pass=may_end_unaided(end),
+        nap_s=(end.member.nap_s or 0.0) if end.thread.main else 0.0,
+    )
+
+
+@RULE.explains(Rank)
+def _cannot_be_observed(rank: Rank, facts: Facts) -> Cause | Abstention:
+    if rank.report.quiet_s < facts.thresholds.notice_s:
+        return Abstention("the rank makes progress")
+    return Cause(
+        state="making no progress, and could not be observed from outside",
+        lines=(("is quiet; whether it works or idles could not be seen", None),),
+        advice="run `stallwatch doctor` on its node to see why it cannot be observed.",
+        lasted_s=rank.report.quiet_s,
+        outlook="working",
+    )
+
+
+@RULE.explains(Holdup)
+def _idles_in_a_graph(holdup: Holdup, facts: Facts) -> Hypothesis | Abstention:
+    if not holdup.idle_in_graphs(facts.graph):
+        return Abstention("no rank idles inside a compiled graph")
+    return replace(
+        holdup.found,
+        summary="The ranks are idle inside their graphs, and no collective completes.",
+        advice="look at the input pipeline that the graph reads, and at the network. "
+        + profiles.fix("same_graph"),
+    )
+
+
+@RULE.explains(Absent)
+def _never_came(absent: Absent, facts: Facts) -> Hypothesis:
+    who = name_ranks(absent.ranks)
+    return Hypothesis(
+        ranks=absent.ranks,
+        summary=f"{sentence(who)} {absent.sign}. The log does not say why.",
+        advice=f"read the last output of {who}. While the job still hangs, `stallwatch inspect "
+        "PID` shows the line that holds it; next time, start it with `stallwatch run`.",
+    )

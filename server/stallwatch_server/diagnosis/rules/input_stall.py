@@ -1,0 +1,91 @@
+"""A rank waits for data from workers that are idle or dead."""
+
+import re
+
+from stallwatch_server.diagnosis.facts.job import Facts
+from stallwatch_server.diagnosis.facts.stacks import (
+    helpers,
+    library_calls,
+    line_of,
+    user_frame,
+    waits_for_handover,
+)
+from stallwatch_server.diagnosis.facts.suspects import Suspect
+from stallwatch_server.diagnosis.facts.wait_chain import (
+    Link,
+    follow,
+    into_member,
+    into_thread,
+    lines_of,
+    unlikeliness,
+    workers,
+)
+from stallwatch_server.diagnosis.facts.wait_ends import advice_for, may_end_unaided
+from stallwatch_server.diagnosis.hypothesis import Cause, Line
+from stallwatch_server.diagnosis.kinds import Rule
+from stallwatch_server.diagnosis.model import Abstention
+
+RULE = Rule("no input arrives")
+
+_WORKERS_SHOWN = 3
+_FORK_ADVICE = (
+    " If the workers are forked, start them with the 'spawn' method: a lock that a thread or a "
+    "library held at the fork stays locked in the child."
+)
+
+
+@RULE.explains(Suspect)
+def _gets_no_data(suspect: Suspect, facts: Facts) -> Cause | Abstention:
+    if suspect.working or suspect.script_ended or not suspect.waits_for_data:
+        return Abstention("the rank does not wait for data from idle workers")
+    process = suspect.process
+    feeders = [into_member(member, "worker") for member in workers(process)]
+    feeders += [into_thread(process, thread) for thread in helpers(process) if user_frame(thread)]
+    feeders.sort(key=lambda link: (not _has_failed(link), unlikeliness(link.thread)))
+    trainer: Line = ("waits for data", line_of(suspect.main))
+
+    may_pass = False
+    if not feeders or (feeders[0].awaits == "dead" and not _has_failed(feeders[0])):
+        state, lines = "waiting for data, and no worker is left", []
+        advice = "find why the workers ended, and have them signal their end or their exception."
+    elif feeders[0].awaits == "dead":
+        state, lines = "waiting for data from a worker that has died", [feeders[0].line()]
+        advice = (
+            "find why the worker died (SIGKILL usually means that memory ran out: see dmesg), "
+            "and read the queue with a timeout that checks on the workers."
+        )
+    elif _has_nothing_to_do(feeders[0]) and feeders[0].awaits != "stopped":
+        state = "waiting for data from workers that wait themselves"
+        lines = [link.line() for link in feeders[:_WORKERS_SHOWN]]
+        advice = (
+            "an item was lost or never asked for. Look for a worker that died or raised while "
+            "it held one, and check that as many items are put as are taken." + _FORK_ADVICE
+        )
+    else:
+        chain = follow(process, feeders[0])
+        may_pass = may_end_unaided(chain[-1])
+        stuck = [link for link in feeders[1:] if unlikeliness(link.thread) == (False, False)]
+        stuck = [link for link in stuck if all(link.thread is not on.thread for on in chain)]
+        state = "waiting for data from workers that are stuck"
+        lines = [*lines_of(chain), *(link.line() for link in stuck[: _WORKERS_SHOWN - 1])]
+        advice = f"look at the workers' line, not the trainer's: {advice_for(chain[-1])}"
+        if feeders[0].member is not process and chain[-1].awaits == "lock":
+            advice = "look at the workers' line, not the trainer's." + _FORK_ADVICE
+    return Cause(
+        state=state,
+        lines=(*lines, trainer),
+        advice=advice,
+        lasted_s=suspect.idle_s,
+        self_inflicted=True,
+        may_pass=may_pass,
+    )
+
+
+def _has_nothing_to_do(link: Link) -> bool:
+    calls = library_calls(link.thread)
+    is_on_a_lock = user_frame(link.thread) and not re.search("queues?\\.py:|connection", calls)
+    return waits_for_handover(link.thread) and not is_on_a_lock
+
+
+def _has_failed(link: Link) -> bool:
+    return link.awaits == "stopped" or (link.awaits == "dead" and link.member.status != 0)

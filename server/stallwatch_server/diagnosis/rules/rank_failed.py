@@ -1,0 +1,126 @@
+"""A rank raised, was killed or left. Launchers then end the rest, so the first to go counts."""
+
+import signal
+
+from stallwatch_server.diagnosis import profiles
+from stallwatch_server.diagnosis.facts.divergence import Divergence
+from stallwatch_server.diagnosis.facts.exits import manner_of, name_failure
+from stallwatch_server.diagnosis.facts.failure import FirstFailure
+from stallwatch_server.diagnosis.facts.job import Facts
+from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES
+from stallwatch_server.diagnosis.facts.logged import LoggedExit
+from stallwatch_server.diagnosis.facts.rank_groups import RankGroup, is_branch, positions
+from stallwatch_server.diagnosis.hypothesis import Hypothesis
+from stallwatch_server.diagnosis.kinds import Rule
+from stallwatch_server.diagnosis.model import Abstention, Evidence, Rank, numbers_of
+from stallwatch_server.text.words import agree, name_ranks, sentence
+
+RULE = Rule("a rank failed")
+
+_SIGNAL_ADVICE = {
+    -signal.SIGKILL: "look for the out-of-memory killer in `dmesg` on {host}, or in the job's log.",
+    -signal.SIGSEGV: "run again with PYTHONFAULTHANDLER=1 to see the line that crashed.",
+    -signal.SIGABRT: "read that rank's output: a native library says why before it aborts.",
+    -signal.SIGBUS: "check that /dev/shm and the files that it maps on {host} have room.",
+}
+
+
+@RULE.explains(FirstFailure)
+def _fell_first(found: FirstFailure, facts: Facts) -> Hypothesis:
+    evidence = _evidence(found.alike)
+    at = f" at {evidence.where}" if evidence.where else ""
+    what, _, message = name_failure(found.first.rank.report).partition(": ")
+    has_others = len(facts.job.ranks) > len(found.ranks)
+    rest = ", and the other ranks cannot go on without it" if has_others else ""
+    return Hypothesis(
+        ranks=found.ranks,
+        summary=sentence(f"{name_ranks(found.ranks)} {what}{at}{rest}.")
+        + (f" The error: {message}" if message else ""),
+        advice=_advice(found.first.rank),
+        evidence=(evidence,),
+        is_own_fault=found.first.manner in ("raised", "exited", "asked"),
+    )
+
+
+@RULE.explains(Divergence)
+def _left_early(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
+    ended = [group for group in found.groups if group.call is None]
+    waiting = [group for group in found.groups if group.call]
+    quitters = list(filter(_has_quit, ended)) or ([] if any(map(_is_optional, waiting)) else ended)
+    if not quitters:
+        return Abstention("no rank has left before its collectives were done")
+    ranks = [rank for group in quitters for rank in group.ranks]
+    report, evidence = ranks[0].report, _evidence(ranks)
+    at = f" at {evidence.where}" if evidence.where else ""
+    advice = "stop on all ranks at once: decide on one rank, and broadcast the decision."
+    if manner_of(report) == "asked":
+        advice = "the job was told to stop, but ranks inside a collective cannot hear it. Kill it."
+    elif report.status is None and report.asked_status is None:
+        advice = f"look in its output for an exception. If there is none, {advice}"
+    return Hypothesis(
+        ranks=evidence.ranks,
+        summary=f"{sentence(name_ranks(evidence.ranks))} {name_failure(report)}{at} "
+        "while the others still had collectives to do.",
+        advice=advice,
+        evidence=(evidence, *positions(waiting)),
+        is_own_fault=manner_of(report) != "killed",
+    )
+
+
+@RULE.explains(LoggedExit)
+def _ended_in_the_log(found: LoggedExit, facts: Facts) -> Hypothesis:
+    who = name_ranks(found.ranks)
+    if error := found.error:
+        summary = f"{who} failed with {error.operation}. The other ranks' errors follow from that."
+        advice = f"start with the error at line {error.line:,} of the log."
+        if error.operation == "SIGKILL":
+            advice = "look for the out-of-memory killer in that node's kernel log (dmesg)."
+    elif found.ranks:
+        summary = (
+            f"{name_ranks(found.waiting)} lost a peer, and {who} reported nothing, so "
+            f"{agree(found.ranks, 'it', 'one of those')} probably exited early or was killed."
+        )
+        advice = f"read the last output of {who}, and look for a loop that ends early there."
+    else:
+        summary = "a peer went away, and the log does not say which."
+        advice = "explain the output of all nodes together, and give --world-size."
+    return Hypothesis(ranks=found.ranks, summary=sentence(summary), advice=advice)
+
+
+def _has_quit(group: RankGroup) -> bool:
+    """Tell whether it did not get to the end of its script."""
+    if group.index.is_leaving:
+        return False
+    return any(map(is_branch, group.path)) or any(r.report.asked_status != 0 for r in group.ranks)
+
+
+def _is_optional(group: RankGroup) -> bool:
+    """Tell whether other ranks can have got to their end without its call."""
+    return any(map(is_branch, group.path)) or bool(group.call and group.call.needs in MESSAGES)
+
+
+def _evidence(ranks: list[Rank]) -> Evidence:
+    report = ranks[0].report
+    what, place = name_failure(report), report.failure or report.exit_site
+    if report.steps and len(ranks) == 1:
+        what += f" (after step {report.steps:,})"
+    if report.failure and report.stage != "exited":
+        what += ", still alive"
+    return Evidence(numbers_of(ranks), what, place.where if place else None)
+
+
+def _advice(rank: Rank) -> str:
+    report = rank.report
+    if manner_of(report) == "struck":
+        return (
+            "the framework raised this in a collective. If it is a timeout or a broken "
+            "connection, look first at the ranks that did not raise, then at the network."
+        )
+    if report.failure:
+        is_alive = report.stage != "exited"
+        more = profiles.fix("survives_exception", report.framework) if is_alive else ""
+        return f"mend this error; those of the other ranks only follow from it. {more}".rstrip()
+    if report.status is not None and report.status < 0:
+        general = "find out what sent that signal on {host}."
+        return _SIGNAL_ADVICE.get(report.status, general).replace("{host}", rank.node.host)
+    return "read that rank's output for the reason."

@@ -1,0 +1,97 @@
+"""No steps, but real work, or a phase that is known to be long."""
+
+from dataclasses import replace
+
+from stallwatch_agent.wire.process import Process
+from stallwatch_server.diagnosis.facts.job import Facts
+from stallwatch_server.diagnosis.facts.stacks import line_of, main_thread
+from stallwatch_server.diagnosis.facts.suspects import Suspect
+from stallwatch_server.diagnosis.facts.wait_chain import lines_of
+from stallwatch_server.diagnosis.hypothesis import Cause, Line
+from stallwatch_server.diagnosis.kinds import Rule
+from stallwatch_server.diagnosis.model import Rank
+from stallwatch_server.diagnosis.wording import (
+    conjugate,
+    describe_growth,
+    format_bytes,
+    name_member,
+)
+
+RULE = Rule("working, not stuck")
+
+_WORTH_A_LINE = 0.15
+_ENOUGH_SAMPLES = 4
+_WORTH_TELLING_PER_S = 1000
+
+
+@RULE.explains(Suspect)
+def _works(suspect: Suspect, facts: Facts) -> Cause:
+    process, phase = suspect.process, suspect.phase
+    if suspect.working:
+        state = "working, not stuck" + (f": {phase.doing}" if phase else "")
+        lines = _where_time_goes(process)
+    else:
+        state = f"{phase.doing if phase else 'in a long phase'}, which can look idle for a while"
+        lines = list(lines_of(suspect.chain))
+    if suspect.script_ended:
+        state = "past the end of the script, and still working"
+    else:
+        lines += [(describe_growth(growth), None) for growth in process.growth]
+    advice = (
+        phase.advice if phase else "If that is too slow, start at the line where the time goes."
+    )
+    return _cause(state, lines, advice, suspect.quiet_s)
+
+
+@RULE.explains(Rank)
+def _goes_on_alone(rank: Rank, facts: Facts) -> Cause:
+    return _cause(
+        "working, not stuck: going on without the other ranks",
+        [("makes progress, outside any collective", None)],
+        "If that is too slow, share the work among the ranks.",
+        rank.report.quiet_s,
+    )
+
+
+def _cause(state: str, lines: list[Line], advice: str, quiet_s: float) -> Cause:
+    overdue = Cause(
+        state=state,
+        lines=tuple(lines),
+        advice=f"raise --busy-after if it should take this long. {advice}",
+        lasted_s=quiet_s,
+        outlook="working",
+    )
+    advice = f"none may be needed; this pages only after --busy-after. {advice}"
+    return replace(overdue, advice=advice, overdue=overdue)
+
+
+def _where_time_goes(process: Process) -> list[Line]:
+    rates = _rates(process)
+    lines: list[Line] = []
+    for hotspot in process.hotspots:
+        if lines and hotspot.share < _WORTH_A_LINE:
+            break
+        inside = f" > {hotspot.inside}" if hotspot.inside else ""
+        is_sampled = process.samples >= _ENOUGH_SAMPLES
+        what = (
+            f"{hotspot.share:.0%} of {process.samples:,} samples in " if is_sampled else "seen in "
+        )
+        lines.append((f"{what}{hotspot.frame.function}{inside}", hotspot.frame.where))
+    main_line = line_of(main_thread(process))
+    busy = next((member for member in process.relatives if member.working), None)
+    if busy is not None and not process.working:
+        role = "lock-holding" if busy.parent is None else "child"
+        rates = f"{name_member(busy, role)} {conjugate(busy.count, 'works')}: {rates}"
+    shown = any(where == main_line for _, where in lines)
+    return [*lines, (rates, None if shown else main_line)]
+
+
+def _rates(process: Process) -> str:
+    parts = [f"uses {process.cpu:.0%} of a core"]
+    flows = (("reads", process.read), ("writes", process.written))
+    parts += [
+        f"{verb} {format_bytes(rate)}/s"
+        for verb, rate in (*flows, ("transfers", process.transferred))
+        if rate >= _WORTH_TELLING_PER_S
+    ]
+    return ", ".join(parts)

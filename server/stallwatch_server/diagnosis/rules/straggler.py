@@ -1,0 +1,139 @@
+"""Ranks that keep arriving late at collectives: with more data, slow input or a slow machine."""
+
+from collections.abc import Iterator
+from statistics import median_low
+from typing import Literal, NamedTuple
+
+from stallwatch_agent.wire.data import Timing
+from stallwatch_server.diagnosis.facts.job import Facts
+from stallwatch_server.diagnosis.facts.load import find_overload, numbers_with, share_of_time
+from stallwatch_server.diagnosis.facts.peers import Peers, RankData, are_close, others, teams_of
+from stallwatch_server.diagnosis.hypothesis import Hypothesis
+from stallwatch_server.diagnosis.kinds import Rule
+from stallwatch_server.diagnosis.model import Evidence
+from stallwatch_server.text.words import agree, name_ranks, sentence
+
+RULE = Rule("a straggler", may_be_the_machine=True)
+
+_SLOWER_BY = 1.2
+_LEAST_COST = 0.05
+_LINES_LISTED = 4
+
+_Reason = Literal["more data", "slow input", "slow machine", "unknown"]
+_EXPLANATIONS: dict[_Reason, tuple[str, str]] = {
+    "more data": (
+        "The cause is more data: the time for each element is as elsewhere.",
+        "deal the samples out by size, not by number.",
+    ),
+    "slow input": (
+        "The cause is slow input: the extra time is spent waiting for batches.",
+        "look at that rank's storage and its shard's files, or give its loader more workers.",
+    ),
+    "slow machine": (
+        "The cause is a slow machine: the same amount of data takes longer.",
+        "look for other load, throttling or wrong CPU binding on its host, or move off that host.",
+    ),
+    "unknown": (
+        "Its data is not seen, so the cause may be a slow machine, slow input or more data.",
+        "look for other load on its host. To tell the causes apart, wrap the batches in "
+        "stallwatch.track().",
+    ),
+}
+
+
+class _TimedRank(NamedTuple):
+    member: RankData
+    timing: Timing
+
+
+def _timed(team: list[RankData]) -> list[_TimedRank]:
+    return [_TimedRank(member, member.data.timing) for member in team if member.data.timing]
+
+
+@RULE.explains(Peers)
+def _arrives_late(peers: Peers, facts: Facts) -> Iterator[Hypothesis]:
+    members, world_size = peers.members, facts.job.world_size
+    if are_close([data.timing.work_s for _, data in members if data.timing], _SLOWER_BY):
+        return
+    overload = find_overload(peers, facts.options.imbalance)
+    explained = set(numbers_with(overload.heavy if overload else []))
+    for team in teams_of(members, world_size, lambda data: data.timing):
+        timed = _timed(team)
+        ceiling_s = median_low([each.timing.work_s.high for each in timed])
+        slow = [
+            each
+            for each in timed
+            if each.timing.work_s.low > _SLOWER_BY * ceiling_s
+            and share_of_time(each.timing.work_s.low, ceiling_s, each.timing) >= _LEAST_COST
+            and each.member.rank.number not in explained
+        ]
+        if slow:
+            slow.sort(key=lambda each: -each.timing.work_s.mean)
+            yield _explain(timed, slow, world_size)
+
+
+def _size(rank: _TimedRank) -> float | None:
+    load = rank.member.data.load
+    figure = load and (load.elements or load.samples)
+    return figure.mean if figure else None
+
+
+def _cause(slowest: _TimedRank, timed: list[_TimedRank], usual_s: float) -> _Reason:
+    work_s, input_s = slowest.timing.work_s.mean, slowest.timing.input_s or 0
+    usual_input_s = median_low([each.timing.input_s or 0 for each in timed])
+    size, usual_size = _size(slowest), median_low([_size(each) or 0 for each in timed])
+    if size and usual_size and (size / usual_size - 1) * usual_s >= (work_s - usual_s) / 2:
+        return "more data"
+    if input_s - usual_input_s >= (work_s - usual_s) / 2:
+        return "slow input"
+    return "slow machine" if size or slowest.timing.input_s is not None else "unknown"
+
+
+def _is_excused(slow: list[_TimedRank], world_size: int) -> bool:
+    """Tell whether these ranks may have more to do by design."""
+    member, timing = slow[0]
+    spans_stages = all(size == world_size for _, size in timing.span.groups)
+    if member.data.splits_model and spans_stages:
+        return True
+    return timing.coarse and [each.member.rank.number for each in slow] == [0]
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 2 else f"{seconds * 1000:.{int(seconds < 0.01)}f} ms"
+
+
+def _describe(work_s: float, input_s: float | None) -> str:
+    waits = "" if input_s is None else f", {_milliseconds(input_s)} of it waiting for data"
+    return f"{_milliseconds(work_s)} a step{waits}"
+
+
+def _explain(timed: list[_TimedRank], slow: list[_TimedRank], world_size: int) -> Hypothesis:
+    timing = slow[0].timing
+    usual_s = median_low([each.timing.work_s.mean for each in timed])
+    long_usual_s = median_low([each.timing.work_s.long_mean for each in timed])
+    cost = share_of_time(timing.work_s.mean, usual_s, timing)
+    explanation, advice = _EXPLANATIONS[_cause(slow[0], timed, usual_s)]
+    suspects = tuple(sorted(each.member.rank.number for each in slow))
+    rest = others((each.member.rank for each in timed), suspects)
+    where = timing.span.where or None
+    evidence = [
+        Evidence((member.rank.number,), _describe(each.work_s.mean, each.input_s), where)
+        for member, each in slow[:_LINES_LISTED]
+    ]
+    inputs = [each.timing.input_s for each in timed if each.timing.input_s is not None]
+    usual = _describe(usual_s, median_low(inputs) if inputs else None)
+    return Hypothesis(
+        ranks=suspects,
+        waiting=rest,
+        summary=(
+            f"{sentence(name_ranks(suspects))} {agree(suspects, 'reaches', 'reach')} each step's "
+            f"collectives {_milliseconds(timing.work_s.mean - usual_s)} after the others, which "
+            f"wastes {cost:.0%} of the job's time. {explanation}"
+        ),
+        advice=advice,
+        evidence=(*evidence, Evidence(rest, f"{usual} (median)", where)),
+        outlook="harmless" if _is_excused(slow, world_size) else "fatal",
+        cost=min(cost, share_of_time(timing.work_s.long_mean, long_usual_s, timing)),
+        lasted_s=timing.span.long_seconds,
+        topic="straggler",
+    )
