@@ -5,13 +5,23 @@ INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
 # Tests start thousands of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench lock
+.PHONY: demo test test-all recordings verdicts lint bench lock
 
 demo: .venv/.demo
 	$(BIN)/stallwatch demo
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(or $(ARGS),-m quick --numprocesses 2)
+
+test-all: .venv/.dev
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+recordings: .venv/.dev
+	RECORD=1 EVERY_FRAMEWORK=1 $(BIN)/pytest --numprocesses 3 tests/scenarios/test_scenarios.py $(ARGS)
+	$(MAKE) verdicts
+
+verdicts: .venv/.dev
+	$(BIN)/python -m tests.replay.recordings
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ from stallwatch_agent.wire.data import Data, Loader
 from stallwatch_agent.wire.ledger import Site
 from stallwatch_agent.wire.process import Blocker, Frame, Growth, Member, Process, ThreadState
 from stallwatch_agent.wire.report import JobInfo, RankReport
-from stallwatch_server.diagnosis.engine import Pass, audit
+from stallwatch_server.diagnosis.engine import Evaluation, audit
 from stallwatch_server.diagnosis.facts.blocking import BlockingRanks
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.model import Job, Node, Options, Rank
@@ -58,7 +58,7 @@ def explain(*reports, waiting=(), stalled_s=None, options=OPTIONS):
     job = job_of(*reports)
     stalled_s = stalled_s or min(report.quiet_s for report in reports)
     held = BlockingRanks(blocking=list(job.ranks.values()), waiting=waiting, stalled_s=stalled_s)
-    run = Pass(Facts(job, 0.0, options))
+    run = Evaluation(Facts(job, 0.0, options))
     finding, _ = run.first_of(lambda _: held)
     assert not run.record.errors
     return finding

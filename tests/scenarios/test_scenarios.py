@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests.replay import recordings
 from tests.scenarios.scenario import catalog
 
 
@@ -26,3 +27,4 @@ def test_scenario(scenario, framework, tmp_path):
             scenario.check(job, draw, incident)
         assert "the probe failed" not in job.stderr
         assert "failed to diagnose" not in job.stderr
+        recordings.keep(f"{scenario.name}-{framework}", job)

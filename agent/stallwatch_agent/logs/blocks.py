@@ -1,12 +1,12 @@
-"""From a stream of bytes, however it was saved, to blocks of clean lines."""
+"""Turns a log, however it was saved, into blocks of clean lines."""
 
 import codecs
+import gzip
 import re
 import zlib
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
-from typing import BinaryIO
+from io import BufferedReader
 
 BLOCK = 1 << 15
 
@@ -28,18 +28,11 @@ class PackedError(Exception):
         self.unpacker = unpacker
 
 
-def read_blocks(stream: BinaryIO, notes: set[str]) -> Iterator[str]:
-    """Each block ends with a line, unless the line is longer than a block."""
-    chunks: Iterator[bytes] = iter(partial(stream.read, BLOCK), b"")
-    first = next(chunks, b"")
-    if first.startswith(_GZIP):
-        chunks = _gunzip(chain([first], chunks), notes)
-        first = next(chunks, b"")
-    for magic, unpacker in _OTHER_PACKING.items():
-        if first.startswith(magic):
-            raise PackedError(unpacker)
+def read_blocks(stream: BufferedReader, notes: set[str]) -> Iterator[str]:
+    """Yield blocks of clean text. Each ends with a line, unless the line is longer than a block."""
     rest = ""
-    for text in codecs.iterdecode(chain([first], chunks), _encoding(first), "replace"):
+    # UTF-16 needs no guess: _clean drops its zero bytes.
+    for text in codecs.iterdecode(_unpacked(stream, notes), "utf-8", "replace"):
         text = rest + text
         # A carriage return at the very end may be the first half of a CRLF.
         end = text.rfind("\n") + 1 or text.rstrip("\r").rfind("\r") + 1
@@ -52,36 +45,21 @@ def read_blocks(stream: BinaryIO, notes: set[str]) -> Iterator[str]:
         yield _clean(rest + "\n")
 
 
-def _gunzip(chunks: Iterator[bytes], notes: set[str]) -> Iterator[bytes]:
-    """Unlike ``gzip.open``, gives all that precedes a cut: killed jobs leave such files."""
-    unpacker = zlib.decompressobj(wbits=31)
+def _unpacked(stream: BufferedReader, notes: set[str]) -> Iterator[bytes]:
+    """Yield the bytes of a plain or gzipped log, up to any cut: killed jobs leave such files."""
+    start = stream.peek(8)
+    for magic, unpacker in _OTHER_PACKING.items():
+        if start.startswith(magic):
+            raise PackedError(unpacker)
+    read = gzip.GzipFile(fileobj=stream).read1 if start.startswith(_GZIP) else stream.read
     try:
-        for chunk in chunks:
-            while chunk:
-                if unpacker.eof:
-                    unpacker = zlib.decompressobj(wbits=31)
-                if data := unpacker.decompress(chunk, BLOCK):
-                    yield data
-                chunk = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
-        yield unpacker.flush()
-        if unpacker.eof:
-            return
-    except zlib.error:
-        pass
-    notes.add("The gzip file is cut off or damaged: only the part before that was read.")
-
-
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # UTF-16 without a mark needs no guess: _clean drops its zero bytes.
-    return "utf-8"
+        yield from iter(partial(read, BLOCK), b"")
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        notes.add("The gzip file is cut off or damaged: only the part before that was read.")
 
 
 def _clean(text: str) -> str:
-    text = text.replace("\0", "").replace("\ufeff", "").replace("\xa0", " ")
+    text = text.replace("\0", "").replace("\ufeff", "").replace("\ufffd", "").replace("\xa0", " ")
     if "\x1b" in text:
         text = _CONTROL.sub("", text)
     return _LINE_END.sub("\n", text) if "\r\n" in text else text

@@ -1,7 +1,8 @@
 """One pass over a log of any length."""
 
 from collections.abc import Iterable
-from typing import BinaryIO
+from io import BufferedReader
+from typing import Any
 
 from stallwatch_agent.logs import errors, horovod
 from stallwatch_agent.logs.blocks import read_blocks
@@ -11,8 +12,8 @@ from stallwatch_agent.wire.logs import LogReport
 _CUES = tuple(cue.replace(" ", "").encode() for cue in (*horovod.CUES, *errors.CUES))
 
 
-def read_log(stream: BinaryIO) -> LogReport:
-    """Raises ``PackedError`` for archives other than gzip."""
+def read_log(stream: Any) -> LogReport:
+    """Read a binary stream. Raises ``PackedError`` for archives other than gzip."""
     notes: set[str] = set()
     readers = _Readers(notes)
     lines = 0
@@ -20,7 +21,7 @@ def read_log(stream: BinaryIO) -> LogReport:
     follows_cue = True
     # Most of a log is training output. Only the first block, those with a cue and their
     # neighbours are read line by line.
-    for block in read_blocks(stream, notes):
+    for block in read_blocks(BufferedReader(stream), notes):
         has_cue = _has_cue(block)
         if has_cue and skipped:
             readers.read(*skipped)

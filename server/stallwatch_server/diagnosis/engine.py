@@ -1,4 +1,4 @@
-"""The entry point of diagnosis: it shows the facts to the rules, and their answers to the policy."""
+"""Shows the facts to the rules, and their answers to the policy."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -57,7 +57,7 @@ def _rules_for(fact: object) -> list[tuple[str, Callable[..., Any]]]:
     return [(kind, function) for _, kind, function in sorted(found, key=lambda each: each[0])]
 
 
-class Pass:
+class Evaluation:
     """One pass over one job. A rule or a fact that raises costs only itself."""
 
     def __init__(self, facts: Facts) -> None:
@@ -108,7 +108,7 @@ class Pass:
 
 def audit(job: Job, now: float, options: Options) -> Audit:
     """Run the rules for a job that still advances. They cost the most, and change slowly."""
-    run = Pass(Facts(job, now, options))
+    run = Evaluation(Facts(job, now, options))
     judged = (run.judge(found, Situation())[0] for found in run.ask(Peers(job)))
     run.record.findings += filter(None, judged)
     return run.record
@@ -116,7 +116,7 @@ def audit(job: Job, now: float, options: Options) -> Audit:
 
 def explain(situation: Situation, job: Job) -> Finding:
     """Judge what a source shows of a job that was not watched, such as its log."""
-    run = Pass(Facts(job, 0.0, Options(is_one_look=True)))
+    run = Evaluation(Facts(job, 0.0, Options(is_one_look=True)))
     finding, _ = run.first_of(lambda _: situation)
     if finding is None:
         raise ExceptionGroup("no rule explains this", list(run.record.errors.values()))
@@ -125,7 +125,7 @@ def explain(situation: Situation, job: Job) -> Finding:
 
 def diagnose(job: Job, now: float, options: Options, audit: Auditor = audit) -> Diagnosis:
     """Diagnose a job. A busy server passes an ``audit`` that may repeat its earlier answer."""
-    run = Pass(Facts(job, now, options))
+    run = Evaluation(Facts(job, now, options))
     lifecycle = run.facts.lifecycle
     if lifecycle.is_ended_by_stallwatch:
         if len(job.nodes) > 1 and not lifecycle.is_over and not lifecycle.is_unheard:

@@ -16,11 +16,8 @@ Line = tuple[str, str | None]
 """What happens, and at which line of the source."""
 
 
-@dataclass(frozen=True, slots=True)
 class Proof:
     """Shows that the job cannot go on. Only the wait graph and the analysis of exits make one."""
-
-    reason: str
 
 
 @dataclass(frozen=True, kw_only=True)

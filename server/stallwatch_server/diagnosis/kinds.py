@@ -1,4 +1,4 @@
-"""The registry of rules. Each file in ``rules/`` is one kind of incident, under the file's name."""
+"""The registry of rules. Each file in ``rules/`` is the kind of incident of that name."""
 
 import importlib
 import pkgutil

@@ -29,7 +29,7 @@ def look_back(cohorts: Cohorts, victims: list[RankExit]) -> Divergence | None:
         ranks=(first.number, *numbers_in(groups)),
         waiting=numbers_in(group for group in groups if group.call),
         evidence=(Evidence((first.number,), f"then {name_failure(first.report)}", where),),
-        proof=Proof("the job broke off after its ranks had diverged"),
+        proof=Proof(),
     )
 
 

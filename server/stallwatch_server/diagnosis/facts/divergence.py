@@ -25,7 +25,7 @@ class Divergence(Situation):
 
     groups: list[RankGroup]
     needs_counts: bool = False
-    """The only sign is a difference of size, so it holds only if the loops' counts agree with it."""
+    """The only sign is a difference of size, so it holds only if the loops' counts agree."""
 
 
 def find_deadlock(facts: Facts) -> Divergence | Abstention:
@@ -50,7 +50,7 @@ def find_deadlock(facts: Facts) -> Divergence | Abstention:
         evidence=tuple(positions(behind)),
         stalled_s=stalled_s,
         outlook="working" if not proven and _has_busy_threads(deadlock.core) else "waiting",
-        proof=Proof("no rank that is waited for can ever move") if proven else None,
+        proof=Proof() if proven else None,
     )
 
 
@@ -69,7 +69,7 @@ def _find_false_pairing(facts: Facts) -> Divergence | None:
         needs_counts=not is_exact,
         waiting=tuple(job.ranks),
         stalled_s=min(rank.report.silent_s for rank in job.ranks.values()),
-        proof=Proof("all ranks wait after collectives that cannot pair"),
+        proof=Proof(),
     )
 
 

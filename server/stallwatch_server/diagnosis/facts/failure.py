@@ -127,7 +127,7 @@ def _failure(job: Job, first: RankExit, exits: list[RankExit]) -> FirstFailure:
         ranks=numbers_of(alike),
         waiting=tuple(job.ranks),
         outlook="harmless" if is_crash else "fatal",
-        proof=None if is_doubtful else Proof("this rank ended first, and the others need it"),
+        proof=None if is_doubtful else Proof(),
     )
 
 

@@ -31,7 +31,7 @@ class RankGroup:
 
     @property
     def is_counted(self) -> bool:
-        """False where only its place was observed, in a stack or a log, and not how it got there."""
+        """False where only its place was seen, in a stack or a log, and not how it got there."""
         return self.call is None or self.call.submitted > 0
 
     @property

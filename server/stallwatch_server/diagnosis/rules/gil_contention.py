@@ -118,7 +118,8 @@ def _crawls(peers: Peers, facts: Facts) -> Iterator[Hypothesis]:
         summary=f"The job still advances, but crawls. {summary_of(groups, ())}",
         advice=groups[0][0][1].advice,
         evidence=(*evidence_of(groups), pace),
-        outlook="idle" if slowdown >= _IS_LOST_AT else "harmless",
+        outlook="fatal" if slowdown >= _IS_LOST_AT else "harmless",
+        grace_s=facts.options.stall_after,
         lasted_s=max(cause.lasted_s for _, cause in starved),
         topic="crawl",
     )
