@@ -96,9 +96,10 @@ def _find(facts: Facts, exits: list[RankExit]) -> Situation | Abstention:
         return _NEWS_AWAITED
     if unheard and may_follow:
         return replace(silent_nodes(facts, unheard), outlook="fatal")
-    if _may_be_a_victim(job, fall) and (
-        divergence := look_back(facts.graph.cohorts, fall.struck or exits)
-    ):
+    # The launcher may have ended a rank before it could record the error that it got.
+    victims = fall.struck and [*fall.struck, *(each for each in exits if each.looks_cleared_up)]
+    cohorts = facts.graph.cohorts
+    if _may_be_a_victim(job, fall) and (divergence := look_back(cohorts, victims or exits)):
         return divergence
     return _blame_first(facts, first, exits) if first else _failure(job, fall.struck[0], exits)
 
