@@ -5,8 +5,11 @@ import importlib
 import io
 import sys
 
-from stallwatch_cli.errors import UserError, did_you_mean
+from stallwatch_agent.errors import UserError
+from stallwatch_cli.messages import did_you_mean, say
 from stallwatch_cli.process_list import hide_secrets
+from stallwatch_server.config.errors import SetupError
+from stallwatch_server.text.words import printable
 
 COMMANDS = {
     "run": "Run a command and say why, if it stalls.",
@@ -59,5 +62,8 @@ def run_command_line() -> None:
         gc.enable()
         module.app(arguments, prog_name=f"stallwatch {name}")
     except UserError as error:
-        print(f"stallwatch: {error}", file=sys.stderr)
+        say(f"stallwatch: {printable(str(error))}")
+        sys.exit(2)
+    except SetupError as error:  # It has escaped its own lines.
+        say(f"stallwatch: {error}")
         sys.exit(2)

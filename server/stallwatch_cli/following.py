@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from stallwatch_cli.errors import UserError
+from stallwatch_agent.errors import UserError
 from stallwatch_server.text.words import printable
 
 _REFRESH_S = 2.0

@@ -1,45 +1,43 @@
-"""Where the embedded servers of the user's running jobs are."""
+"""Keeps the addresses of the user's embedded servers, and writes ``--save`` files."""
 
 import contextlib
-import json
 import os
 from pathlib import Path
 
+import msgspec
+
+from stallwatch_agent.errors import UserError
 from stallwatch_agent.process import procfs
-from stallwatch_cli.errors import UserError
-from stallwatch_server.document.headlines import Json
 from stallwatch_server.document.saved import folder, write, write_atomically
-from stallwatch_server.text.words import printable
+
+
+class ServerInfo(msgspec.Struct):
+    url: str
+    host: str
+    pid: int = 0
+    report_token: str = ""
+    read_token: str = ""
 
 
 def save_as(path: Path, text: str) -> None:
-    """For ``--save``."""
     try:
         write_atomically(path, text + "\n")
     except OSError as error:
-        raise UserError(f"cannot write {printable(str(path))}: {error.strerror}") from None
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _read(path: Path) -> Json | None:
+def publish_server(job_id: str, info: ServerInfo) -> None:
+    write(f"{job_id}.server", msgspec.json.encode(info).decode())
+
+
+def read_server(job_id: str) -> ServerInfo | None:
+    """Return what was published, unless that process ran on this host and is gone."""
     try:
-        value = json.loads(path.read_bytes())
+        info = msgspec.json.decode((folder() / f"{job_id}.server").read_bytes(), type=ServerInfo)
     except (OSError, ValueError):
         return None
-    return value if isinstance(value, dict) else None
-
-
-def publish_server(job_id: str, info: Json) -> None:
-    """Say where a job's server is: ``url``, ``read_token``, ``report_token``, ``pid``, ``host``."""
-    write(f"{job_id}.server", json.dumps(info))
-
-
-def read_server(job_id: str) -> Json | None:
-    """What was published, unless that process ran on this host and is gone."""
-    info = _read(folder() / f"{job_id}.server")
-    if info and info.get("host") == os.uname().nodename:
-        process = procfs.stat(info.get("pid", 0))
-        return info if process and process.state != "Z" else None
-    return info
+    process = procfs.stat(info.pid)
+    return info if info.host != os.uname().nodename or (process and process.state != "Z") else None
 
 
 def withdraw_server(job_id: str) -> None:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from typing import TypeVar
 from urllib.parse import urlencode
 
+from stallwatch_agent.client import Client
+from stallwatch_agent.errors import ServerError, UserError
+from stallwatch_agent.options import Access
 from stallwatch_cli import local_jobs
-from stallwatch_cli.client import Client, ServerError
-from stallwatch_cli.errors import UserError
+from stallwatch_cli.client import connect
 from stallwatch_server.document import saved
 from stallwatch_server.document.listings import IncidentPage, JobPage, Page
 from stallwatch_server.document.model import (
@@ -17,14 +19,13 @@ from stallwatch_server.document.model import (
     JobSummary,
     read_document,
 )
-from stallwatch_server.text.words import printable
 
 P = TypeVar("P", bound=Page)
 
 
 def _pages(client: Client, what: str, model: type[P], **query: str) -> Iterator[P]:
     while True:
-        path = f"/api/v1/{what}?{urlencode(query, errors='replace')}"
+        path = f"{what}?{urlencode(query, errors='replace')}"
         yield (page := client.ask("GET", path, model.model_validate_json))
         if not page.next:
             return
@@ -42,7 +43,7 @@ def open_incidents(client: Client) -> list[Incident]:
 
 
 def fetch_document(client: Client, job_id: str, ranks: bool = True) -> Document:
-    path = f"/api/v1/jobs/{job_id}?ranks={str(ranks).lower()}"
+    path = f"jobs/{job_id}?ranks={str(ranks).lower()}"
     document = client.ask("GET", path, Document.model_validate_json)
     if document.schema_version > SCHEMA_VERSION:
         raise UserError(f"{client.url} runs a newer stallwatch than this: upgrade it here")
@@ -54,62 +55,59 @@ def find_on_server(client: Client, name: str | None) -> str:
     page = next(_pages(client, "jobs", JobPage, **({"name": name} if name else {})))
     ids = [job.id for job in page.jobs]
     if not ids:
-        wanted = f"no job {printable(name)}" if name else "no jobs"
+        wanted = f"no job {name}" if name else "no jobs"
         hint = "See stallwatch status." if page.complete else "Its database is unavailable."
         raise UserError(f"{client.url} has {wanted} that you may see. {hint}")
     return name if name in ids else ids[0]
 
 
-def means_own_jobs(server: str | None) -> bool:
-    """With no server named, a command is about the jobs that the user has run here, if any."""
-    return not server and bool(saved.document_paths())
+def means_own_jobs(access: Access) -> bool:
+    """Whether a command is about the jobs that the user has run here: no server is named."""
+    return not access.server and bool(saved.document_paths())
 
 
 def saved_documents() -> Iterator[Document]:
-    """Latest first. One that cannot be read does not hide the others."""
+    """Yield them, latest first. One that cannot be read does not hide the others."""
     for path in saved.document_paths():
         with contextlib.suppress(ValueError):
             yield read_document(path)
 
 
-def find_saved(name: str | None) -> Document:
-    found = None
+def _saved_as(name: str | None) -> Iterator[Document]:
     for document in saved_documents():
-        job = document.job
-        if name in (None, job.id):
+        if name in (None, document.job.id, document.job.name, document.job.scheduler_id):
+            yield document
+
+
+def find_saved(name: str | None) -> Document:
+    """The job of that id, or else the latest that is known by that name."""
+    latest = None
+    for document in _saved_as(name):
+        if name in (None, document.job.id):
             return document
-        if found is None and name in (job.name, job.scheduler_id):
-            found = document
-    if found is None:
-        raise UserError(
-            f"none of your jobs here is called {printable(name or '')}. "
-            "See stallwatch status, or pass --server."
-        )
-    return found
+        latest = latest or document
+    if latest is None:
+        hint = "See stallwatch status, or pass --server."
+        raise UserError(f"none of your jobs here is called {name or ''}. {hint}")
+    return latest
 
 
-def embedded_client(job_id: str, timeout: float = 30.0) -> Client | None:
+def embedded_client(job_id: str, timeout_s: float = 30.0) -> Client | None:
     info = local_jobs.read_server(job_id)
-    return Client(info["url"], info.get("read_token"), timeout=timeout) if info else None
+    return connect(Access(info.url, token=info.read_token), timeout_s) if info else None
 
 
 def live_client(name: str | None) -> Client | None:
-    """The embedded server of the latest running job of that name."""
-    for document in saved_documents():
-        job = document.job
-        if name in (None, job.id, job.name, job.scheduler_id) and (
-            client := embedded_client(job.id)
-        ):
-            return client
-    return None
+    """A client for the embedded server of the latest running job of that name."""
+    return next(filter(None, (embedded_client(each.job.id) for each in _saved_as(name))), None)
 
 
 def refreshed(document: Document, ranks: bool = True) -> Document:
-    """From the job's own server if it still answers; a job that has lost it is not running."""
+    """Ask the job's own server, if it still answers. A job that has lost it is not running."""
     job = document.job
     if job.state in ("finished", "failed"):
         return document
-    client = embedded_client(job.id, timeout=3)
+    client = embedded_client(job.id, timeout_s=3)
     if client is None:
         job.state = "unknown"
         return document
@@ -120,12 +118,12 @@ def refreshed(document: Document, ranks: bool = True) -> Document:
 
 
 @contextlib.contextmanager
-def explaining_absence(server: str | None) -> Iterator[None]:
-    """The default address was only a guess, so its silence is no fault."""
+def explaining_absence(access: Access) -> Iterator[None]:
+    """Reword the error where nothing answers at the default address, which was only a guess."""
     try:
         yield
     except ServerError as error:
-        if server or error.status:
+        if access.server or error.status:
             raise
         raise UserError(
             "you have run no job here, and no server is running on this host. "

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stallwatch import _node
+from stallwatch_agent.client import Client
+from stallwatch_agent.errors import UserError
 from stallwatch_agent.sidecar.requests import Request, open_requests
 from stallwatch_agent.sidecar.settings import read_settings
 from stallwatch_agent.wire.backoff import backoff_s
-from stallwatch_cli.client import Client, ServerError
-from stallwatch_cli.running.child import say
+from stallwatch_cli.messages import tell
 from stallwatch_server.text.words import printable
 
 _SCAN_S = 0.25
@@ -22,7 +23,7 @@ _STOPPING = {signal.SIGTERM, signal.SIGINT}
 # A sidecar runs as the job's user, who can read its environment.
 _HANDED_DOWN = (
     *("PATH", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "SLURM_CONF"),
-    *("STALLWATCH_SERVER", "STALLWATCH_CA_FILE", "STALLWATCH_SHM_DIR"),
+    *("STALLWATCH_SERVER", "STALLWATCH_CA_FILE", "STALLWATCH_SHM_DIR", "STALLWATCH_LOG_FILE"),
     *(name for name in _node.JOB_SETTINGS if name.startswith("STALLWATCH_")),
 )
 
@@ -74,10 +75,10 @@ class NodeService:
         for folder, charge in list(self._charges.items()):
             if not charge.is_served() and not os.path.exists(folder):
                 del self._charges[folder]
-                say(f"stallwatch: {charge.job_id} has left this node")
+                tell(f"{charge.job_id} has left this node")
 
     def _id_on_server(self, request: Request) -> str:
-        """The service claims ids with its own token, so a user must not get to name another's."""
+        """Add the user's id: the service claims with its own token, for users it cannot trust."""
         job_id = printable(request.settings["STALLWATCH_JOB_ID"][:256])
         is_vouched_for = request.uid == os.geteuid() or "STALLWATCH_JOB_ID" in self._only
         return job_id if is_vouched_for else f"{job_id}-u{request.uid}"
@@ -90,23 +91,22 @@ class NodeService:
         environment = {**self._defaults, **request.settings, "STALLWATCH_JOB_ID": charge.job_id}
         try:
             if charge.lives >= _LIVES:
-                raise ValueError(f"its sidecar has died {_LIVES} times")
+                raise UserError(f"its sidecar has died {_LIVES} times")
             job_id = read_settings(environment).job_id
-            token = self._client.job_tokens(job_id).get("report_token") or ""
-            environment["STALLWATCH_REPORT_TOKEN"] = str(token)
+            environment["STALLWATCH_REPORT_TOKEN"] = self._client.claim(job_id).report_token
             charge.sidecar = request.start_sidecar(environment, charge.lives + 1)
-        except (ValueError, OSError, ServerError) as error:
+        except (ValueError, OSError, UserError) as error:
             if str(error) != charge.problem:
-                say(f"stallwatch: {charge.job_id} is not watched: {printable(str(error))}")
+                tell(f"{charge.job_id} is not watched: {error}")
             charge.problem, charge.failures = str(error), charge.failures + 1
             pause_s = backoff_s(charge.failures, getattr(error, "retry_after_s", 0.0))
             charge.due_at = time.monotonic() + pause_s
             return
         charge.lives, charge.problem, self._has_served = charge.lives + 1, "", True
-        say(f"stallwatch: watching {job_id}")
+        tell(f"watching {job_id}")
 
     def _wind_up(self) -> None:
-        """Jobs that go on keep their records, and the next service takes them up."""
+        """End the sidecars. Jobs that go on keep their records for the next service."""
         deadline = time.monotonic() + _LAST_REPORTS_S
         while time.monotonic() < deadline and any(c.is_served() for c in self._charges.values()):
             time.sleep(0.05)

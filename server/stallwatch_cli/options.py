@@ -1,36 +1,45 @@
-"""What options mean, whichever parser has read them."""
+"""Lays flags over variables, and reads the secrets that are given as files."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
+from stallwatch_agent.errors import UserError
+from stallwatch_agent.options import Address, Table, entries, flag_for, parse_options, variable_for
 from stallwatch_agent.wire.quantities import parse_duration
-from stallwatch_cli.errors import UserError
 from stallwatch_server.text.files import read_secret
-from stallwatch_server.text.words import printable
+
+Flags = Mapping[str, tuple[str, str | None]]
+"""By name, the help and the metavar, which a switch lacks."""
 
 
-def variable_for(option: str) -> str:
-    return f"STALLWATCH_{option.upper().replace('-', '_')}"
+def flags_of(table: type[Address]) -> Flags:
+    flags = {}
+    for name, option in entries(table).items():
+        flags[name] = option.purpose, option.metavar
+        if option.is_secret:
+            flags[f"{name}_file"] = f"A file that holds the {flag_for(name)}.", "FILE"
+    return flags
+
+
+def load_options(table: type[Table], flags: Mapping[str, str]) -> Table:
+    """A flag overrides its own variable, and that of its twin."""
+    variables = {**os.environ, **{variable_for(name): text for name, text in flags.items()}}
+    for name in (name for name, option in entries(table).items() if option.is_secret):
+        twin = f"{name}_file"
+        if name in flags and twin in flags:
+            raise UserError(f"pass {flag_for(name)} or {flag_for(twin)}, not both")
+        path = variables.get(variable_for(twin))
+        if path and (twin in flags or not variables.get(variable_for(name))):
+            try:
+                variables[variable_for(name)] = read_secret(Path(path))
+            except ValueError as error:
+                raise UserError(f"{flag_for(twin)}: {error}") from None
+    return parse_options(table, variables)
 
 
 def is_disabled() -> bool:
     return os.environ.get("STALLWATCH_DISABLE", "").lower() not in ("", "0", "false", "no")
-
-
-def is_flag(option: str, value: Path | str | None) -> bool:
-    """Whether the value came from the command line: parsers fall back on the variable."""
-    preset = os.environ.get(variable_for(option))
-    return value is not None and (not preset or type(value)(preset) != value)
-
-
-def secret_in(option: str, given: str | None, file: Path | str | None) -> str | None:
-    """The value of ``--OPTION``, or else of ``--OPTION-file``. A flag overrides a variable."""
-    if is_flag(f"{option}-file", file) and not is_flag(option, given):
-        given = None
-    try:
-        return given or (read_secret(Path(file)) if file else None)
-    except ValueError as error:
-        raise UserError(f"--{option}-file: {printable(str(error))}") from None
 
 
 def seconds_in(flag: str, text: str) -> float:

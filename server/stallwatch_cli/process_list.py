@@ -4,27 +4,26 @@ import contextlib
 import os
 import sys
 
-_SECRET_FLAGS = ("--webhook", "--webhook-secret", "--token", "--database")
+from stallwatch_agent.options import RunOptions, entries, flag_for
+
+_SECRETS = ["database", *(name for name, each in entries(RunOptions).items() if each.is_secret)]
 _ARGUMENTS_START = 45
 """Among the fields of ``/proc/PID/stat`` that follow the name."""
 
 
 def hide_secrets() -> None:
-    """Python has its own copy of the arguments, so nothing else changes."""
+    """Overwrite them with stars. Python has its own copy of the arguments, which stays."""
     words = [os.fsencode(word) for word in sys.orig_argv]
-    shown, follows_flag = [], False
+    shown = list(words)
     for position, word in enumerate(words):
         if word == b"--":  # The rest is the job's own command.
-            shown += words[position:]
             break
         flag, equals, value = word.partition(b"=")
-        is_flag = os.fsdecode(flag) in _SECRET_FLAGS
-        if follows_flag:
-            word = b"*" * len(word)
-        elif is_flag:
-            word = flag + equals + b"*" * len(value)
-        shown.append(word)
-        follows_flag = is_flag and not equals
+        if os.fsdecode(flag) in map(flag_for, _SECRETS):
+            if equals:
+                shown[position] = flag + equals + b"*" * len(value)
+            elif position + 1 < len(words):
+                shown[position + 1] = b"*" * len(words[position + 1])
     if shown != words:
         with contextlib.suppress(OSError):
             _overwrite(b"\0".join(words), b"\0".join(shown))

@@ -4,7 +4,8 @@ import pytest
 
 from stallwatch import _layout as layout
 from stallwatch._record import Record
-from stallwatch_agent.sidecar.census import Census
+from stallwatch_agent.options import SidecarOptions
+from stallwatch_agent.sidecar.discovery import Discovery
 from stallwatch_agent.sidecar.reporter import Reporter
 from stallwatch_agent.sidecar.settings import Settings
 from stallwatch_agent.wire.process import Process
@@ -14,7 +15,7 @@ TICKS_PER_S = 20
 
 
 class Rank:
-    """With a census of its own, since one holds a single record of a process."""
+    """With a discovery of its own, since one holds a single record of a process."""
 
     def __init__(self, folder):
         folder.mkdir()
@@ -22,7 +23,7 @@ class Rank:
         self.record.facts.update(framework="mpi4py", stage="running")
         self.record.reserve(layout.SLOTS, (layout.CELLS - layout.SLOTS) * layout.WORD)
         self.record.publish(str(folder))
-        self.census = Census(str(folder))
+        self.discovery = Discovery(str(folder))
 
     def communicate(self):
         self.record.words[layout.SLOTS + layout.SLOT_WAITED_NS] += 1
@@ -31,8 +32,8 @@ class Rank:
         self.record.words[layout.SLOTS] = layout.CELLS
 
     def watched_at(self, now):
-        self.census.update(now)
-        [watched] = self.census.ranks(now)
+        self.discovery.update(now)
+        [watched] = self.discovery.ranks(now)
         return watched
 
 
@@ -41,8 +42,8 @@ class Node:
 
     def __init__(self, folder):
         self.ranks = [Rank(folder / name) for name in "ab"]
-        settings = Settings("job", JobInfo(name="train", user="alice"), "", "host")
-        self._reporter = Reporter(settings, self.ranks[0].census, "node")
+        settings = Settings("job", JobInfo(name="train", user="alice"), SidecarOptions(), "host")
+        self._reporter = Reporter(settings, self.ranks[0].discovery, "node")
         self._tick = 0
 
     def reports_until(self, end_s):
@@ -63,7 +64,7 @@ def node(tmp_path):
     assert node.reports_until(0.1) == [(0, False)]
     yield node
     for rank in node.ranks:
-        rank.census.drop(*rank.census.processes)
+        rank.discovery.drop(*rank.discovery.processes)
 
 
 def test_a_hang_takes_one_report(node):

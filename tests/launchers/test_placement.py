@@ -6,9 +6,9 @@ import shlex
 import pytest
 
 from stallwatch._launch import shared_job_id
+from stallwatch_agent.errors import UserError
 from stallwatch_agent.sidecar.settings import host_name
 from stallwatch_agent.wire.report import VERSION, Ending, JobInfo, RankReport, Report
-from stallwatch_cli.errors import UserError
 from stallwatch_cli.running.addresses import advertised_url, listen_on
 from stallwatch_cli.running.launchers import other_nodes, part_of
 from stallwatch_server.diagnosis.engine import diagnose

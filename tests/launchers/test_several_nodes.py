@@ -48,15 +48,17 @@ def assert_nothing_is_left(cluster, script):
 )
 def test_a_central_server_and_no_secret_on_a_command_line(framework, cluster, server):
     secrets = {"STALLWATCH_TOKEN": SITE_TOKEN, "STALLWATCH_ADMIN_TOKEN": ADMIN_TOKEN}
-    with start(cluster, framework, "--server", server.url, **secrets) as job:
+    log = cluster.folder / "log"
+    with start(cluster, framework, "--server", server.url, "--log-file", log, **secrets) as job:
         page = assert_blames_short_rank(job, 1, 2)
+        assert re.search(r"sidecar\[\d+\] reporting rank 1 ", log.read_text())
         assert page["hosts"] == ["node-b"]
         assert page["id"] in [each["id"] for each in server.incidents(page["job_id"])]
         (rank,) = [each for each in cluster.processes("node-b", UNEVEN[0]) if not each.children()]
         exposed = cluster.ssh_command_lines() + str(rank.environ())
         assert "STALLWATCH_JOB_ID" in exposed
         for secret in (SITE_TOKEN, ADMIN_TOKEN, job.inbox.url):
-            assert secret not in exposed
+            assert secret not in exposed + log.read_text()
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 
@@ -85,6 +86,34 @@ def test_the_sidecar_is_killed(tmp_path):
         (sidecar,) = [p for p in job.processes_running("agent.sidecar") if "-m" in p.cmdline()]
         sidecar.kill()
         assert_unharmed(job, "the sidecar died")
+
+
+def test_a_frozen_sidecar_holds_up_nothing_and_clears_up_once_it_thaws(tmp_path):
+    with start(tmp_path) as job:
+        job.await_watching()
+        (sidecar,) = [p for p in job.processes_running("agent.sidecar") if "-m" in p.cmdline()]
+        sidecar.suspend()
+        (tmp_path / "stop").touch()
+        job.await_output("sum 3", 2)
+        job.process.terminate()  # Or it would wait some 20 s for the last report.
+        job.finish()
+        sidecar.resume()
+        wait_for(lambda: not job.processes(), "all processes to end")
+        assert not job.shared_folders()
+
+
+def test_a_frozen_run_hears_the_order_to_end_its_job_once_it_thaws(tmp_path):
+    script = "while [ ! -e hang ]; do echo; sleep 0.1; done; exec sleep 600"
+    options = ["--stall-after", "1", "--act-after", "1", "--on-stall", "kill", "--grace", "1"]
+    with jobs.Job(tmp_path, ["sh", "-c", script], options) as job:
+        job.wait_for(job.document, "a document")
+        job.process.send_signal(signal.SIGSTOP)
+        (tmp_path / "hang").touch()
+        job.page("blocked")
+        (channel,) = (path for folder in job.shared_folders() for path in folder.iterdir())
+        job.wait_for(lambda: b'"kill"' in channel.read_bytes(), "the order")
+        job.process.send_signal(signal.SIGCONT)
+        assert job.finish() == 124, job.story()
 
 
 def test_run_itself_is_killed(tmp_path):

@@ -1,4 +1,4 @@
-"""The one folder that a container mounts: the probe goes in through it, and records come out."""
+"""Furnishes the folder that a container mounts: the probe goes in, and records come out."""
 
 import glob
 import os
@@ -28,7 +28,7 @@ def furnish(folder: Path, environment: Mapping[str, str]) -> None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """A rank that starts meanwhile must not read half a file."""
+    """Write atomically: a rank that starts meanwhile must not read half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}")
     draft.write_bytes(content)
@@ -40,13 +40,13 @@ def is_asked_for(command: Sequence[str]) -> bool:
 
 
 def fill_in(command: Sequence[str], folder: Path = _WITHOUT_PROBE) -> list[str]:
-    """A job that runs unwatched still needs a folder with a ``watch`` in it."""
+    """Put the folder into the command. An unwatched job still needs one with a ``watch``."""
     return [word.replace(PLACEHOLDER, str(folder)) for word in command]
 
 
-def beside(record_path: str) -> Path:
-    """Each ``run`` has its own, next to its record."""
-    return Path(f"{record_path}.mount")
+def beside(channel_path: str) -> Path:
+    """The folder of the ``run`` that has that channel."""
+    return Path(f"{channel_path}.mount")
 
 
 def files_written_in(folder: Path) -> list[str]:

@@ -23,7 +23,7 @@ class Exits:
                 self._poll.register(descriptor, select.EPOLLIN | select.EPOLLONESHOT)
 
     def sleep(self, timeout: float) -> None:
-        """Until a process exits, at most."""
+        """Sleep, and wake early if a process exits."""
         while events := self._poll.poll(timeout):
             for descriptor, _ in events:
                 watched = self._watched[descriptor]

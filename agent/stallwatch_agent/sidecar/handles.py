@@ -1,4 +1,4 @@
-"""A hold on one process, which stays true when its pid is given to another."""
+"""Refers to one process, in a way that stays true when its pid is given to another."""
 
 import contextlib
 import fcntl
@@ -25,6 +25,10 @@ class Handle:
         self.started = stat.started if stat else None
         """In clock ticks since boot; ``None`` if it was gone already."""
         self._status: int | None = None
+
+    def age_s(self) -> float:
+        since_boot_s = time.clock_gettime(time.CLOCK_BOOTTIME)
+        return max(since_boot_s - self.started / procfs.TICKS, 0) if self.started else 0.0
 
     def close(self) -> None:
         if self.descriptor is not None:
@@ -88,8 +92,7 @@ def _namespace_of(pid: int | str) -> int | None:
 
 def _is_younger(handle: Handle, record_name: str) -> bool:
     made_ns = record_name.partition("-")[2].partition(".")[0]
-    age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - (handle.started or 0) / procfs.TICKS
-    return not made_ns.isdigit() or age_s + 0.02 < time.monotonic() - int(made_ns) / 1e9
+    return not made_ns.isdigit() or handle.age_s() + 0.02 < time.monotonic() - int(made_ns) / 1e9
 
 
 def find_writer(pid: int, namespace: int | None, record_name: str) -> Handle:

@@ -1,7 +1,8 @@
-"""The sidecar's life: sample, report, and leave nothing behind."""
+"""Samples the job's processes and reports on them until they end, then clears up."""
 
 import contextlib
 import errno
+import logging
 import os
 import signal
 import time
@@ -9,15 +10,17 @@ import time
 from stallwatch import _node
 from stallwatch_agent.process.observer import Observer
 from stallwatch_agent.sidecar import ending
-from stallwatch_agent.sidecar.census import Census
-from stallwatch_agent.sidecar.courier import Courier
+from stallwatch_agent.sidecar.discovery import Discovery
 from stallwatch_agent.sidecar.exits import Exits
 from stallwatch_agent.sidecar.other_jobs import holds_another_job
 from stallwatch_agent.sidecar.reporter import Reporter
 from stallwatch_agent.sidecar.scheduler import Scheduler
+from stallwatch_agent.sidecar.sender import Sender
 from stallwatch_agent.sidecar.settings import Settings
 from stallwatch_agent.sidecar.watched import Watched
+from stallwatch_agent.wire.log_file import swallowing
 
+_log = logging.getLogger(__name__)
 _TICK_S = 0.25
 _CALM_TICK_S = 0.5
 """While every rank steps. On a full node, the cost of a tick comes out of the training step."""
@@ -43,13 +46,13 @@ class Clock:
 
 class Sidecar:
     def __init__(self, settings: Settings, folder: str, lock: int) -> None:
-        self.census = Census(folder)
-        self.courier = Courier(settings)
+        self.discovery = Discovery(folder)
+        self.sender = Sender(settings)
         self._settings = settings
         self._lock = lock
         # The folder outlasts a sidecar that is replaced, and differs between containers.
         node = f"{settings.host[:200]}-{os.fstat(lock).st_dev:x}-{os.fstat(lock).st_ino:x}"
-        self._reporter = Reporter(settings, self.census, node)
+        self._reporter = Reporter(settings, self.discovery, node)
         self._observer = Observer()
         self._scheduler = Scheduler(settings.job.scheduler_id)
         self._clock = Clock()
@@ -59,14 +62,15 @@ class Sidecar:
         self._ranks: list[Watched] = []
 
     def on_signal(self, number: int, _: object) -> None:
-        """A scheduler signals all of a job's processes, so this one learns that it is cancelled."""
+        """Note that the job is cancelled: a scheduler signals all of its processes."""
         self._reporter.cancelled_ns = time.monotonic_ns()
 
     def on_suspension(self, number: int, _: object) -> None:
-        """SLURM sends SIGTSTP two seconds before it stops a job, this process included."""
+        """Note that SLURM is about to stop the job and this process, or has resumed them."""
         self._reporter.is_suspending = number == signal.SIGTSTP
 
     def run(self) -> None:
+        _log.info("watching %s in %s", self._settings.job_id, self.discovery.folder)
         for number in (signal.SIGTSTP, signal.SIGCONT):
             signal.signal(number, self.on_suspension)
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -75,6 +79,7 @@ class Sidecar:
             now = self._clock.now()
             self._tick(now)
             if self._is_over(now) and self._finish():
+                _log.info("the job has left this node")
                 self._observer.close()
                 return
             self._sleep(now)
@@ -82,26 +87,28 @@ class Sidecar:
     def _tick(self, now: float) -> None:
         self._keep_folder()
         was_stopped = any(rank.stopped_at is not None for rank in self._ranks)
-        self.census.update(now)
-        self._ranks = ranks = self.census.ranks(now)
+        self.discovery.update(now)
+        self._ranks = ranks = self.discovery.ranks(now)
         is_resumed = was_stopped and all(rank.stopped_at is None for rank in ranks)
         for rank in ranks:
             if rank.exited_at is None:
                 if is_resumed:
                     rank.resume(now)
-                rank.follow_output(now, [command.runner.pid for command in self.census.commands])
+                rank.follow_output(now, [command.runner.pid for command in self.discovery.commands])
                 self._observe(rank, now)
         self._obey(now)
-        if not self.census.commands and not self._termination:  # Otherwise `run` hears the signal.
+        if (
+            not self.discovery.commands and not self._termination
+        ):  # Otherwise `run` hears the signal.
             self._scheduler.explain_exits(ranks)
         self._reporter.cancelled_ns = self._scheduler.cancelled_ns or self._reporter.cancelled_ns
-        has_failed = self.courier.problem is not None
-        is_due = self.courier.is_due_to_retry() if has_failed else self._reporter.is_due(ranks, now)
-        if (ranks or self.census.commands) and is_due:
-            self.courier.send(self._reporter.make(ranks, now, self.courier.reply.interval_s))
+        has_failed = self.sender.failures > 0
+        is_due = self.sender.is_due_to_retry() if has_failed else self._reporter.is_due(ranks, now)
+        if (ranks or self.discovery.commands) and is_due:
+            self.sender.send(self._reporter.make(ranks, now, self.sender.reply.interval_s))
         if has_failed or self._reporter.is_eventful(ranks, now):
-            for command in self.census.commands:
-                command.record.touch()  # Otherwise its `run` seldom asks the server.
+            for command in self.discovery.commands:
+                command.tell_run(alerted_ns=time.monotonic_ns())
 
     def _observe(self, rank: Watched, now: float) -> None:
         pid = rank.handle.pid
@@ -116,30 +123,30 @@ class Sidecar:
             rank.process = None
 
     def _obey(self, now: float) -> None:
-        order = self.courier.reply.end
+        order = self.sender.reply.end
         is_ordered = order and not self._termination and ending.is_allowed(order, self._settings)
-        if order and is_ordered and ending.may_begin(order, self.census, self._observer.writing):
-            self._termination = ending.Termination(order, self.census, self._settings, now)
+        if order and is_ordered and ending.may_begin(order, self.discovery, self._observer.writing):
+            self._termination = ending.Termination(order, self.discovery, self._settings, now)
             self._reporter.was_ended = True
         if self._termination:
             self._termination.proceed(now)
 
     def _keep_folder(self) -> None:
-        """Open records survive its deletion, but ranks that start later need it back."""
+        """Make a deleted folder again. Open records survive, but later ranks need it."""
         if os.fstat(self._lock).st_nlink == 0:
-            with contextlib.suppress(OSError):
-                lock = _node.open_folder(self.census.folder)
+            with swallowing(OSError, "cannot make the folder again"):
+                lock = _node.open_folder(self.discovery.folder)
                 _node.try_to_lock(lock)
                 os.dup2(lock, self._lock)
                 os.close(lock)
-            self.census.note(
-                f"{self.census.folder} was deleted; processes that had started are still watched"
+            self.discovery.note(
+                f"{self.discovery.folder} was deleted; processes that had started are still watched"
             )
 
     def _sleep(self, now: float) -> None:
-        census, ranks = self.census, self._ranks
-        self._exits.follow([*census.processes, *census.commands])
-        if any(command.exited_at is not None for command in census.commands):
+        discovery, ranks = self.discovery, self._ranks
+        self._exits.follow([*discovery.processes, *discovery.commands])
+        if any(command.exited_at is not None for command in discovery.commands):
             tick_s = _SHORTEST_TICK_S
         elif ranks and all(rank.under_way_s(now) and not rank.quiet_s(now) for rank in ranks):
             tick_s = _CALM_TICK_S
@@ -150,14 +157,14 @@ class Sidecar:
         self._exits.sleep(tick_s)
 
     def _is_over(self, now: float) -> bool:
-        census = self.census
-        if census.is_expecting():
+        discovery = self.discovery
+        if discovery.is_expecting():
             return False
         if self._termination and not self._termination.is_done():
             return False
-        if not census.commands:
-            return all(watched.exited_at is not None for watched in census.processes)
-        if not all(command.is_over() for command in census.commands):
+        if not discovery.commands:
+            return all(watched.exited_at is not None for watched in discovery.processes)
+        if not all(command.is_over() for command in discovery.commands):
             self._over_at = None
             return False
         self._over_at = now if self._over_at is None else self._over_at
@@ -165,29 +172,26 @@ class Sidecar:
         return is_empty or now - self._over_at > _STRAGGLERS_S
 
     def _finish(self) -> bool:
-        """Say farewell and clear up. Returns False if a newcomer got in first."""
-        census = self.census
-        patience_s = max((c.told.patience_s for c in census.commands), default=_PATIENCE_S)
-        if self._ranks or census.commands:
-            report = self._reporter.make(self._ranks, self._clock.now(), 0, last=True)
-            self.courier.send(report)
-            deadline = time.monotonic() + min(patience_s, 60)
-            has_failed_before = self.courier.problem is not None
-            while not self.courier.await_delivery(report.number, 0.1):
-                if has_failed_before or self.courier.problem or time.monotonic() > deadline:
-                    break
-        order = self.courier.reply.end
+        """Send the last report and clear up. Returns False if a newcomer got in first."""
+        discovery = self.discovery
+        patience_s = max((c.told.patience_s for c in discovery.commands), default=_PATIENCE_S)
+        if self._ranks or discovery.commands:
+            self.sender.send(self._reporter.make(self._ranks, self._clock.now(), 0, last=True))
+            self.sender.flush(min(patience_s, 60))
+        order = self.sender.reply.end
         if order and ending.is_allowed(order, self._settings):
-            ending.tell_runners(order, census)  # Another node's sidecar was quicker.
-        for watched in [*census.processes, *census.commands]:
-            census.drop(watched)
+            ending.tell_runners(order, discovery)  # Another node's sidecar was quicker.
+        for watched in [*discovery.processes, *discovery.commands]:
+            discovery.drop(watched)
         self._ranks = []
         with contextlib.suppress(OSError):
-            os.unlink(os.path.join(census.folder, _node.REQUEST))
+            os.unlink(os.path.join(discovery.folder, _node.REQUEST))
         try:
-            os.rmdir(census.folder)
+            os.rmdir(discovery.folder)
         except OSError as error:
-            census.update(self._clock.now())
-            has_newcomers = bool(census.processes or census.commands or census.is_expecting())
+            discovery.update(self._clock.now())
+            has_newcomers = bool(
+                discovery.processes or discovery.commands or discovery.is_expecting()
+            )
             return error.errno != errno.ENOTEMPTY or not has_newcomers
         return True

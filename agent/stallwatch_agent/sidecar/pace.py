@@ -20,7 +20,7 @@ class Pace:
         self._mark: tuple[float, int] | None = None
 
     def update(self, steps: int, now: float, unread_s: float = 0.0) -> None:
-        """New steps were made within the last ``unread_s``, if that is known."""
+        """Take in the step count. New steps were made within the last ``unread_s``, if known."""
         made, self._steps = steps - self._steps, steps
         if made > 1:
             self._note_early(unread_s / (made - 1))
@@ -43,7 +43,7 @@ class Pace:
             self.early_s = min(self.early_s or step_s, step_s)
 
     def interrupt(self) -> None:
-        """The time since the last step says nothing about the job."""
+        """Leave the time since the last step out of the pace."""
         self._mark = None
 
     def is_crawling(self) -> bool:

@@ -1,5 +1,6 @@
 """Decides when a report is due, and makes it."""
 
+import logging
 import math
 import time
 from typing import NamedTuple
@@ -7,12 +8,15 @@ from typing import NamedTuple
 import msgspec
 
 from stallwatch_agent.process import procfs
-from stallwatch_agent.sidecar.census import Census, Command
+from stallwatch_agent.sidecar.command import Command
+from stallwatch_agent.sidecar.discovery import Discovery
 from stallwatch_agent.sidecar.settings import Settings
+from stallwatch_agent.sidecar.sources import Sources
 from stallwatch_agent.sidecar.watched import Watched, age
 from stallwatch_agent.wire.base import MAX_TEXT, clip
-from stallwatch_agent.wire.report import VERSION, Ending, Report
+from stallwatch_agent.wire.report import VERSION, Ending, RankReport, Report
 
+_log = logging.getLogger(__name__)
 _INTERVAL_BOUNDS_S = (1.0, 60.0)
 _SETTLED_AFTER_S, _SETTLED_INTERVAL_S = 30.0, 4.0
 """A job that has stepped for this long is worth fewer reports, whose cost it bears itself."""
@@ -33,15 +37,16 @@ class _Situation(NamedTuple):
 
 
 class Reporter:
-    def __init__(self, settings: Settings, census: Census, node: str) -> None:
-        self.number = 0
+    def __init__(self, settings: Settings, discovery: Discovery, node: str) -> None:
+        self._number = 0
         self.was_ended = False
         self.cancelled_ns: int | None = None
         self.is_suspending = False
         self._is_in_step = "/step_" in procfs.read("/proc/self/cgroup")
         self._settings = settings
-        self._census = census
+        self._discovery = discovery
         self._node = node
+        self._sources = Sources()
         self._life = time.time_ns() // 1000
         self._told = _Situation()
         self._ledgers: dict[Watched, bytes] = {}
@@ -63,7 +68,7 @@ class Reporter:
         return situation != self._told
 
     def _holds_back(self, silent: frozenset[Watched], ranks: list[Watched], now: float) -> bool:
-        """A wait counts once two looks agree on it, so the first is not worth a report.
+        """Whether to put a report off until a second look, since a wait counts once two agree.
 
         That halves the reports with which all nodes of a hung job meet the server at once.
         """
@@ -78,7 +83,7 @@ class Reporter:
         return now < self._held_until
 
     def _has_data_news(self, ranks: list[Watched], now: float) -> bool:
-        """Asking costs as much as a report, so a rank that is under way is seldom asked."""
+        """Whether a rank's data has news. Asking is costly, so one under way is seldom asked."""
         if now < max(self._sent_at, self._asked_at) + _DATA_ASKED_EVERY_S:
             ranks = [rank for rank in ranks if not rank.under_way_s(now)]
         else:
@@ -86,7 +91,7 @@ class Reporter:
         return any(rank.data.is_news() for rank in ranks)
 
     def next_due_at(self, ranks: list[Watched], now: float) -> float:
-        """If no rank moves until then."""
+        """When the next report may fall due, if no rank moves until then."""
         moments = (self._due_at, self._held_until, *(rank.silent_at for rank in ranks))
         return min((moment for moment in moments if moment > now), default=math.inf)
 
@@ -102,16 +107,17 @@ class Reporter:
         return _Situation(
             events=(
                 [(rank.handle.pid, rank.stage, rank.facts, rank.stopped_at) for rank in ranks],
-                [command.told for command in self._census.commands],
-                (self.was_ended, self.cancelled_ns, self.is_suspending, len(self._census.notes)),
+                [(each.told.status, each.told.cancelled_ns) for each in self._discovery.commands],
+                (self.was_ended, self.cancelled_ns, self.is_suspending, len(self._discovery.notes)),
             ),
             silent=frozenset(rank for rank in ranks if rank.is_silent(now)),
             observed=[self._observed(rank, now) for rank in ranks],
         )
 
     def _observed(self, rank: Watched, now: float) -> tuple[bool, bool] | None:
-        """A rank that waits for others explains nothing, so its stacks go with the next report.
+        """What is worth a report of its own, of all that is seen of a rank from outside.
 
+        The stacks of a rank that waits for others explain nothing, so they go with the next one.
         A job that is to be ended sends them at once, since the server waits for them.
         """
         if rank.is_silent(now) and rank.is_waiting():
@@ -135,7 +141,7 @@ class Reporter:
         needs_confirming = not is_confirmed and situation != self._told
         self._due_at = now + (_CONFIRM_AFTER_S if needs_confirming else interval_s)
         self._told, self._held_for, self._sent_at = situation, frozenset(), now
-        self.number += 1
+        self._number += 1
 
         distinct: dict[bytes, int] = {}
         entries, room = [], _LEDGER_BYTES
@@ -149,27 +155,30 @@ class Reporter:
                 blind = (*entry.blind[:15], "its operations are too many to report")
                 entry = msgspec.structs.replace(entry, blind=blind, waiting=False)
             entries.append(entry)
+        _log.info("reporting %s", "; ".join(map(_describe, entries)) or "no rank")
         return Report(
             version=VERSION,
             job=self._settings.job,
             node=self._node,
             host=self._settings.host,
             sidecar=self._life,
-            number=self.number,
+            number=self._number,
             interval_s=interval_s,
             last=last,
             # Under cgroups, SLURM kills all that is left in a step when its tasks have ended.
-            may_fall_silent=self.is_suspending or (self._is_in_step and not self._census.commands),
+            may_fall_silent=self.is_suspending
+            or (self._is_in_step and not self._discovery.commands),
             ranks=tuple(entries),
             ledgers=tuple(map(msgspec.Raw, distinct)),
-            ending=self._ending(self._census.commands),
-            notes=tuple(clip(note, MAX_TEXT) for note in self._census.notes),
+            ending=self._ending(self._discovery.commands),
+            notes=tuple(clip(note, MAX_TEXT) for note in self._discovery.notes),
+            evidence=self._sources.gather() if is_quiet else {},
         )
 
     def _status_of(self, rank: Watched) -> int | None:
         if rank.exited_at is None:
             return None
-        for command in self._census.commands:
+        for command in self._discovery.commands:
             if command.handle.pid == rank.handle.pid and command.told.status is not None:
                 return command.told.status
         return rank.handle.status()
@@ -192,6 +201,13 @@ class Reporter:
 
 def _read_ledgers(ranks: list[Watched]) -> dict[Watched, bytes]:
     return {rank: msgspec.json.encode(rank.ledger()) for rank in ranks if rank.facts.framework}
+
+
+def _describe(rank: RankReport) -> str:
+    """Sum a rank up for the log, in words that stay the same while it does."""
+    traits = {"stopped": rank.stopped, "silent": rank.ledger is not None, "sampled": rank.process}
+    state = ", ".join([rank.stage, *(word for word, holds in traits.items() if holds)])
+    return f"rank {rank.rank} (pid {rank.pid}, {rank.framework or 'no framework'}) {state}"
 
 
 def _is_starved(rank: Watched) -> bool:

@@ -1,4 +1,4 @@
-"""The jobs on this node that ask for a sidecar, since they cannot start one themselves."""
+"""Finds the jobs on this node that ask for a sidecar, since they cannot start one themselves."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ class Request:
     settings: dict[str, str]
 
     def start_sidecar(self, environment: Mapping[str, str], life: int) -> subprocess.Popen[bytes]:
-        """As the job's own user, so that a job gains nothing by what it writes."""
+        """Start it as the job's own user, so that a job gains nothing by what it writes."""
         identity: dict[str, Any] = {}
         if self.uid != os.geteuid():
             identity = {"user": self.uid, "group": self._group(), "extra_groups": []}
@@ -40,7 +40,7 @@ class Request:
         )
 
     def _group(self) -> int:
-        """The job's own, without which its stacks cannot be read, if it is sure to be that."""
+        """Choose the job's own group, which reading its stacks needs, if the user is in it."""
         with contextlib.suppress(KeyError):
             user = pwd.getpwuid(self.uid)
             if self.gid not in os.getgrouplist(user.pw_name, user.pw_gid):
@@ -49,7 +49,7 @@ class Request:
 
 
 def open_requests(root: str) -> Iterator[Request]:
-    """Those that no sidecar serves. Each is good until the next is taken."""
+    """Yield the requests that no sidecar serves. Each is good until the next is taken."""
     for name in sorted(os.listdir(root)):
         if not name.startswith("stallwatch-"):
             continue
@@ -66,7 +66,7 @@ def open_requests(root: str) -> Iterator[Request]:
 
 
 def _read(folder: str, descriptor: int) -> Request | None:
-    """Every user can write here, so nothing is taken on trust."""
+    """Read a folder's request. Every user can write here, so nothing is taken on trust."""
     owner = os.fstat(descriptor)
     if owner.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
         return None

@@ -3,12 +3,14 @@
 Its signal may reach a rank before the sidecar, and without cgroups misses the sidecar altogether.
 """
 
+import logging
 import subprocess
 import time
 from collections.abc import Sequence
 
 from stallwatch_agent.sidecar.watched import Watched
 
+_log = logging.getLogger(__name__)
 _TIMEOUT_S = 1.5
 _SIGNALLED_BEFORE_NS = 2 * 10**9
 _ENDED_FROM_OUTSIDE = (
@@ -23,11 +25,12 @@ class Scheduler:
         self._job_to_ask_about = job_id
 
     def explain_exits(self, ranks: Sequence[Watched]) -> None:
-        """It asks once at most, to spare the controller."""
+        """Ask SLURM when a rank has gone for no reason; once at most, to spare the controller."""
         if self._job_to_ask_about and any(map(_is_unexplained, ranks)):
             job_id, self._job_to_ask_about = self._job_to_ask_about, None
             asked_ns = time.monotonic_ns()
             if _is_being_ended(job_id):
+                _log.info("SLURM is ending job %s, so its ranks have not failed", job_id)
                 self.cancelled_ns = asked_ns - _SIGNALLED_BEFORE_NS
 
 
@@ -43,6 +46,7 @@ def _is_being_ended(job_id: str) -> bool:
     try:
         answer = subprocess.run(command, capture_output=True, timeout=_TIMEOUT_S).stdout
     except (OSError, subprocess.TimeoutExpired):
+        _log.warning("cannot ask squeue", exc_info=True)
         return False
     # The id of an array also lists its other tasks.
     rows = (line.split() for line in answer.decode(errors="replace").splitlines())

@@ -1,6 +1,5 @@
 """One process under watch: what its record says, and for how long it has said so."""
 
-import os
 import time
 
 from stallwatch import _layout as layout
@@ -20,7 +19,7 @@ from stallwatch_agent.wire.report import Failure, RankReport, Stage, StepSource
 
 SILENT_AFTER_S = 0.7
 _UNUSUAL_BOUNDS_S = (0.7, 5.0)
-_OUTPUT_CHECKED_EVERY_S = 1.0
+_OUTPUT_CHECKED_EVERY_S = 0.5
 _FIRST_STEPS = 16
 _OVERFLOWED = "a hook of the probe switched off at the job's recursion limit"
 _ENDED = ("script_ended", "finalizing", "exited")
@@ -48,7 +47,7 @@ class Watched:
         self.pace = Pace()
         self.steps = 0
         self._step_source: StepSource | None = None
-        self._born_at = self._read_at = now - self._age_at_discovery()
+        self._born_at = self._read_at = now - handle.age_s()
         self._under_way_at: float | None = None
         self._snapshot = b""
         self._operations = self._outputs = 0
@@ -61,13 +60,9 @@ class Watched:
         self._runner_wrote = 0
         self._hint = Hint(handle.pid)
         self._longest_idle_s = 0.0
-        self._ledger: Ledger | None = None
+        self._last_ledger: Ledger | None = None
         self._gaps: object = None
         self._gap_opened_at = self._stepped_at = now
-
-    def _age_at_discovery(self) -> float:
-        started_s = (self.handle.started or 0) / os.sysconf("SC_CLK_TCK")
-        return max(time.clock_gettime(time.CLOCK_BOOTTIME) - started_s, 0) if started_s else 0.0
 
     @property
     def facts(self) -> Facts:
@@ -85,7 +80,7 @@ class Watched:
         return self.stage in _ENDED
 
     def is_unobserved(self) -> bool:
-        """Something of it is not watched, and no counter has shown since that it still counts."""
+        """Whether part of it is unwatched, and no counter has shown since that it still counts."""
         if self.facts.blind or self.record.is_off("communication"):
             return self._stepped_at <= self._gap_opened_at
         return self.record.is_off("steps") and self._changed_at <= self._gap_opened_at
@@ -114,7 +109,7 @@ class Watched:
         return quiet_s >= shortest and quiet_s >= min(2 * (self.pace.usual_s or 0), longest)
 
     def under_way_s(self, now: float) -> float:
-        """Since its first steps, which tell most about its data; 0 until those are behind it."""
+        """The time since its first steps, which tell most about its data; 0 until then."""
         return 0.0 if self._under_way_at is None else now - self._under_way_at
 
     def is_worth_observing(self, now: float) -> bool:
@@ -127,7 +122,7 @@ class Watched:
         return (self.pace if self.steps else self._output_pace).slowdown()
 
     def update(self, now: float) -> None:
-        """Raises ``DamagedRecord``."""
+        """Read its record, and look at the process if that is still. Raises ``DamagedRecord``."""
         if self.stopped_at is not None and self.exited_at is None:
             self._look_from_outside(now)  # Once resumed, it may never be quiet again.
         self.record.refresh()
@@ -200,17 +195,17 @@ class Watched:
                 self._pause = now, activity(self.handle.pid)
 
     def resume(self, now: float) -> None:
-        """A suspension is no pause of the job's own."""
+        """Start its clocks afresh: a suspension is no pause of the job's own."""
         self.stopped_at = self._pause = None
         self._changed_at = self._communicated_at = now
         self.pace.interrupt()
 
     def follow_output(self, now: float, runners: list[int]) -> None:
-        """For a program that shows no other progress. What ``run`` says of it is none."""
+        """Count output as progress, where it shows no other. What ``run`` prints is left out."""
         shows_progress = self.steps or self.facts.framework or self.output_steps is not None
         if shows_progress or self.has_ended():
             return
-        if now - self._output_checked_at >= _OUTPUT_CHECKED_EVERY_S / 2:
+        if now - self._output_checked_at >= _OUTPUT_CHECKED_EVERY_S:
             before, self._output = self._output, activity(self.handle.pid)
             self._output_checked_at = now
             wrote = sum(procfs.transferred(f"/proc/{pid}")[1] for pid in runners)
@@ -221,13 +216,10 @@ class Watched:
                 self._advance(now)
 
     def ledger(self) -> Ledger:
-        # A dead rank has no threads to ask about, so its last ledger is made once.
-        if self.exited_at is None or self._ledger is None:
-            ledger = read_ledger(self.record, self.handle.has_thread)
-            if self.exited_at is None:
-                return ledger
-            self._ledger = ledger
-        return self._ledger
+        ledger = self._last_ledger or read_ledger(self.record, self.handle.has_thread)
+        if self.exited_at is not None:  # It has no threads to ask about, so this one is final.
+            self._last_ledger = ledger
+        return ledger
 
     def _failure(self) -> Failure | None:
         failure = self.facts.failure
@@ -245,13 +237,9 @@ class Watched:
         self, now: float, ledger: int | None, status: int | None, steady: bool = False
     ) -> RankReport:
         facts, record = self.facts, self.record
-        is_rejoining = facts.stage == "joining" and facts.joined_as is None
-        place = (None if is_rejoining else facts.joined_as) or facts.launched_as or (0, 1)
-        waiting = self.is_waiting()
+        place = facts.joined_as or facts.launched_as or (0, 1)
         until = now if self.exited_at is None else self.exited_at
-        waited_ns = sum(
-            max(record.word(slot + layout.SLOT_WAITED_NS), 0) for slot in record.slots()[:1]
-        )
+        waited_ns = max(record.word(layout.SLOTS + layout.SLOT_WAITED_NS), 0)
         still_waiting_s = until - self._communicated_at if record.word(layout.SLOTS) else 0.0
         overflowed = [_OVERFLOWED] * bool(record.word(layout.HOOK_OVERFLOWED))
         checkpoint_ns = record.word(layout.CHECKPOINT_NS)
@@ -277,7 +265,7 @@ class Watched:
             longest_idle_s=round(self._longest_idle_s, 2),
             operations=self._operations,
             waited_s=round(waited_ns / 1e9 + max(still_waiting_s, 0), 3),
-            waiting=waiting,
+            waiting=self.is_waiting(),
             phase=record.phase(),
             checkpoint_age_s=round(age(checkpoint_ns), 1) if checkpoint_ns > 0 else None,
             stopped=self.stopped_at is not None and self.exited_at is None,

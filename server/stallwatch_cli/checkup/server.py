@@ -2,9 +2,10 @@
 
 import time
 
+from stallwatch_agent.client import Client
+from stallwatch_agent.errors import ServerError
 from stallwatch_agent.wire.report import VERSION
 from stallwatch_cli.checkup.result import Result
-from stallwatch_cli.client import Client, ServerError
 
 _NOT_A_REPORT = 422
 
@@ -15,7 +16,7 @@ def check_server(client: Client | None, job_id: str) -> Result:
     began = time.monotonic()
     try:
         # The server looks at the token and the version first, and keeps nothing of this.
-        client.post(f"/api/v1/jobs/{job_id}/reports", {"version": VERSION})
+        client.ask("POST", f"jobs/{job_id}/reports", bytes, {"version": VERSION})
     except ServerError as error:
         if error.status != _NOT_A_REPORT or "upgrade" in str(error):
             return Result("server", "failed", str(error), _advice(error))

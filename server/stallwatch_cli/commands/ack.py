@@ -4,32 +4,29 @@ from typing import Annotated
 
 import typer
 
+from stallwatch_agent.client import Client
+from stallwatch_agent.errors import ServerError, UserError
+from stallwatch_agent.options import Access
 from stallwatch_cli import lookup
-from stallwatch_cli.client import Client, ServerError
-from stallwatch_cli.errors import UserError
-from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect
+from stallwatch_cli.client import connect
+from stallwatch_cli.server_options import with_access
 from stallwatch_server.document import saved
 from stallwatch_server.document.headlines import title
 from stallwatch_server.document.model import Incident
 from stallwatch_server.text.words import printable
 
-app = command()
 
-
-@app.command()
-def ack(
+@with_access
+def app(
+    access: Access,
     target: Annotated[
         str, typer.Argument(metavar="INCIDENT|JOB", help="A job stands for its open incidents.")
     ],
-    server: Server = None,
-    token: Token = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
 ) -> None:
     """Say that you are on it. No more updates are sent; the resolution still is."""
-    embedded = [] if server else _embedded_clients()
+    embedded = [] if access.server else _embedded_clients()
     hint = "See stallwatch status."
-    for client in embedded or [connect(server, token, token_file, ca_file)]:
+    for client in embedded or [connect(access)]:
         try:
             incidents = _open_incidents(client, target)
         except ServerError as error:
@@ -38,13 +35,13 @@ def ack(
             hint = f"One of your jobs could not be asked: {error}."
             continue
         for incident in incidents:
-            path = f"/api/v1/jobs/{incident.job_id}/incidents/{incident.id}/ack"
+            path = f"jobs/{incident.job_id}/incidents/{incident.id}/ack"
             done = client.ask("POST", path, Incident.model_validate_json, {})
             what = f"{done.id} of {done.job_id} ({title(done)})"
             print(printable(f"Incident {what} is acknowledged by {done.acknowledged_by}."))
         if incidents:
             return
-    raise UserError(f"there is no open incident for {printable(target)}. {hint}")
+    raise UserError(f"there is no open incident for {target}. {hint}")
 
 
 def _embedded_clients() -> list[Client]:

@@ -8,9 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from stallwatch_cli.errors import UserError
+from stallwatch_agent.errors import UserError
+from stallwatch_agent.options import RunOptions
+from stallwatch_cli.messages import say
 from stallwatch_cli.running import session
-from stallwatch_cli.running.child import say
 from stallwatch_cli.running.plan import Plan
 from stallwatch_cli.server_options import command
 
@@ -50,7 +51,7 @@ def demo() -> None:
         os.chdir(folder)
         Path("train.py").write_bytes(script.read_bytes())
         say(f"$ stallwatch run --on-stall kill -- mpiexec -n {_RANKS} python train.py")
-        outcome = session.watch(Plan(job, variables))
+        outcome = session.watch(Plan(job, RunOptions(), variables))
         os.chdir("/")
     if outcome.status != _ENDED_BY_STALLWATCH:
         raise UserError(f"the demo's job ended with status {outcome.status} before it could hang")

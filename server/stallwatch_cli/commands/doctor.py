@@ -10,27 +10,19 @@ import time
 from typing import Annotated
 
 from stallwatch import _launch
+from stallwatch_agent.errors import UserError
+from stallwatch_agent.options import Access
 from stallwatch_agent.sidecar.settings import host_name, read_settings
 from stallwatch_agent.wire.report import JOB_ID_PATTERN
 from stallwatch_cli.checkup import node
 from stallwatch_cli.checkup.interpreter import check_interpreter
 from stallwatch_cli.checkup.result import Result
 from stallwatch_cli.checkup.server import check_server
+from stallwatch_cli.client import connect
 from stallwatch_cli.options import is_disabled
 from stallwatch_cli.render import table
-from stallwatch_cli.server_options import (
-    AsJson,
-    CaFile,
-    Server,
-    Token,
-    TokenFile,
-    command,
-    connect,
-    option,
-)
+from stallwatch_cli.server_options import AsJson, option, with_access
 from stallwatch_server.text.words import printable
-
-app = command()
 
 _OTHER_NODES_AWAITED_S = 3.0
 _CONCLUSIONS = {
@@ -45,7 +37,7 @@ def _check_settings(job_id: str) -> Result | None:
         return Result("settings", "failed", "STALLWATCH_DISABLE is set", "unset it.")
     try:
         read_settings({**os.environ, "STALLWATCH_JOB_ID": job_id})
-    except ValueError as error:
+    except UserError as error:
         return Result("settings", "failed", str(error), "correct that option's variable.")
     return None
 
@@ -60,17 +52,14 @@ def _as_text(host: str, verdict: str, results: list[Result]) -> str:
     return "\n".join(lines)
 
 
-@app.command()
-def doctor(
+@with_access
+def app(
+    access: Access,
     python: Annotated[
         str | None,
         option("job-python", "The job's interpreter; by default the one on PATH.", "PROGRAM"),
     ] = None,
     as_json: AsJson = False,
-    server: Server = None,
-    token: Token = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
 ) -> None:
     """Say what will and won't be seen on this node, and whether it reaches the server.
 
@@ -83,9 +72,8 @@ def doctor(
     environment = os.environ
     if not node.speaks_for_node(environment):
         return
-    if not (token or token_file):
-        token = environment.get("STALLWATCH_REPORT_TOKEN")
-    client = connect(server, token, token_file, ca_file) if server else None
+    token = access.token or environment.get("STALLWATCH_REPORT_TOKEN")
+    client = connect(dataclasses.replace(access, token=token)) if access.server else None
     python = python or shutil.which("python") or shutil.which("python3") or sys.executable
     job_id = environment.get("STALLWATCH_JOB_ID") or "doctor"
     checks = [

@@ -2,35 +2,23 @@
 
 from typing import Annotated
 
+from stallwatch_agent.options import Access
+from stallwatch_cli.client import connect
 from stallwatch_cli.options import seconds_in
 from stallwatch_cli.render import moment, table
-from stallwatch_cli.server_options import (
-    AsJson,
-    CaFile,
-    Server,
-    Token,
-    TokenFile,
-    command,
-    connect,
-    option,
-)
+from stallwatch_cli.server_options import AsJson, option, with_access
 from stallwatch_server.document.listings import HostList
 
-app = command()
 
-
-@app.command()
-def nodes(
+@with_access
+def app(
+    access: Access,
     since: Annotated[str, option("since", "How far back to look. Default: 30d.", "D")] = "30d",
     as_json: AsJson = False,
-    server: Server = None,
-    token: Token = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
 ) -> None:
     """Rank hosts by the pages that blamed them. SUSPECT leaves out faults of code and data."""
-    client = connect(server, token, token_file, ca_file)
-    path = f"/api/v1/nodes?seconds={seconds_in('--since', since):.3f}"
+    client = connect(access)
+    path = f"nodes?seconds={seconds_in('--since', since):.3f}"
     answer = client.ask("GET", path, HostList.model_validate_json)
     rows = [
         (

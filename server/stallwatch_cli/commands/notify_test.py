@@ -7,44 +7,29 @@ from typing import Annotated
 
 import typer
 
-from stallwatch_cli.errors import UserError
-from stallwatch_cli.server_options import Config, Text, command, option, setting
-from stallwatch_server.config.errors import SetupError
+from stallwatch_agent.errors import UserError
+from stallwatch_cli.commands.serve import FLAGS
+from stallwatch_cli.server_options import Config, option, with_flags
 from stallwatch_server.config.loading import load_settings
 from stallwatch_server.paging.receiver import make_receivers
 from stallwatch_server.paging.trial import send_trial
 from stallwatch_server.text.words import printable
 
-app = command()
 
-
-@app.command()
-def notify_test(
+@with_flags({name: flag for name, flag in FLAGS.items() if "webhook" in name}, dict)
+def app(
+    flags: dict[str, object],
     receiver: Annotated[str | None, typer.Argument(help="Default: every receiver.")] = None,
     config: Config = None,
-    webhook: Annotated[Text, setting("webhook", "Post the page here.", "URL")] = None,
-    webhook_file: Annotated[Text, setting("webhook-file", "The same, in a file.", "FILE")] = None,
-    webhook_secret_file: Annotated[
-        Text, setting("webhook-secret-file", "Sign the webhook with this secret.", "FILE")
-    ] = None,
-    user: Annotated[Text, option("user", "The test job's owner. Default: you.", "NAME")] = None,
+    user: Annotated[str, option("user", "The test job's owner. Default: you.", "NAME")] = "",
 ) -> None:
     """Send a test page and its resolution from this host, with the server's settings."""
-    flags = {
-        "webhook": webhook,
-        "webhook_file": webhook_file,
-        "webhook_secret_file": webhook_secret_file,
-    }
-    try:
-        receivers = make_receivers(load_settings(config, os.environ, flags))
-    except SetupError as error:
-        raise UserError(str(error)) from None
+    receivers = make_receivers(load_settings(config, os.environ, flags))
     if not receivers:
         raise UserError("there is no receiver to test: pass --webhook URL or --config FILE")
     if receiver is not None:
         if receiver not in receivers:
-            known = ", ".join(receivers)
-            raise UserError(f"there is no receiver {printable(receiver)}. Choose from: {known}.")
+            raise UserError(f"there is no receiver {receiver}. Choose from {', '.join(receivers)}.")
         receivers = {receiver: receivers[receiver]}
     errors = asyncio.run(send_trial(receivers, user or getpass.getuser()))
     for name, failure in errors.items():

@@ -7,27 +7,27 @@ from typing import Annotated
 import stallwatch
 from stallwatch import _node
 from stallwatch_agent import mount
+from stallwatch_agent.errors import UserError
+from stallwatch_agent.options import Access
 from stallwatch_agent.sidecar.settings import read_settings
-from stallwatch_cli.errors import UserError
+from stallwatch_agent.wire.log_file import start_log
+from stallwatch_cli.client import connect
+from stallwatch_cli.messages import tell
 from stallwatch_cli.node_service import NodeService
 from stallwatch_cli.options import is_disabled
-from stallwatch_cli.running.child import say
-from stallwatch_cli.server_options import CaFile, Server, Token, TokenFile, command, connect, option
-from stallwatch_server.text.words import printable
-
-app = command()
+from stallwatch_cli.server_options import option, with_access
 
 
 def _copy_probe(folder: Path, job_id: str | None) -> Path:
-    """Return the folder for ``PYTHONPATH``."""
+    """Copy the probe there, and return the folder for ``PYTHONPATH``."""
     source, copy = Path(stallwatch.__file__).resolve().parent, folder.resolve() / "stallwatch"
     if copy.is_relative_to(source) or (copy.exists() and not (copy / "_boot").is_dir()):
-        raise UserError(f"--copy-probe: {printable(str(copy))} is in use: choose another folder")
+        raise UserError(f"--copy-probe: {copy} is in use: choose another folder")
     os.umask(0o022)  # The job may run as another user.
     try:
         mount.furnish(copy.parent, {**os.environ, "STALLWATCH_JOB_ID": job_id or ""})
     except OSError as error:
-        raise UserError(f"--copy-probe: {printable(str(error))}") from None
+        raise UserError(f"--copy-probe: {error}") from None
     return copy / "_boot"
 
 
@@ -39,18 +39,16 @@ def _jobs_meant(job_id: str | None) -> dict[str, str]:
     return only | {name: os.environ[name] for name in names if name in os.environ}
 
 
-@app.command()
-def sidecar(
+@with_access
+def app(
+    access: Access,
     job_id: Annotated[str | None, option("job-id", "Watch this job alone.", "ID")] = None,
     once: Annotated[bool, option("once", "Exit when the job has left this node.")] = False,
     copy_probe: Annotated[
         Path | None,
         option("copy-probe", "Only copy the probe here, and print the job's PYTHONPATH.", "DIR"),
     ] = None,
-    server: Server = None,
-    token: Token = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    log_file: Annotated[Path | None, option("log_file", "Log decisions here.", "FILE")] = None,
 ) -> None:
     """Watch this node's ranks from beside the job: in a pod, a service or a SLURM step.
 
@@ -60,24 +58,25 @@ def sidecar(
     if copy_probe:
         print(_copy_probe(copy_probe, job_id))
         return
-    if not server:
+    if not access.server:
         raise UserError("say where reports go: stallwatch sidecar --server http://monitor:8642")
-    client = connect(server, token, token_file, ca_file)
-    environment = {**os.environ, "STALLWATCH_SERVER": client.url}
-    if ca_file:
-        environment["STALLWATCH_CA_FILE"] = str(ca_file.resolve())
-    try:
-        read_settings({**environment, "STALLWATCH_JOB_ID": job_id or "any"})
-    except ValueError as error:
-        raise UserError(printable(str(error))) from None
+    start_log(log_file, "sidecar")
+    client = connect(access)
+    environment = {
+        **os.environ,
+        "STALLWATCH_SERVER": client.url,
+        "STALLWATCH_CA_FILE": access.ca_file or "",
+        "STALLWATCH_LOG_FILE": str(log_file.absolute()) if log_file else "",
+    }
+    read_settings({**environment, "STALLWATCH_JOB_ID": job_id or "any"})
     root = _node.shared_root(environment)
     if not (os.path.isabs(root) and os.path.isdir(root) and os.access(root, os.R_OK | os.X_OK)):
         raise UserError(
-            f"cannot read {printable(root)}. STALLWATCH_SHM_DIR must be the full path "
+            f"cannot read {root}. STALLWATCH_SHM_DIR must be the full path "
             "of the shared memory that the job uses."
         )
     if is_disabled():
-        say("stallwatch: STALLWATCH_DISABLE is set, so nothing is watched")
+        tell("STALLWATCH_DISABLE is set, so nothing is watched")
         return
-    say(f"stallwatch: looking for {job_id or 'jobs'} in {printable(root)}, for {client.url}")
+    tell(f"looking for {job_id or 'jobs'} in {root}, for {client.url}")
     NodeService(client, environment, _jobs_meant(job_id)).run(once)

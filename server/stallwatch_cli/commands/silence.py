@@ -1,50 +1,42 @@
 """``stallwatch silence``"""
 
+import functools
+import os
 from typing import Annotated
 from urllib.parse import quote
 
 import typer
 
+from stallwatch_agent.errors import UserError
+from stallwatch_agent.options import Access
 from stallwatch_cli import lookup
-from stallwatch_cli.errors import UserError
-from stallwatch_cli.options import is_flag, seconds_in
+from stallwatch_cli.client import connect
+from stallwatch_cli.options import seconds_in
 from stallwatch_cli.render import moment, table
-from stallwatch_cli.server_options import (
-    CaFile,
-    Server,
-    Token,
-    TokenFile,
-    command,
-    connect,
-    option,
-    target,
-)
+from stallwatch_cli.server_options import option, with_access
 from stallwatch_server.document.listings import Silence, SilenceList
 from stallwatch_server.text.words import printable
 
-app = command()
+_target = functools.partial(option, has_variable=False)
 
 
-@app.command()
-def silence(
+@with_access
+def app(
+    access: Access,
     job: Annotated[str | None, typer.Argument(help="An id, a name or the scheduler's id.")] = None,
-    host: Annotated[str | None, target("host", "Incidents that blame this host.", "NAME")] = None,
-    kind: Annotated[str | None, target("kind", "Incidents of this kind.", "KIND")] = None,
-    everything: Annotated[bool, target("all", "Every job that you may silence.")] = False,
+    host: Annotated[str | None, _target("host", "Incidents that blame this host.", "NAME")] = None,
+    kind: Annotated[str | None, _target("kind", "Incidents of this kind.", "KIND")] = None,
+    everything: Annotated[bool, _target("all", "Every job that you may silence.")] = False,
     duration: Annotated[str, option("for", "How long. Default: 1h.", "D")] = "1h",
     reason: Annotated[str, option("reason", "Shown in the list.", "TEXT")] = "",
-    lift: Annotated[str | None, target("lift", "End a silence early.", "ID")] = None,
-    server: Server = None,
-    token: Token = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    lift: Annotated[str | None, _target("lift", "End a silence early.", "ID")] = None,
 ) -> None:
     """Hold back pages for a while. With nothing to silence, list the silences in force."""
-    client = connect(server, token, token_file, ca_file)
-    if lookup.means_own_jobs(server):
+    client = connect(access)
+    if lookup.means_own_jobs(access):
         client = lookup.live_client(job) or client
     if lift:
-        path = f"/api/v1/silences/{quote(lift, '', errors='replace')}"
+        path = f"silences/{quote(lift, '', errors='replace')}"
         lifted = client.ask("DELETE", path, Silence.model_validate_json)
         print(printable(f"Pages for {_scope(lifted)} are sent again."))
     elif job or host or kind or everything:
@@ -55,13 +47,13 @@ def silence(
             "kind": kind,
             "reason": reason,
         }
-        made = client.ask("POST", "/api/v1/silences", Silence.model_validate_json, wanted)
+        made = client.ask("POST", "silences", Silence.model_validate_json, wanted)
         print(printable(f"Pages for {_scope(made)} are held until {moment(made.until)}."))
         print(f"To end that early: stallwatch silence --lift {made.id}")
-    elif (reason and is_flag("reason", reason)) or (duration != "1h" and is_flag("for", duration)):
+    elif {reason, duration} - {"", "1h", *map(os.getenv, ("STALLWATCH_REASON", "STALLWATCH_FOR"))}:
         raise UserError("say what to silence: a job, --host, --kind or --all")
     else:
-        listed = client.ask("GET", "/api/v1/silences", SilenceList.model_validate_json)
+        listed = client.ask("GET", "silences", SilenceList.model_validate_json)
         rows = [
             (one.id, _scope(one), moment(one.until), one.created_by, one.reason)
             for one in listed.silences

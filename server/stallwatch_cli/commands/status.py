@@ -6,43 +6,31 @@ from typing import Annotated
 
 from pydantic_core import to_jsonable_python
 
+from stallwatch_agent.options import Access
 from stallwatch_cli import lookup
+from stallwatch_cli.client import connect
 from stallwatch_cli.following import follow
 from stallwatch_cli.render import paint, table, wants_color
-from stallwatch_cli.server_options import (
-    AsJson,
-    CaFile,
-    Server,
-    Token,
-    TokenFile,
-    command,
-    connect,
-    option,
-)
+from stallwatch_cli.server_options import AsJson, option, with_access
 from stallwatch_server.document import overview
 from stallwatch_server.document.overview import JobStatus
 from stallwatch_server.text.words import counted, format_duration
-
-app = command()
 
 _LEAST_HOURS = 0.05
 _HEADINGS = ("JOB", "STATE", "USER", "SCHEDULER", "RANKS", "STEPS", "STALLED", "WASTED", "CAUSE")
 
 
-@app.command()
-def status(
+@with_access
+def app(
+    access: Access,
     watch: Annotated[bool, option("watch", "Keep it up to date until Ctrl-C.")] = False,
     as_json: AsJson = False,
-    server: Server = None,
-    token: Token = None,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
 ) -> None:
     """List jobs, the worst first: a server's, or else your own on this machine."""
-    client = connect(server, token, token_file, ca_file)
+    client = connect(access)
 
     def describe() -> str:
-        if lookup.means_own_jobs(server):
+        if lookup.means_own_jobs(access):
             documents = [lookup.refreshed(one, ranks=False) for one in lookup.saved_documents()]
             jobs = [document.job for document in documents]
             incidents = [
@@ -52,7 +40,7 @@ def status(
                 if not incident.resolved_at
             ]
         else:
-            with lookup.explaining_absence(server):
+            with lookup.explaining_absence(access):
                 jobs, incidents = lookup.active_jobs(client), lookup.open_incidents(client)
         return (_as_json if as_json else _render)(overview.worst_first(jobs, incidents))
 

@@ -1,4 +1,4 @@
-"""Where the embedded server listens, and by which address the ranks reach it."""
+"""Decides where the embedded server listens, and by which address the ranks reach it."""
 
 import contextlib
 import ipaddress
@@ -6,8 +6,7 @@ import socket
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from stallwatch_cli.errors import UserError
-from stallwatch_server.text.words import printable
+from stallwatch_agent.errors import UserError
 
 _HOSTS_TRIED = 2
 
@@ -27,9 +26,7 @@ def listen_on(address: str | None, default_host: str) -> socket.socket:
     if not (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536) or (
         ":" in host and not host.startswith("[")
     ):
-        raise UserError(
-            f"--listen takes HOST, PORT, HOST:PORT or [IPV6]:PORT, not {printable(address)!r}"
-        )
+        raise UserError(f"--listen takes HOST, PORT, HOST:PORT or [IPV6]:PORT, not {address!r}")
     host = host.strip("[]") or default_host
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -37,7 +34,7 @@ def listen_on(address: str | None, default_host: str) -> socket.socket:
             (host, int(port)), family=family, backlog=4096, dualstack_ipv6=host == "::"
         )
     except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"--listen: cannot listen on {printable(address)}: {error}") from None
+        raise UserError(f"--listen: cannot listen on {address}: {error}") from None
 
 
 def advertised_url(listener: socket.socket, advertise: str | None, hosts: Sequence[str]) -> str:
@@ -50,11 +47,11 @@ def advertised_url(listener: socket.socket, advertise: str | None, hosts: Sequen
         is_plain = advertise.isascii() and advertise.isprintable() and not {*"@ "} & {*advertise}
         if parts.hostname and parts.netloc == advertise and is_plain and parts.port != 0:
             return f"http://{advertise}" if parts.port else f"http://{advertise.rstrip(':')}:{port}"
-    raise UserError(f"--advertise takes HOST or HOST:PORT, not {printable(advertise)!r}")
+    raise UserError(f"--advertise takes HOST or HOST:PORT, not {advertise!r}")
 
 
 def _own_address(hosts: Sequence[str]) -> str:
-    """The one that faces those hosts, which need not know this one by name."""
+    """Find the address that faces those hosts, which need not know this one by name."""
     for host in hosts[:_HOSTS_TRIED]:
         with contextlib.suppress(OSError, ValueError), socket.socket(type=socket.SOCK_DGRAM) as way:
             way.connect((host, 9))  # This only looks up the route, and sends nothing.

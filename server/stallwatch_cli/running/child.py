@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from stallwatch_agent import mount
-from stallwatch_server.text.words import printable
+from stallwatch_cli.messages import tell
 
 CANCELLING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _FORWARDED = CANCELLING | {
@@ -31,14 +31,8 @@ _AWAITED = _FORWARDED | {signal.SIGCHLD}
 _BYSTANDER_DELAY_S = 0.03
 
 
-def say(text: str) -> None:
-    """To stderr, which may be closed or full without that being the job's problem."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        os.write(2, f"{text}\n".encode(sys.stderr.encoding, "replace"))
-
-
 def original_environment() -> dict[str, str]:
-    """As this process was given it: Python adds a locale to its own."""
+    """The environment as this process was given it, without the locale that Python adds."""
     environment = dict(os.environ)
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
         given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
@@ -49,15 +43,15 @@ def original_environment() -> dict[str, str]:
 
 
 def cannot_run(command: Sequence[str], error: OSError) -> NoReturn:
-    """With the statuses that a shell would give."""
+    """Say why, and exit with the status that a shell would give."""
     is_missing = error.errno == errno.ENOENT
     reason = "command not found" if is_missing else error.strerror
-    say(f"stallwatch: {printable(command[0])}: {reason}")
+    tell(f"{command[0]}: {reason}")
     sys.exit(127 if is_missing else 126)
 
 
 def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
-    """Leave the command to itself."""
+    """Replace this process with the command."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
@@ -69,7 +63,7 @@ def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
 
 
 def _through_shell(command: Sequence[str]) -> list[str]:
-    """For a script without a ``#!`` line."""
+    """Wrap a script that has no ``#!`` line."""
     return ["/bin/sh", "-c", '"$@"', "sh", *command]
 
 
@@ -120,7 +114,7 @@ class _Bystander:
 
 
 class Supervisor:
-    """Make it before any thread, since all threads must block the signals that it waits for."""
+    """Starts the command and forwards signals. Make it before any thread: all must block them."""
 
     def __init__(self) -> None:
         self._ignores_children = signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
@@ -134,17 +128,14 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
     def start(
-        self,
-        command: Sequence[str],
-        environment: Mapping[str, str],
-        outputs: tuple[int | None, int | None] = (None, None),
+        self, command: Sequence[str], environment: Mapping[str, str], outputs: Sequence[int] = ()
     ) -> subprocess.Popen[bytes]:
         try:
             return subprocess.Popen(
                 mount.fill_in(command),
                 env=environment,
-                stdout=outputs[0],
-                stderr=outputs[1],
+                stdout=outputs[0] if outputs else None,
+                stderr=outputs[-1] if outputs else None,
                 close_fds=False,
                 preexec_fn=self._restore_signals,
             )
@@ -156,8 +147,8 @@ class Supervisor:
     def wait(
         self,
         child: subprocess.Popen[bytes],
-        on_cancel: Callable[[], None],
-        on_tick: Callable[[], None],
+        on_cancel: Callable[[], None] = lambda: None,
+        on_tick: Callable[[], None] = lambda: None,
     ) -> int:
         while (status := child.poll()) is None:
             received = signal.sigtimedwait(_AWAITED, 0.5)

@@ -1,4 +1,4 @@
-"""What a command's words and its environment tell about the job that it is, or is a part of."""
+"""Reads from a command and its environment which job it belongs to, and on which hosts."""
 
 import os
 import re
@@ -38,7 +38,7 @@ class Part:
 
 
 def part_of(command: Sequence[str], environment: Environment) -> Part | None:
-    """``None`` where the command is the whole job."""
+    """Say which part of a job the command is, or ``None`` where it is the whole job."""
     rank, size = _launch.identify(environment) or (0, 1)
     if size > 1:
         is_by_hand = _launch.launch_key(environment).partition("-")[0] in ("master", "")
@@ -86,7 +86,7 @@ def other_nodes(command: Sequence[str], environment: Environment) -> list[str] |
 
 
 def is_remote(command: Sequence[str]) -> bool:
-    """It is a launcher that may have no rank here, and that waits while the job is queued."""
+    """Whether it is a launcher that may have no rank here, and waits while the job is queued."""
     hosts = _hosts_named(command)
     here = os.uname().nodename
     if hosts:
@@ -95,7 +95,7 @@ def is_remote(command: Sequence[str]) -> bool:
 
 
 def _is_several(count: str | None) -> bool:
-    """``4``, or a range such as ``1:4``."""
+    """Whether a count such as ``4``, or a range such as ``1:4``, allows more than one."""
     most = re.fullmatch(r"(?:\d+[:-])?(\d{1,9})", count or "")
     return most is not None and int(most[1]) > 1
 
@@ -106,7 +106,7 @@ def _module_of(command: Sequence[str]) -> str | None:
 
 
 def _options(words: Sequence[str]) -> dict[str, str]:
-    """The launcher's, which end at the program: its own may have the same names."""
+    """Read the launcher's options, which end at the program: its own may have the same names."""
     found: dict[str, str] = {}
     name, values_due = "", 0
     for word in words:
@@ -122,7 +122,7 @@ def _options(words: Sequence[str]) -> dict[str, str]:
 
 
 def _values_taken(option: str) -> int:
-    """At most. Too many only reads a word of the program's; too few would miss the hosts."""
+    """The most values that an option takes. Too few would miss the hosts; too many is safe."""
     if option in _FLAGS_BEFORE_PROGRAM:
         return 0
     return 2 if option.endswith(("mca", "env")) else 1
@@ -141,7 +141,7 @@ def _torchrun_options(command: Sequence[str], environment: Environment) -> dict[
 
 
 def _hosts_named(command: Sequence[str]) -> list[str] | None:
-    """Empty where there are some that cannot be known yet."""
+    """The hosts that an ssh launcher is given. Empty where they cannot be known yet."""
     starts = (n for n, word in enumerate(command) if _SSH_LAUNCHER.fullmatch(Path(word).name))
     words = command[next(starts, len(command)) + 1 :]
     # A colon starts another program, which may have its own hosts.
@@ -174,7 +174,7 @@ def _lines_of(path: Path) -> list[str]:
 
 
 def open_mpi_forwarding(environment: Environment) -> dict[str, str]:
-    """Open MPI alone passes no variables to other nodes unless told to.
+    """Make the variables that have Open MPI pass ours to other nodes, as other launchers do.
 
     Its documented list cannot be used: version 4 refuses it beside the job's own ``-x``.
     """

@@ -1,4 +1,4 @@
-"""A job's link to its server, and its own server: started here, or by the job's first rank."""
+"""Links a job to its server, and starts or finds the job's own embedded one."""
 
 import contextlib
 import fcntl
@@ -11,15 +11,15 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
+import msgspec
+
+from stallwatch_agent.wire.log_file import swallowing
 from stallwatch_cli import local_jobs
 from stallwatch_cli.running import addresses
 from stallwatch_cli.running.plan import Plan
 from stallwatch_server.document import saved
-from stallwatch_server.document.headlines import Json
 
 CONNECT_TIMEOUT_S = 3.0
 _LEADER_AWAITED_S = 15.0
@@ -30,7 +30,7 @@ class NoLeader(Exception):
     """Says why, and what to do."""
 
 
-class Pages(NamedTuple):
+class Pages(msgspec.Struct):
     undelivered: tuple[str, ...] = ()
     """Why they have not arrived."""
     is_retrying: bool = False
@@ -44,7 +44,7 @@ class Link:
     read_token: str = ""
     lease_secret: str = ""
     """It keeps the report token good, and never reaches the ranks."""
-    ca_file: Path | None = None
+    ca_file: str | None = None
     is_embedded: bool = False
     is_reachable: bool = True
     _process: subprocess.Popen[bytes] | None = None
@@ -62,20 +62,17 @@ class Link:
         process = self._process
         if process is None or process.stdin is None or process.stdout is None:
             return Pages()
-        try:
+        with swallowing(Exception, "the embedded server does not answer"):
             process.stdin.write(json.dumps({"is_leaving": is_leaving}).encode() + b"\n")
             process.stdin.flush()
             if select.select([process.stdout], [], [], _ANSWER_AWAITED_S)[0]:
-                answer = json.loads(process.stdout.readline())
-                return Pages(tuple(answer["undelivered"]), answer["is_retrying"])
-        except (OSError, ValueError, KeyError):
-            pass
+                return msgspec.json.decode(process.stdout.readline(), type=Pages)
         process.kill()
         self._process = None
         return Pages()
 
     def close(self) -> Pages:
-        """A server that is still retrying goes on by itself."""
+        """Take leave of the server. One that is still retrying goes on by itself."""
         with self.cleanup:
             pages = self.pages(is_leaving=True)
             if self._process is not None and not pages.is_retrying:
@@ -84,7 +81,7 @@ class Link:
             return pages
 
     def start_server(self, job_id: str, plan: Plan, **settings: object) -> int:
-        """In a process of its own, so that nothing which befalls it reaches the job."""
+        """Start it in a process of its own, so that nothing which befalls it reaches the job."""
         listener = settings.get("listen_fd")
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-m", "stallwatch_server.app.embedded"],
@@ -93,6 +90,7 @@ class Link:
             stderr=subprocess.DEVNULL,
             pass_fds=[listener] if isinstance(listener, int) else [],
             cwd="/",
+            env={**os.environ, "STALLWATCH_LOG_FILE": plan.options.log_file or ""},
             start_new_session=True,
         )
         configuration = {
@@ -102,9 +100,9 @@ class Link:
             "url": self.url,
             "report_token": self.report_token,
             "read_token": self.read_token,
-            "webhook": plan.webhook.url,
-            "webhook_secret": plan.webhook.secret,
-            "save": plan.save and str(plan.save),
+            "webhook": plan.options.webhook,
+            "webhook_secret": plan.options.webhook_secret,
+            "save": plan.options.save,
             **settings,
         }
         assert self._process.stdin is not None
@@ -114,30 +112,25 @@ class Link:
 
 
 def embed(job_id: str, plan: Plan, hosts: list[str] | None) -> Link:
-    """``hosts`` is ``None`` for a job that is not known to leave this node."""
-    default_host = "127.0.0.1" if hosts is None and plan.advertise is None else "0.0.0.0"
+    """Start the job's server. ``hosts`` is ``None`` unless it is known to leave this node."""
+    listen, advertise = plan.options.listen, plan.options.advertise
+    default_host = "127.0.0.1" if hosts is None and advertise is None else "0.0.0.0"
     # The socket listens before the server has started, so the job need not wait for it.
-    with addresses.listen_on(plan.listen, default_host) as listener:
+    with addresses.listen_on(listen, default_host) as listener:
         # Cluster nodes are shared, so even loopback needs a token.
         tokens = secrets.token_urlsafe(24), secrets.token_urlsafe(24)
-        url = addresses.advertised_url(listener, plan.advertise, hosts or [])
+        url = addresses.advertised_url(listener, advertise, hosts or [])
         link = Link(url, *tokens, is_embedded=True)
         pid = link.start_server(job_id, plan, listen_fd=listener.fileno())
-    info: Json = {
-        "url": link.url,
-        "report_token": link.report_token,
-        "read_token": link.read_token,
-        "pid": pid,
-        "host": os.uname().nodename,
-    }
-    with contextlib.suppress(OSError):
+    with swallowing(OSError, "cannot publish the server's address"):
+        info = local_jobs.ServerInfo(url, os.uname().nodename, pid, *tokens)
         local_jobs.publish_server(job_id, info)
         link.cleanup.callback(local_jobs.withdraw_server, job_id)
     return link
 
 
 def wins_lead(job_id: str) -> bool:
-    """The first to ask does, until it exits. So does each whose home folder is its own."""
+    """Try for the lead, which the first to ask holds until it exits, in each home folder."""
     try:
         saved.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         path = saved.folder() / f"{job_id}.lead"
@@ -149,13 +142,13 @@ def wins_lead(job_id: str) -> bool:
 
 
 def follow_leader(job_id: str) -> Link:
-    """The first rank's ``run`` says where its server is, in the user's home folder."""
+    """Find the server whose address the leading ``run`` has put into the user's home folder."""
     deadline = time.monotonic() + _LEADER_AWAITED_S
     problem = "it found no server of the job's. Share the home folder, or pass --server"
     while time.monotonic() < deadline:
         if info := local_jobs.read_server(job_id):
-            link = Link(info["url"], info["report_token"], info["read_token"], is_embedded=True)
-            if link.is_loopback() and info["host"] != os.uname().nodename:
+            link = Link(info.url, info.report_token, info.read_token, is_embedded=True)
+            if link.is_loopback() and info.host != os.uname().nodename:
                 raise NoLeader(
                     "the job's server is on another node's loopback. Pass --listen 0.0.0.0"
                 )

@@ -1,6 +1,7 @@
-"""A ``run`` that a watched job has started: is it a part of that job, or a job of its own?"""
+"""Decides whether a ``run`` that a watched job has started is a part of it, or its own job."""
 
 import contextlib
+import logging
 import os
 import sys
 import zlib
@@ -11,15 +12,20 @@ from typing import NoReturn
 from stallwatch import _launch, _node
 from stallwatch import _layout as layout
 from stallwatch._record import record
+from stallwatch_agent.options import flag_for
 from stallwatch_agent.process import procfs
 from stallwatch_agent.sidecar.other_jobs import OWN_JOB
+from stallwatch_cli.messages import tell
+from stallwatch_cli.running import child, launchers
+from stallwatch_cli.running.plan import BOOT_FOLDER, Plan
 
 Environment = Mapping[str, str]
 
+_log = logging.getLogger(__name__)
 _SET = "STALLWATCH_RUNNER_SET"
 _SESSION = "STALLWATCH_RUNNER_SESSION"
 _OF_ONE_JOB = {"STALLWATCH_JOB", "STALLWATCH_JOB_ID", "STALLWATCH_SAVE"}
-_OWN_DESTINATIONS = ("job", "webhook", "webhook-file", "server", "save")
+_OWN_DESTINATIONS = ("job", "webhook", "webhook_file", "server", "save")
 
 
 def _entry(name: str, value: str) -> str:
@@ -27,7 +33,7 @@ def _entry(name: str, value: str) -> str:
 
 
 def marks(given: Environment, environment: Environment) -> dict[str, str]:
-    """What tells a ``run`` inside the job which of its variables are this job's."""
+    """Make the variables that tell a ``run`` inside the job which of them are this job's."""
     ours = (
         name
         for name, value in environment.items()
@@ -43,12 +49,22 @@ def marks(given: Environment, environment: Environment) -> dict[str, str]:
     }
 
 
-def is_inside_a_job(given: Environment) -> bool:
-    return bool(given.get("STALLWATCH_RUNNER"))
+def run_inside_a_job(plan: Plan, given: Environment) -> NoReturn:
+    if _is_own_job(given, plan.flags):
+        _start_apart(given)
+    part = launchers.part_of(plan.command, given)
+    if plan.flags and not (part and part.number):
+        ignored = ", ".join(map(flag_for, sorted(plan.flags)))
+        tell(
+            f"an outer `run` watches this command already, so {ignored} has no effect. "
+            "Pass --job to make it a job of its own."
+        )
+    _log.info("the command is left to the outer run")
+    child.become(plan.command, given)
 
 
-def is_own_job(given: Environment, flags: frozenset[str]) -> bool:
-    """It is if it has its own name or its own receivers, or has left the job that started it."""
+def _is_own_job(given: Environment, flags: frozenset[str]) -> bool:
+    """Whether it has its own name or its own receivers, or has left the job that started it."""
     own = _without_the_outer_job(given)
     variables = ("JOB", "JOB_ID", "WEBHOOK", "WEBHOOK_FILE")
     if flags.intersection(_OWN_DESTINATIONS) or any(own.get(f"STALLWATCH_{n}") for n in variables):
@@ -85,18 +101,19 @@ def _is_rank_taken(given: Environment) -> bool:
     return False
 
 
-def start_apart(given: Environment, boot_folder: str) -> NoReturn:
+def _start_apart(given: Environment) -> NoReturn:
     """Start again without the outer job's variables, by which that job would end this one."""
     environment = _without_the_outer_job(given)
-    paths = [each for each in given.get("PYTHONPATH", "").split(os.pathsep) if each != boot_folder]
+    paths = [each for each in given.get("PYTHONPATH", "").split(os.pathsep) if each != BOOT_FOLDER]
     environment.pop("PYTHONPATH", None)
     if any(paths):
         environment["PYTHONPATH"] = os.pathsep.join(paths)
     environment[OWN_JOB] = "whole" if _launch.identify(given) and _is_rank_taken(given) else "any"
+    _log.info("starting again, as a job apart from the outer run's")
     record.state(is_another_job=True)  # The outer job's probe runs in this process too.
     os.execve(sys.executable, sys.orig_argv, environment)
 
 
 def is_whole_job(given: Environment) -> bool:
-    """Whatever the launcher's variables say, which it has inherited from another job's rank."""
+    """Whether it is, despite a launcher's variables that it has from another job's rank."""
     return given.get(OWN_JOB) == "whole"

@@ -4,19 +4,21 @@ import os
 import re
 import secrets
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import stallwatch
 from stallwatch import _launch
 from stallwatch_agent import mount
+from stallwatch_agent.errors import UserError
+from stallwatch_agent.options import RunOptions, SidecarOptions, entries, variable_for
 from stallwatch_agent.sidecar.other_jobs import OWN_JOB
 from stallwatch_agent.sidecar.settings import read_settings
-from stallwatch_cli.errors import UserError
+from stallwatch_cli.options import load_options
+from stallwatch_cli.running import requeue
 from stallwatch_cli.running.launchers import Part
-from stallwatch_server.text.words import printable
 
 BOOT_FOLDER = str(Path(stallwatch.__file__).resolve().parent / "_boot")
 
@@ -25,27 +27,25 @@ _HOST_FINDER = "--host-discovery-script"
 _KEPT_FROM_RANKS = re.compile(r"STALLWATCH_.*(WEBHOOK|TOKEN|SECRET|KEY|PASSWORD|DATABASE|URL).*")
 
 
-@dataclass(frozen=True)
-class Webhook:
-    url: str | None = None
-    secret: str | None = None
-
-
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     command: Sequence[str]
-    variables: dict[str, str] = field(default_factory=dict)
+    options: RunOptions
+    variables: Mapping[str, str]
     """The options that the sidecars need."""
-    server: str | None = None
-    token: str | None = None
-    ca_file: Path | None = None
-    webhook: Webhook = field(default_factory=Webhook)
-    listen: str | None = None
-    advertise: str | None = None
-    save: Path | None = None
-    progress: re.Pattern[str] | None = None
     flags: frozenset[str] = frozenset()
-    """The options that its command line gave."""
+    """The options that its command line has changed."""
+
+
+def make_plan(command: Sequence[str], flags: Mapping[str, str]) -> Plan:
+    options = load_options(RunOptions, flags)
+    variables = {}
+    for name, option in entries(SidecarOptions).items():
+        if option.metavar == "FILE" and (absolute_path := getattr(options, name)):
+            variables[variable_for(name)] = absolute_path
+        elif name in flags:
+            variables[variable_for(name)] = flags[name]
+    changed = (name for name, text in flags.items() if text != os.environ.get(variable_for(name)))
+    return Plan(command, options, variables, frozenset(changed))
 
 
 def without_secrets(given: dict[str, str]) -> dict[str, str]:
@@ -53,7 +53,7 @@ def without_secrets(given: dict[str, str]) -> dict[str, str]:
 
 
 def _name_of(command: Sequence[str]) -> str:
-    """After the script, never after an argument, which may be a secret."""
+    """Name the job after its script, never after an argument, which may be a secret."""
     words = (word for before, word in pairwise(["", *command]) if before != _HOST_FINDER)
     scripts = [word for word in words if word.endswith((".py", ".sh")) and "=" not in word]
     if scripts and not any(character.isspace() for character in scripts[0]):
@@ -87,20 +87,13 @@ def job_environment(plan: Plan, given: dict[str, str], part: Part | None) -> dic
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     environment["STALLWATCH_PYTHON"] = sys.executable
     environment["STALLWATCH_RUNNER"] = os.uname().nodename or "unnamed"
-    if plan.ca_file:
-        environment["STALLWATCH_CA_FILE"] = str(plan.ca_file.resolve())
-    return environment
-
-
-def check_settings(environment: dict[str, str], is_one_of_many: bool) -> None:
-    try:
-        read_settings(environment)
-    except ValueError as error:
-        raise UserError(printable(str(error))) from None
-    action = environment.get("STALLWATCH_ON_STALL")
-    if action == "requeue" and "SLURM_JOB_ID" not in environment:
-        raise UserError("--on-stall requeue works inside a SLURM job. Elsewhere, use restart.")
-    if action == "restart" and is_one_of_many:
+    action = read_settings(environment).options.on_stall
+    if action == "restart" and part:
         raise UserError(
             "--on-stall restart must start the launcher again: put `stallwatch run` before it"
         )
+    if action == "requeue":
+        if "SLURM_JOB_ID" not in environment:
+            raise UserError("--on-stall requeue works inside a SLURM job. Elsewhere, use restart.")
+        environment["STALLWATCH_REQUEUES"] = str(requeue.requeues_so_far(environment))
+    return environment

@@ -3,12 +3,14 @@
 SLURM's own count includes preemptions, which must not use up ``--max-restarts``.
 """
 
-import contextlib
+import os
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
 from stallwatch import _launch
+from stallwatch_agent.wire.log_file import swallowing
+from stallwatch_cli.messages import tell
 from stallwatch_server.document import saved
 
 Environment = Mapping[str, str]
@@ -20,12 +22,12 @@ def _counter(environment: Environment) -> Path:
 
 
 def _store(environment: Environment, count: int) -> None:
-    with contextlib.suppress(OSError):
+    with swallowing(OSError, "cannot keep the count of requeues"):
         saved.write(_counter(environment).name, str(count))
 
 
 def requeues_so_far(environment: Environment) -> int:
-    """Where nothing was kept, as on nodes without a shared home folder, every restart counts."""
+    """Read the count. Where none was kept, as without a shared home, every restart counts."""
     restarts = _launch.number(environment, "SLURM_RESTART_COUNT") or 0
     try:
         count = min(int(_counter(environment).read_text()), restarts)
@@ -35,19 +37,14 @@ def requeues_so_far(environment: Environment) -> int:
     return count
 
 
-def job_to_requeue(environment: Environment) -> str:
-    """One task of an array has the array's own id, which would name all of its tasks."""
-    if "SLURM_ARRAY_JOB_ID" in environment and "SLURM_ARRAY_TASK_ID" in environment:
-        return f"{environment['SLURM_ARRAY_JOB_ID']}_{environment['SLURM_ARRAY_TASK_ID']}"
-    return environment["SLURM_JOB_ID"]
-
-
-def requeue(environment: Environment) -> str:
-    """Returns what went wrong, if anything."""
+def requeue(environment: Environment) -> None:
     _store(environment, (_launch.number(environment, "STALLWATCH_REQUEUES") or 0) + 1)
-    command = ["scontrol", "requeue", job_to_requeue(environment)]
+    # One task of an array has the array's own id, which would name all of its tasks.
+    task = [environment.get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK")]
+    job = "_".join(task) if all(task) else environment["SLURM_JOB_ID"]
+    tell(f"requeueing job {job}")
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=30)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return str(error)
-    return done.stderr.strip() if done.returncode else ""
+        subprocess.run(["scontrol", "requeue", job], capture_output=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError) as error:
+        said = os.fsdecode(getattr(error, "stderr", None) or b"").strip()
+        tell(f"scontrol failed, so the job is only ended: {said or error}")

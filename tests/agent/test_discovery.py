@@ -2,7 +2,8 @@ import os
 
 from stallwatch._record import Record
 from stallwatch_agent import mount
-from stallwatch_agent.sidecar.census import Census
+from stallwatch_agent.channel import Channel, RunState
+from stallwatch_agent.sidecar.discovery import Discovery
 
 
 def published(folder, **facts):
@@ -14,13 +15,15 @@ def published(folder, **facts):
 
 def test_the_first_look_finds_the_ranks_in_a_container(tmp_path):
     """It is the only look, where the job is over before the sidecar has started."""
-    command = published(tmp_path, command={"pid": os.getppid(), "status": 0})
+    command = Channel.create(str(tmp_path))
+    command.write(RunState(run_pid=os.getpid(), pid=os.getppid(), status=0))
+    command.close()
     inside = mount.beside(command.path) / "stallwatch-job"
     inside.mkdir(parents=True)
     published(inside, framework="mpi4py")
-    census = Census(str(tmp_path))
-    census.update(0.0)
-    frameworks = [watched.facts.framework for watched in census.processes]
-    for watched in [*census.processes, *census.commands]:
-        census.drop(watched)
+    discovery = Discovery(str(tmp_path))
+    discovery.update(0.0)
+    frameworks = [watched.facts.framework for watched in discovery.processes]
+    for watched in [*discovery.processes, *discovery.commands]:
+        discovery.drop(watched)
     assert frameworks == ["mpi4py"]

@@ -1,74 +1,40 @@
-"""Which processes of the job are on this node, and which of them are its ranks."""
+"""Finds the job's processes on this node, and decides which of them are its ranks."""
 
 import contextlib
-import functools
+import logging
 import os
 import shutil
-import signal
+import sys
 
 from stallwatch import _layout as layout
-from stallwatch_agent import mount
+from stallwatch_agent import channel, mount
+from stallwatch_agent.channel import Channel, RunState
 from stallwatch_agent.process.foreground import foreground
-from stallwatch_agent.process.program import identify_program
-from stallwatch_agent.records.entries import CommandFact
 from stallwatch_agent.records.reader import DamagedRecord, RecordReader
-from stallwatch_agent.sidecar.handles import Handle, find_writer
+from stallwatch_agent.sidecar.command import Command
+from stallwatch_agent.sidecar.handles import find_writer
 from stallwatch_agent.sidecar.watched import Watched
+from stallwatch_agent.wire.log_file import swallowing
 
+_log = logging.getLogger(__name__)
 _MOST_RANKS = 1024
 _MOST_NOTES = 8
 _LINGERING_S = 1.0
 _SETTLED_S = 1.5
-_KILLED_TOGETHER_S = 2.0
 
 
-class Command(Watched):
-    """What a ``run`` started. ``run`` keeps a record for it, since it need not be Python."""
-
-    def __init__(self, record: RecordReader, runner: Handle, pid: int, now: float) -> None:
-        super().__init__(record, Handle(pid), now)
-        self.runner = runner
-        self._orphaned_at: float | None = None
-        folder = mount.beside(record.path)
-        self.mount = folder if os.path.isdir(folder) else None
-        """What it shares with a container, which ``run`` has furnished before starting it."""
-
-    @property
-    def told(self) -> CommandFact:
-        return self.facts.command or CommandFact()
-
-    @functools.cached_property
-    def is_console(self) -> bool:
-        return identify_program(self.handle.pid, "").console
-
-    def status(self) -> int:
-        """Once it is over. A ``run`` that was killed cannot tell, and the kernel may not."""
-        known = self.handle.status() if self.told.status is None else self.told.status
-        if known is not None:
-            return known
-        is_together = abs((self.exited_at or 0.0) - (self._orphaned_at or 0.0)) < _KILLED_TOGETHER_S
-        return -signal.SIGKILL if is_together else 0
-
-    def update(self, now: float) -> None:
-        super().update(now)
-        if self._orphaned_at is None and self.runner.state() == "X":
-            self._orphaned_at = now
-
-    def is_over(self) -> bool:
-        is_orphan = self.exited_at is not None and self._orphaned_at is not None
-        return self.told.status is not None or is_orphan
-
-
-class Census:
+class Discovery:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.processes: list[Watched] = []
         self.commands: list[Command] = []
         self.notes: list[str] = []
         self._seen: set[str] = set()
-        self._unready: dict[str, RecordReader] = {}
+        self._unready: dict[str, RecordReader | Channel] = {}
 
     def note(self, text: str) -> None:
+        """Tell the server and the log of something that could not be watched."""
+        _log.warning("%s", text, exc_info=sys.exception())
         if text not in self.notes and len(self.notes) < _MOST_NOTES:
             self.notes.append(text)
 
@@ -77,8 +43,11 @@ class Census:
         self._discover(now)
         if any(command.mount for command in self.commands[known:]):
             self._discover(now)  # Its container may have ended, and then this look is the last.
-        self._count_output()
-        for watched in [*self.processes, *self.commands]:
+        for command in self.commands:
+            command.update(now)
+        counted = {command.handle.pid: command.output_steps for command in self.commands}
+        for watched in list(self.processes):
+            watched.output_steps = counted.get(watched.handle.pid)
             try:
                 watched.update(now)
             except DamagedRecord as error:
@@ -87,17 +56,6 @@ class Census:
             else:
                 if watched.facts.is_another_job:
                     self.drop(watched)
-
-    def _count_output(self) -> None:
-        counted = [c for c in self.commands if c.told.counts_output]
-        for command in counted:
-            # Or the last report would miss the steps since the previous snapshot.
-            with contextlib.suppress(DamagedRecord):
-                command.record.refresh()
-            command.output_steps = command.record.count(layout.OUTPUT_STEPS)
-            for watched in self.processes:
-                if watched.handle.pid == command.handle.pid:
-                    watched.output_steps = command.output_steps
 
     def _discover(self, now: float) -> None:
         try:
@@ -108,45 +66,43 @@ class Census:
             if command.mount:
                 names.update(mount.files_written_in(command.mount))
         for name in sorted(names - self._seen):
-            if name.endswith(layout.RECORD_SUFFIX):
-                with contextlib.suppress(OSError):
-                    self._unready[name] = RecordReader(os.path.join(self.folder, name))
+            if name.endswith((layout.RECORD_SUFFIX, channel.SUFFIX)):
+                reader = Channel if name.endswith(channel.SUFFIX) else RecordReader
+                with swallowing(OSError, f"cannot open {name}"):
+                    self._unready[name] = reader(os.path.join(self.folder, name))
             elif name.endswith(layout.FAILURE_SUFFIX):
                 code = name.split(".")[-2]
                 reason = os.strerror(int(code)) if code.isdigit() else "unknown error"
                 self.note(f"a process found no room in {os.path.dirname(self.folder)}: {reason}")
                 self._unlink(name)
         self._seen = names
-        for name, record in list(self._unready.items()):
+        for name, file in list(self._unready.items()):
             try:
-                is_settled = self._admit(name, record, now)
+                if self._admit(file, now):
+                    del self._unready[name]
+                    continue
+                is_in_container = os.path.isabs(name)  # Its pid means nothing here.
+                may_be_alive = is_in_container or os.path.exists(f"/proc/{name.partition('-')[0]}")
+                if may_be_alive and not file.is_deleted():
+                    continue
             except (DamagedRecord, OSError) as error:
                 self.note(f"a record cannot be read: {error}")
-                self._unlink(name)
-                record.close()
-                is_settled = True
-            if is_settled:
-                del self._unready[name]
-
-    def _admit(self, name: str, record: RecordReader, now: float) -> bool:
-        is_ready = record.refresh()
-        command = record.facts.command
-        if not is_ready or (command and command.pid is None):
-            is_in_container = os.path.isabs(name)  # Its pid means nothing here.
-            may_be_alive = is_in_container or os.path.exists(f"/proc/{name.partition('-')[0]}")
-            if may_be_alive and not record.is_deleted():
-                return False
             self._unlink(name)
-            record.close()
-            return True
-        writer = find_writer(record.facts.pid, record.facts.namespace, os.path.basename(name))
-        if command and command.pid is not None:
-            self.commands.append(Command(record, writer, command.pid, now))
-        else:
-            for earlier in [w for w in self.processes if w.handle.pid == writer.pid]:
-                if earlier.exited_at is None:
-                    self.drop(earlier)  # It has replaced itself with exec.
-            self.processes.append(Watched(record, writer, now))
+            self._unready.pop(name).close()
+
+    def _admit(self, file: RecordReader | Channel, now: float) -> bool:
+        """Start to watch its process, or return False if it is not ready yet."""
+        if isinstance(file, Channel):
+            if (told := file.read(RunState())).pid:
+                self.commands.append(Command(file, told, now))
+            return bool(told.pid)
+        if not file.refresh():
+            return False
+        writer = find_writer(file.facts.pid, file.facts.namespace, os.path.basename(file.path))
+        for earlier in [w for w in self.processes if w.handle.pid == writer.pid]:
+            if earlier.exited_at is None:
+                self.drop(earlier)  # It has replaced itself with exec.
+        self.processes.append(Watched(file, writer, now))
         return True
 
     def _unlink(self, name: str) -> None:
@@ -157,10 +113,12 @@ class Census:
         if isinstance(watched, Command):
             self.commands.remove(watched)
             watched.runner.close()
-            shutil.rmtree(mount.beside(watched.record.path), ignore_errors=True)
+            watched.channel.close()
+            shutil.rmtree(mount.beside(watched.channel.path), ignore_errors=True)
+            self._unlink(watched.channel.path)
         else:
             self.processes.remove(watched)
-        self._unlink(watched.record.path)
+            self._unlink(watched.record.path)
         watched.record.close()
         watched.handle.close()
 
@@ -168,7 +126,7 @@ class Census:
         return not all(map(os.path.isabs, self._unready))
 
     def ranks(self, now: float) -> list[Watched]:
-        """A rank has joined a group. Until some do, the likeliest processes stand in."""
+        """Return the processes that have joined a group. Until some do, the likeliest stand in."""
         joined = [watched for watched in self.processes if watched.facts.framework]
         others = [watched for watched in self.processes if not watched.facts.framework]
         python_pids = {watched.handle.pid for watched in self.processes}
@@ -192,7 +150,7 @@ class Census:
         stepping = [watched for watched in alive if watched.steps]
         itself = [watched for watched in candidates if watched.handle.pid == command.handle.pid]
         latest_to_step = sorted(stepping, key=lambda watched: watched.quiet_s(now) > _LINGERING_S)
-        if command.told.is_remote and not command.told.counts_output:
+        if command.told.is_remote and command.output_steps is None:
             return latest_to_step[:1]
         if meeting := [watched for watched in alive if watched.stage == "joining"]:
             return meeting[:1]
@@ -216,7 +174,7 @@ def _wrapped(command: Command, candidates: list[Watched], now: float) -> list[Wa
     }
     for pid, is_wrapped in foreground(command.handle.pid) if settled else ():
         if watched := settled.get(pid):
-            stands_in = is_wrapped and not command.told.counts_output and not command.is_console
+            stands_in = is_wrapped and command.output_steps is None and not command.is_console
             return [watched] if stands_in or watched.has_ended() else []
     return []
 
@@ -229,10 +187,8 @@ def _innermost_launched(launched: list[Watched]) -> list[Watched]:
     """Of nested processes that all have a launcher's variables, the one that they are meant for."""
 
     def yields_to(one: Watched, other: Watched) -> bool:
-        same = (one.facts.launch, one.facts.launched_as) == (
-            other.facts.launch,
-            other.facts.launched_as,
-        )
+        same = one.facts.launch == other.facts.launch
+        same &= one.facts.launched_as == other.facts.launched_as
         if one.handle.pid in other.ancestors:
             return not same or isinstance(one, Command) or other.steps > one.steps
         if other.handle.pid in one.ancestors:

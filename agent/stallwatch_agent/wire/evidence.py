@@ -1,0 +1,23 @@
+"""What a node's sources have found out about the node as a whole."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from stallwatch_agent.wire.base import Name, Seconds, Struct, Text
+
+
+class Reading(Struct, frozen=True):
+    name: Name
+    value: float
+    of: Name = ""
+    """The device or mount that it is about, if it is not about the whole node."""
+
+
+class Evidence(Struct, frozen=True, kw_only=True):
+    """The answer of one source."""
+
+    readings: Annotated[tuple[Reading, ...], Meta(max_length=256)] | None = None
+    unseen: Text = ""
+    """Why there are no readings: the source is off, has failed or is late."""
+    age_s: Seconds = 0.0
