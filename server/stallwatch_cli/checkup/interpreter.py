@@ -15,6 +15,7 @@ from stallwatch_agent.process import procfs
 from stallwatch_agent.process.python_stacks import StacksUnavailable, py_spy, take_stacks
 from stallwatch_cli.checkup.result import Result
 from stallwatch_cli.running.plan import BOOT_FOLDER
+from stallwatch_server.diagnosis.profiles import profiles
 
 _START_AWAITED_S = 60.0
 _MARK = b"stallwatch-doctor "
@@ -32,12 +33,7 @@ sys.stdout.write("stallwatch-doctor " + json.dumps(versions) + "\\n")
 sys.stdout.flush()
 sys.stdin.read()
 """
-_FRAMEWORKS = {
-    "mpi4py": ((4, 0), (5, 0), "4"),
-    "horovod": ((0, 28), (0, 29), "0.28"),
-    "torch": ((2, 5), (99, 0), "2.5 and later"),
-}
-"""The first version that the hooks know, the first that they do not, and both in words."""
+_FRAMEWORKS = {name: each.versions for name, each in profiles().items() if each.versions}
 
 
 def check_interpreter(python: str, environment: Mapping[str, str]) -> list[Result]:
