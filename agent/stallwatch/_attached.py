@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from _weakref import ref  # weakref itself is slow to import
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from stallwatch._types import Any
 
 
 class Attached(dict):  # type: ignore[type-arg]

@@ -9,20 +9,17 @@ import sys
 import time
 
 from stallwatch._files import is_user_file, place
-from stallwatch._guard import Hook, message_of
+from stallwatch._guard import Hook, Invocation, message_of
+from stallwatch._layout import HOOK_OVERFLOWED
+from stallwatch._log import log
 from stallwatch._record import record
-from stallwatch._replacing import around, replace
 from stallwatch._threads import side_threads
+from stallwatch._types import TYPE_CHECKING, Any, FrameType, Steps
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any
-
-    from stallwatch._replacing import Arguments, Options
     from stallwatch._sites import Site
 
-HOOK = Hook("the end of the script", None)
+HOOK = Hook("the end of the script")
 _MOST_PROFILED_EVENTS = 5000
 # The instructions that return, without the time that importing ``opcode`` takes.
 _RETURNS = [function.__code__.co_code[-2] for function in (lambda: None, lambda value: value)]
@@ -35,10 +32,11 @@ _framework_error: int | None = None
 _has_ended = False
 
 
-def raised_by_framework(error: BaseException) -> None:
+def raised_by_framework(error: BaseException | None) -> None:
     """Frameworks raise on healthy ranks when a peer goes away, so such errors blame nobody."""
     global _framework_error
-    _framework_error = _identity(error)
+    if isinstance(error, Exception):
+        _framework_error = _identity(error)
 
 
 def _identity(error: BaseException) -> int | None:
@@ -103,17 +101,14 @@ class _ExitWitness:
             _exit_status = self.status
 
 
-def _about_to_exit(arguments: Arguments, options: Options, frame: FrameType | None) -> bool:
+def _exit(invocation: Invocation) -> Steps:
     global _exit_site
     if record.facts.get("framework"):
-        from stallwatch._sites import site_of
+        from stallwatch._sites import site_of  # Only a rank pays for importing it.
 
-        _exit_site = site_of(frame)
-    return True
-
-
-def _attach_witness(_: bool, result: None, request: BaseException | None) -> None:
-    if isinstance(request, SystemExit):
+        _exit_site = site_of(invocation.frame)
+    yield
+    if isinstance(request := invocation.error, SystemExit):
         request._witness = _ExitWitness(request.code)  # type: ignore[attr-defined]
 
 
@@ -140,27 +135,22 @@ def _await_main_frame() -> None:
         sys.setprofile(profile)
 
 
-def _main_returned() -> bool:
-    return _main_frame is not None and _main_frame.f_code.co_code[_main_frame.f_lasti] in _RETURNS
-
-
-def _outliving_threads() -> list[str]:
-    return sorted({each.name[:40] for each in side_threads().values() if not each.daemon})[:8]
-
-
 def script_ended() -> None:
     global _main_frame, _has_ended
     _has_ended = True
     if "asked_status" not in record.facts:
         error = getattr(sys, "last_value", None)
-        if _main_returned():
+        if _main_frame and _main_frame.f_code.co_code[_main_frame.f_lasti] in _RETURNS:
             record.state(asked_status=0)
         elif _exit_status is not None:
             record.state(asked_status=_exit_status, exit_site=_exit_site and _exit_site.number)
         elif error is not None:
             failed(error)
     _main_frame = None
-    record.state(stage="script_ended", outliving=_outliving_threads())
+    outliving = {each.name[:40] for each in side_threads().values() if not each.daemon}
+    record.state(stage="script_ended", outliving=sorted(outliving)[:8])
+    if record.words[HOOK_OVERFLOWED]:  # There was no stack left to log it with at the time.
+        log("switched off a hook at the job's recursion limit", "ERROR")
 
 
 def _before_exit_handlers() -> None:
@@ -168,24 +158,20 @@ def _before_exit_handlers() -> None:
         HOOK.attempt(script_ended)
 
 
-def _stay_ahead(*_: object) -> None:
-    """The last handler to be registered runs first."""
+def _stay_ahead(_: Invocation) -> Steps:
+    """Register the probe's exit handler again after the job's, since the last one runs first."""
+    yield
     if "threading" not in sys.modules:
         _register(_before_exit_handlers)
 
 
-def _finalizing() -> None:
-    record.state(stage="finalizing")
-
-
 def watch_ending() -> None:
-    """Importing ``threading`` would double the probe's start, so atexit serves until then."""
-    _register(HOOK.attempt, _finalizing)
+    """Hook the script's end. ``atexit`` serves until the job itself imports ``threading``."""
+    _register(HOOK.attempt, lambda: record.state(stage="finalizing"))
     _register(_before_exit_handlers)
-    replace(atexit, "register", around(HOOK, after=_stay_ahead))
+    HOOK.wrap(atexit, "register", _stay_ahead)
     _await_main_frame()
-    witnessed = around(HOOK, _about_to_exit, _attach_witness)
-    replace(sys, "exit", witnessed)
+    HOOK.wrap(sys, "exit", _exit)
     quitter = type(getattr(builtins, "exit", None))
     if quitter.__name__ == "Quitter":
-        replace(quitter, "__call__", witnessed)
+        HOOK.wrap(quitter, "__call__", _exit)

@@ -3,38 +3,28 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 
 from stallwatch import _layout as layout
 from stallwatch import _recycling, _waits
 from stallwatch._layout import CALL_COMPLETED, CALL_INHERITED, CELL_BITS, RING_LENGTH
 from stallwatch._record import RecordFull, record
-from stallwatch._sites import site_of
+from stallwatch._sites import Site, site_of
+from stallwatch._types import TYPE_CHECKING, Any, Callable, Sequence
+from stallwatch._world import World
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Sequence
-
-    from stallwatch._sites import Site
-    from stallwatch._world import World
-
     Signature = tuple[str | None, str | None]
     Kind = tuple[str, str, int | None, int | None]
     """A call without its site: the operation, what it needs, its peer and its tag."""
 
-_MESSAGES = ("send", "recv", "probe")
 _MOST_EARLIER = 2048
 _numbers = itertools.count()
 
 resident: dict[Group, None] = {}
 """Those that the record holds, oldest first."""
-
-
-class _Changes:
-    count = 0
-    """Grows whenever a collective enters or leaves the record."""
-
-
-changes = _Changes()
+changes = 0
+"""Grows whenever a collective enters or leaves the record."""
 
 
 def as_runs(ranks: Sequence[int]) -> list[list[int]]:
@@ -51,6 +41,11 @@ def as_runs(ranks: Sequence[int]) -> list[list[int]]:
     return runs
 
 
+def checksum(ranks: Sequence[int]) -> str:
+    """Return a short text for a set of ranks, for keys on which a group's members agree."""
+    return f"{zlib.crc32(str(as_runs(ranks)).encode()):08x}"
+
+
 def describe(tensor: object) -> Signature:
     """The shape and element type of an array of any library. It reads no value."""
     try:
@@ -61,7 +56,7 @@ def describe(tensor: object) -> Signature:
 
 
 def _is_collective(needs: str) -> bool:
-    return needs not in (*_MESSAGES, "leave", "join")
+    return needs not in (*layout.MESSAGES, "leave", "join")
 
 
 class Call:
@@ -200,6 +195,7 @@ class Group:
         A ``blocking`` call is complete whenever no thread waits in it. ``signature`` is asked
         once, when the call is first seen.
         """
+        global changes
         if tag is not None:
             tag %= layout.TAG_FOLD
         key = (site.number, op, needs, peer, tag, soft, computes)
@@ -226,7 +222,7 @@ class Group:
                 call = self.calls[key] = Call(self, site, fields)
                 if _is_collective(needs) and len(self.members) > 1:
                     self.collective_cells.append(call.cell)
-                    changes.count += 1
+                    changes += 1
             return call
 
     def activity(self) -> float:
@@ -239,6 +235,7 @@ class Group:
 
     def recycle(self, keys: list[tuple[object, ...]]) -> None:
         """Free those of these calls that are not in use, and keep their counts in ``earlier``."""
+        global changes
         words = record.words
         freed: set[int] = set()
         by_site: dict[tuple[object, ...], int] = {}
@@ -258,7 +255,7 @@ class Group:
                 words[entry] = 0
         self.latest = 0 if self.latest in freed else self.latest
         self.collective_cells = [cell for cell in self.collective_cells if cell not in freed]
-        changes.count += 1
+        changes += 1
         self._shorten_earlier()
         self._define()
 

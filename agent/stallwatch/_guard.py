@@ -1,17 +1,20 @@
-"""A fault in the probe switches one hook off. The job goes on."""
+"""Runs the probe's own work under a guard: a fault switches one hook off, and the job goes on."""
 
 from __future__ import annotations
 
 import sys
 
 from stallwatch._layout import HOOK_OVERFLOWED
+from stallwatch._log import log
 from stallwatch._record import RecordFull, record
+from stallwatch._replacing import hide_probe_frames, replace
+from stallwatch._types import TYPE_CHECKING, Any, Callable, FrameType, Function, Steps
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Literal, TypeVar
+    from typing import Literal, TypeVar
 
     Result = TypeVar("Result")
+    Interceptor = Callable[["Invocation"], Steps | None]
 
 _MOST_REMARKS = 6
 _remarks: dict[str, list[str]] = {"blind": [], "notes": [], "off": []}
@@ -22,72 +25,127 @@ def _remark(kind: str, text: str) -> None:
     text = text.encode("ascii", "replace").decode()[:240]
     if text not in remarks and len(remarks) < _MOST_REMARKS:
         remarks.append(text)
-        try:  # noqa: SIM105 - contextlib is slow to import
+        try:
             record.state(**{kind: remarks})
-        except RecordFull:
-            pass
+        except RecordFull as error:
+            log(str(error), "ERROR", error)
 
 
 def blind(why: str) -> None:
-    """Some communication may go unseen from now on, so nothing can be proven."""
+    """Report that some communication may go unseen from now on, so nothing can be proven."""
+    log(why, "WARNING")
     _remark("blind", why)
 
 
 def note(what: str) -> None:
-    """Something other than communication is not watched."""
+    """Report that something other than communication is not watched."""
+    log(what, "WARNING")
     _remark("notes", what)
 
 
 def message_of(error: BaseException) -> str:
-    """Its text, without secrets. Empty where it has none that can be read."""
+    """Return an error's text without secrets, or "" if it cannot be read."""
     try:
-        from stallwatch._secrets import redact
+        from stallwatch._secrets import redact  # It imports re, which is slow.
 
         return redact(str(error))
     except Exception:
         return ""
 
 
+class Invocation:
+    """One call that a hook intercepts: its arguments, its caller's frame, and how it ended."""
+
+    __slots__ = ("args", "error", "frame", "kwargs", "result")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None):
+        self.args = args
+        self.kwargs = kwargs
+        self.frame = frame
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
+
+
 class Hook:
-    """The switch of one thing that the probe watches.
+    """One thing that the probe watches, with the switch that a fault turns off.
 
     ``counts`` names the counters that stand still once it is off, which then mean nothing.
+    ``mark`` is applied to each of its wrappers, to keep a framework's compiler out of them.
     """
 
-    def __init__(self, name: str, counts: Literal["communication", "steps"] | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        counts: Literal["communication", "steps"] | None = None,
+        mark: Callable[[Function], Function] = lambda wrapper: wrapper,
+    ) -> None:
         self.name = name
         self.on = True
         self._counts = counts
+        self._mark = mark
 
     def fail(self, error: Exception) -> None:
+        """Switch the hook off, and say why in the record and the log."""
         self.on = False
-        if self._counts:
-            _remark("off", self._counts)
+        if isinstance(error, RecursionError):
+            # The job is at its own limit, and there is no stack left to say more with.
+            record.words[HOOK_OVERFLOWED] = 1
+            if sys.version_info < (3, 10):  # It aborts a job that goes deeper after this.
+                raise error
+            return
         is_expected = isinstance(error, (RecordFull, OSError))
         preamble = "" if is_expected else f"the probe failed with {type(error).__name__}: "
-        tell = blind if self._counts == "communication" else note
-        tell(f"{self.name}: {preamble}{message_of(error)}")
+        why = f"{self.name}: {preamble}{message_of(error)}"
+        log(f"switched off {why}", "ERROR", error)
+        if self._counts:
+            _remark("off", self._counts)
+        _remark("blind" if self._counts == "communication" else "notes", why)
 
     def attempt(self, bookkeeping: Callable[..., Result], *arguments: Any) -> Result | None:
         """Run the probe's own work, never the job's. An interrupt passes through."""
         if self.on:
             try:
                 return bookkeeping(*arguments)
-            except RecursionError:
-                # The job is at its own limit, and there is no stack left to say so with.
-                self.on = False
-                record.words[HOOK_OVERFLOWED] = 1
-                if sys.version_info < (3, 10):  # It aborts a job that goes deeper after this.
-                    raise
             except Exception as error:
                 self.fail(error)
         return None
 
+    def intercept(self, real: Function, interceptor: Interceptor) -> Function:
+        """Return a wrapper of ``real`` that runs ``interceptor`` around each call, guarded.
 
-def hide_wrapper(error: BaseException) -> None:
-    """Take the frame that caught ``error`` out of its traceback, before a bare ``raise``.
+        A plain function runs before the call. A generator runs up to its ``yield`` before it, and
+        on from there after it, when the ``Invocation`` holds the result or the error.
+        """
 
-    Python 3.10 and older put it back.
-    """
-    if error.__traceback__ is not None:
-        error.__traceback__ = error.__traceback__.tb_next
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            invocation = Invocation(args, kwargs, sys._getframe().f_back)
+            steps = None
+            try:
+                if self.on and (steps := interceptor(invocation)):
+                    next(steps, None)
+            except Exception as error:
+                self.fail(error)
+            try:
+                invocation.result = real(*args, **kwargs)
+                return invocation.result
+            except BaseException as error:
+                invocation.error = error
+                hide_probe_frames(error)
+                raise
+            finally:
+                try:
+                    if steps and self.on:
+                        next(steps, None)
+                except Exception as error:
+                    self.fail(error)
+                finally:
+                    invocation.error = None  # Its traceback leads back to this frame.
+
+        return self._mark(wrapper)
+
+    def wrap(self, owner: Any, name: str, interceptor: Interceptor) -> None:
+        """Intercept the calls of a module's function or of a class's method."""
+        replace(owner, name, lambda real: self.intercept(real, interceptor))

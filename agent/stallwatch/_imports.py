@@ -5,50 +5,47 @@ from __future__ import annotations
 import sys
 
 from stallwatch._ending import find_main_frame
-from stallwatch._guard import Hook, hide_wrapper
-from stallwatch._replacing import StandIn
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
-    from typing import Any, Sequence
+from stallwatch._guard import Hook
+from stallwatch._log import log
+from stallwatch._replacing import StandIn, hide_probe_frames
+from stallwatch._types import Any, Sequence
 
 _HOOKS = {
-    "mpi4py.MPI": ["mpi4py"],
-    "horovod.common.basics": ["horovod"],
-    "horovod.torch.mpi_ops": ["horovod_torch"],
-    "horovod.tensorflow.mpi_ops": ["horovod_tensorflow"],
-    "tensorflow.python.eager.polymorphic_function.concrete_function": ["tensorflow_functions"],
-    "tensorflow.python.eager.polymorphic_function.monomorphic_function": ["tensorflow_functions"],
-    "torch.distributed.distributed_c10d": ["torch_distributed"],
-    "torch.distributed.elastic.agent.server.api": ["torchrun"],
-    "torch.optim.optimizer": ["torch_optimizer"],
-    "torch.utils.data.dataloader": ["torch_data"],
-    "torch.distributed.algorithms.join": ["torch_join"],
-    "tensorflow.python.data.ops.dataset_ops": ["tf_data"],
-    "keras.src.engine.data_adapter": ["keras_data"],
-    "keras.engine.data_adapter": ["keras_data"],
-    "tf_keras.src.engine.data_adapter": ["keras_data"],
-    "keras.src.backend.tensorflow.trainer": ["keras_data"],
-    "multiprocessing.process": ["multiprocessing"],
-    "threading": ["threading"],
+    "mpi4py.MPI": "mpi4py",
+    "horovod.common.basics": "horovod",
+    "horovod.torch.mpi_ops": "horovod_torch",
+    "horovod.tensorflow.mpi_ops": "horovod_tensorflow",
+    "tensorflow.python.eager.polymorphic_function.concrete_function": "tensorflow_functions",
+    "tensorflow.python.eager.polymorphic_function.monomorphic_function": "tensorflow_functions",
+    "torch.distributed.distributed_c10d": "torch_distributed",
+    "torch.distributed.elastic.agent.server.api": "torchrun",
+    "torch.optim.optimizer": "torch_optimizer",
+    "torch.utils.data.dataloader": "torch_data",
+    "torch.distributed.algorithms.join": "torch_join",
+    "tensorflow.python.data.ops.dataset_ops": "tf_data",
+    "keras.src.engine.data_adapter": "keras_data",
+    "keras.engine.data_adapter": "keras_data",
+    "tf_keras.src.engine.data_adapter": "keras_data",
+    "keras.src.backend.tensorflow.trainer": "keras_data",
+    "multiprocessing.process": "multiprocessing",
+    "threading": "threading",
 }
-"""For each of the job's modules, the modules in ``_hooks`` that wrap it.
+"""For each of the job's modules, the module in ``_hooks`` that wraps it.
 
-Each has a ``HOOK``, an ``install(module)``, and may have a ``before_import()``.
+That has a ``HOOK`` and an ``install(module)``, and may have a ``before_import()``.
 """
 
 
-def _notify(name: str, event: str, *arguments: ModuleType) -> None:
-    for hook_name in _HOOKS[name]:
-        try:
-            module = __import__(f"stallwatch._hooks.{hook_name}", fromlist=["HOOK"])
-        except Exception as error:
-            Hook(hook_name, "communication").fail(error)
-        else:
-            if hasattr(module, event):
-                module.HOOK.attempt(getattr(module, event), *arguments)
+def _notify(name: str, event: str, *arguments: object) -> None:
+    try:
+        module = __import__(f"stallwatch._hooks.{_HOOKS[name]}", fromlist=["HOOK"])
+    except Exception as error:
+        Hook(_HOOKS[name], "communication").fail(error)
+        return
+    if hasattr(module, event):
+        module.HOOK.attempt(getattr(module, event), *arguments)
+    if event == "install" and module.HOOK.on:
+        log(f"ran the hook for {name}")
 
 
 class _Loader(StandIn):
@@ -57,12 +54,12 @@ class _Loader(StandIn):
     __slots__ = ()
     OWN = ("real", "create_module", "exec_module")
 
-    def create_module(self, spec: ModuleSpec) -> Any:
+    def create_module(self, spec: Any) -> Any:
         _notify(spec.name, "before_import")
         try:
             return self.real.create_module(spec)
         except BaseException as error:
-            hide_wrapper(error)
+            hide_probe_frames(error)
             raise
 
     def exec_module(self, module: Any) -> None:
@@ -71,7 +68,7 @@ class _Loader(StandIn):
         try:
             self.real.exec_module(module)
         except BaseException as error:
-            hide_wrapper(error)
+            hide_probe_frames(error)
             raise
         if sys.modules.get(name) is not None:  # Otherwise it is a private copy, as tests make.
             _notify(name, "install", sys.modules[name])
@@ -82,19 +79,14 @@ class _Finder:
         # Other finders of this kind ask all the rest too, and so ask this one again.
         self._searching: set[str] = set()
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> Any:
         find_main_frame()
         if name not in _HOOKS or name in self._searching:
             return None
         self._searching.add(name)
         try:
             for finder in sys.meta_path:
-                spec = (
-                    finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-                )
-                if spec is not None:
+                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                     if hasattr(spec.loader, "exec_module"):
                         spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
                     return spec

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Mapping
+from stallwatch._types import TYPE_CHECKING, Mapping
 
+if TYPE_CHECKING:
     Environment = Mapping[str, str]
 
 # Innermost launcher first: under mpirun inside sbatch, every rank has SLURM_PROCID=0.

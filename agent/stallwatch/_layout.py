@@ -103,6 +103,9 @@ OUTSIDER = 2**20 - 1
 TAG_FOLD = 251
 """Tags are counted modulo this, since some jobs use a new one for every message."""
 
+MESSAGES = ("send", "recv", "probe")
+"""What a call needs that involves one peer, and not its whole group."""
+
 RECORD_SUFFIX = ".record"
 FAILURE_SUFFIX = ".failed"
 END_ACTIONS = ("", "kill", "restart", "requeue", "finish")

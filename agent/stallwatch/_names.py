@@ -8,15 +8,12 @@ import zlib
 
 from stallwatch import _layout as layout
 from stallwatch import _recycling
+from stallwatch._groups import Call, Group
 from stallwatch._layout import NAME_CALL, NAME_COMPLETED, NAME_STAMP, WORD
 from stallwatch._record import record
+from stallwatch._types import TYPE_CHECKING, Any
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
-    from stallwatch._groups import Call, Group
-
     Key = tuple[Group, str, str]
 
 _LOOKS_FOR_A_SINGLE_USE = 64
@@ -147,12 +144,13 @@ def complete_all(call: Call, cells: list[int]) -> None:
     call.completions = itertools.count(number + 1)
 
 
-def withdraw(call: Call, cell: int) -> None:
+def withdraw(call: Call, cells: list[int]) -> None:
     """It was counted in advance, and then never submitted."""
     _forget_recurring()
     words = record.words
-    words[cell] -= 1
-    words[call.cell] -= 1
+    for cell in cells:
+        words[cell] -= 1
+    words[call.cell] -= len(cells)
     call.submissions = itertools.count(words[call.cell] + 1)
 
 

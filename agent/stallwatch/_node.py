@@ -7,11 +7,9 @@ import os
 import stat
 
 from stallwatch import _launch, _libc
+from stallwatch._log import log
 from stallwatch._record import record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Mapping
+from stallwatch._types import Mapping
 
 REQUEST = "request"
 """The file in which a job that cannot start a sidecar asks ``stallwatch sidecar`` for one."""
@@ -20,7 +18,7 @@ JOB_SETTINGS = (
     *("STALLWATCH_STALL_AFTER", "STALLWATCH_BUSY_AFTER"),
     *("STALLWATCH_IMBALANCE", "STALLWATCH_STRAGGLER_COST"),
     *("STALLWATCH_ON_STALL", "STALLWATCH_ON_EXIT_HANG", "STALLWATCH_ACT_AFTER"),
-    *("STALLWATCH_RESTARTS", "STALLWATCH_MAX_RESTARTS"),
+    *("STALLWATCH_RESTARTS", "STALLWATCH_MAX_RESTARTS", "STALLWATCH_LOG_FILE"),
     *("HOROVOD_STALL_CHECK_TIME_SECONDS", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"),
     *("SLURM_JOB_ID", "SLURM_JOB_NAME", "SLURM_JOB_PARTITION", "SLURM_JOB_ACCOUNT"),
     *("SLURM_RESTART_COUNT", "SLURMD_NODENAME"),
@@ -163,4 +161,6 @@ def publish() -> None:
         os.close(open_folder(folder))
         record.publish(folder)
     finally:
-        ensure_sidecar(_environment)
+        if ensure_sidecar(_environment):
+            log("started the node's sidecar")
+    log(f"watched, with the record {record.path}")

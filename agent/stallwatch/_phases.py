@@ -8,12 +8,8 @@ from stallwatch import _layout as layout
 from stallwatch._guard import Hook
 from stallwatch._record import record
 
-HOOK = Hook("phases", None)
+HOOK = Hook("phases")
 _open: list[Phase] = []
-
-
-def checkpoint_written() -> None:
-    record.words[layout.CHECKPOINT_NS] = time.monotonic_ns()
 
 
 def _show_innermost() -> None:
@@ -25,7 +21,7 @@ def _show_innermost() -> None:
 
 
 class Phase:
-    def __init__(self, name: str, watched: bool = True) -> None:
+    def __init__(self, name: str, watched: bool) -> None:
         self.name = name
         self._watched = watched
 
@@ -39,4 +35,4 @@ class Phase:
             _open.remove(self)
             HOOK.attempt(_show_innermost)
             if error_type is None and self.name == "checkpoint":
-                checkpoint_written()
+                record.words[layout.CHECKPOINT_NS] = time.monotonic_ns()

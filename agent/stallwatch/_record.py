@@ -11,10 +11,7 @@ from _json import encode_basestring_ascii
 from stallwatch import _layout as layout
 from stallwatch import _libc
 from stallwatch._layout import WORD
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Callable
+from stallwatch._types import Callable
 
 _KINDS = ("site", "group", "call", "meter", "rhythm")
 """Of definitions. Each refers only to kinds before it."""

@@ -10,10 +10,7 @@ from _weakref import ref  # weakref itself is slow to import
 
 from stallwatch import _layout as layout
 from stallwatch._record import record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Callable
+from stallwatch._types import Any, Callable
 
 _LIMITS = {"group": layout.MAX_GROUPS // 2, "call": layout.MAX_CALLS * 7 // 8}
 """The rest is for what is still in use when these are reached."""

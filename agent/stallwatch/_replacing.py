@@ -8,21 +8,7 @@ from __future__ import annotations
 
 import sys
 
-from stallwatch._guard import hide_wrapper
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any, Callable
-
-    from stallwatch._guard import Hook
-
-    Function = Callable[..., Any]
-    Watch = Callable[[Function], Function]
-    Arguments = tuple[Any, ...]
-    Options = dict[str, Any]
-    Before = Callable[[Arguments, Options, FrameType | None], Any]
-    After = Callable[[Any, Any, BaseException | None], object]
+from stallwatch._types import Any, Callable, Function
 
 _DESCRIBED_BY = ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__")
 _MethodType = type((lambda: None).__get__(0))
@@ -126,29 +112,28 @@ def _dress(wrapper: Any, real: Any) -> Any:
     return wrapper
 
 
-def _is_ours(candidate: Any) -> bool:
-    home = getattr(candidate, "__globals__", {}).get("__name__", "")
-    return issubclass(type(candidate), StandIn) or home.startswith("stallwatch.")
+def _is_probe(module_globals: dict[str, Any]) -> bool:
+    return str(module_globals.get("__name__")).startswith("stallwatch.")
 
 
-def disguise(real: Any, watch: Watch, owner: Any) -> Any:
+def disguise(real: Any, wrap: Callable[[Function], Function], owner: Any) -> Any:
     """What ``owner`` is to hold in the place of ``real``."""
     if isinstance(real, classmethod):
-        return classmethod(disguise(real.__func__, watch, owner))
+        return classmethod(disguise(real.__func__, wrap, owner))
     if hasattr(real, "__code__"):  # Python's functions, and Cython's
-        return _dress(watch(real), real)
+        return _dress(wrap(real), real)
     if hasattr(type(real), "__get__"):
         function = real.__get__(None, owner)
-        return _ExtensionMethod(real, _dress(watch(function), function), owner)
-    return _Builtin(real, watch(real))
+        return _ExtensionMethod(real, _dress(wrap(function), function), owner)
+    return _Builtin(real, wrap(real))
 
 
-def replace(owner: Any, name: str, watch: Watch) -> None:
-    """Put ``watch(original)`` in a module or in the class that defines ``name``."""
+def replace(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
+    """Put ``wrap(original)`` in a module or in the class that defines ``name``."""
     real = vars(owner)[name]
-    if _is_ours(real):
+    if issubclass(type(real), StandIn) or _is_probe(getattr(real, "__globals__", {})):
         return  # Its module was loaded a second time, and has left it in place.
-    wrapper = disguise(real, watch, owner)
+    wrapper = disguise(real, wrap, owner)
     setattr(owner, name, wrapper)
     # Pickle looks for a function in the module that defined it.
     home = sys.modules.get(getattr(real, "__module__", None) or "")
@@ -156,35 +141,11 @@ def replace(owner: Any, name: str, watch: Watch) -> None:
         setattr(home, name, wrapper)
 
 
-def around(hook: Hook, before: Before | None = None, after: After | None = None) -> Watch:
-    """The usual wrapper, for all but the hottest calls.
+def hide_probe_frames(error: BaseException) -> None:
+    """Take the probe's frames off the top of a traceback, before a bare ``raise``.
 
-    ``before(arguments, options, caller's frame)`` runs first. Unless it returns ``None``,
-    ``after(what it returned, result, error)`` follows. With no ``before``, that gets the arguments.
+    Python 3.10 and older put the outermost back.
     """
-
-    def watch(real: Function) -> Function:
-        def wrapper(*arguments: Any, **options: Any) -> Any:
-            state: Any = arguments
-            if before:
-                state = hook.attempt(before, arguments, options, sys._getframe().f_back)
-            try:
-                result = real(*arguments, **options)
-            except BaseException as error:
-                hide_wrapper(error)
-                if after and state is not None:
-                    hook.attempt(after, state, None, error)
-                raise
-            if after and state is not None:
-                hook.attempt(after, state, result, None)
-            return result
-
-        return wrapper
-
-    return watch
-
-
-def argument(
-    arguments: Arguments, options: Options, position: int, name: str, default: Any = None
-) -> Any:
-    return arguments[position] if len(arguments) > position else options.get(name, default)
+    traceback = error.__traceback__
+    while traceback and _is_probe(traceback.tb_frame.f_globals):
+        traceback = error.__traceback__ = traceback.tb_next

@@ -12,12 +12,9 @@ import sys
 from stallwatch import _recycling, _threads
 from stallwatch._files import is_user_file, place
 from stallwatch._record import record
+from stallwatch._types import TYPE_CHECKING, Any, FrameType
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import CodeType, FrameType
-    from typing import Any
-
     Position = tuple[str, int]
 
 _DECIDING_USER_FRAMES = 5
@@ -42,7 +39,7 @@ class _Node:
 
     __slots__ = ("callers", "code", "is_last", "site")
 
-    def __init__(self, code: CodeType | None, is_last: bool) -> None:
+    def __init__(self, code: object, is_last: bool) -> None:
         self.code = code  # Held, so that its id is never another's.
         self.is_last = is_last
         self.callers: dict[tuple[int, int], _Node] = {}

@@ -8,7 +8,8 @@ from __future__ import annotations
 import sys
 from _thread import get_ident
 
-TYPE_CHECKING = False
+from stallwatch._types import TYPE_CHECKING
+
 if TYPE_CHECKING:
     from threading import Thread
 

@@ -10,14 +10,10 @@ from stallwatch import _layout as layout
 from stallwatch import _threads
 from stallwatch._layout import SLOT_MORE, SLOT_WAITED_NS
 from stallwatch._record import record
+from stallwatch._types import Any, Sequence, Steps
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from threading import Thread
-    from typing import Sequence
-
-_owners: list[Thread | None] = []
-"""``None`` stands for the main thread."""
+_owners: list[Any] = []
+"""The ``Thread`` of each slot. ``None`` stands for the main thread."""
 
 
 def _claim_slot() -> int:
@@ -78,6 +74,14 @@ def end(began: int) -> None:
     words = record.words
     words[slot] = words[slot + SLOT_MORE] = 0
     words[slot + SLOT_WAITED_NS] += monotonic_ns() - began
+
+
+def blocked(*targets: int, any_of: bool = False) -> Steps:
+    """Show this thread as waiting for ``targets``, if there are any, during an intercepted call."""
+    began = targets and begin(targets[0], targets[1:], any_of)
+    yield
+    if began:
+        end(began)
 
 
 def abandon_main_wait() -> bool:

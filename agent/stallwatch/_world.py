@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import os
 
-from stallwatch import _launch, _node
+from stallwatch import _ending, _launch, _node
 from stallwatch._guard import blind
+from stallwatch._log import log
 from stallwatch._record import record
 
 
@@ -20,6 +21,8 @@ class World:
 
 _numbers = itertools.count()
 _worlds: dict[str, World] = {}
+current: dict[str, World] = {}
+"""By framework, the world that this rank is in and whose groups can be watched."""
 _joined_before: set[str] = set()
 _generation = 0
 
@@ -42,16 +45,18 @@ def joining(framework: str, rank: int | None = None, size: int | None = None) ->
     record.state(stage="joining")
 
 
-def did_not_join() -> None:
+def did_not_join(error: BaseException | None = None) -> None:
+    _ending.raised_by_framework(error)
     record.state(stage="running" if _worlds else "starting")
 
 
 def stand_aside() -> None:
     """This process is a helper of the job, in a world of its own."""
+    log("not a rank: it was spawned into a world of its own")
     record.state(stage="starting", framework=None, launched_as=None)
 
 
-def joined(framework: str, rank: int, size: int, elastic: bool = False) -> World | None:
+def joined(framework: str, rank: int, size: int) -> World | None:
     """Call after ``init``. Returns ``None`` where this world's groups cannot be watched."""
     global _generation
     if framework in _joined_before:
@@ -66,13 +71,14 @@ def joined(framework: str, rank: int, size: int, elastic: bool = False) -> World
             record.state(stage="running")
             return None
         _worlds.clear()  # A framework that was only imported, and thinks it is alone.
-    world = _worlds[framework] = World(framework, rank, size)
+    world = _worlds[framework] = current[framework] = World(framework, rank, size)
+    log(f"joined {framework} as rank {rank} of {size}, generation {_generation}")
     record.state(
         stage="running",
         framework="+".join(sorted(_worlds)),
         joined_as=[rank, size],
         generation=_generation,
-        elastic=elastic or _launch.restarts_failed_ranks(os.environ),
+        elastic=_launch.restarts_failed_ranks(os.environ),
         worlds=[each.number for each in _worlds.values()],
     )
     return world
@@ -80,8 +86,8 @@ def joined(framework: str, rank: int, size: int, elastic: bool = False) -> World
 
 def _forget_worlds() -> None:
     global _generation
-    _worlds.clear()
-    _joined_before.clear()
+    for table in (_worlds, current, _joined_before):
+        table.clear()
     _generation = 0
     for fact in ("framework", "joined_as", "generation", "worlds", "failure", "asked_status"):
         record.facts.pop(fact, None)

@@ -6,9 +6,7 @@ from collections import UserDict
 from itertools import islice
 from math import prod
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Iterator
+from stallwatch._types import Any, Iterator
 
 OTHER, ARRAY, SEQUENCE, MAPPING, USER_DICT, DATACLASS, SCALAR = range(7)
 

@@ -8,10 +8,7 @@ from zlib import crc32
 from stallwatch._data import layout
 from stallwatch._data.batches import leaves
 from stallwatch._record import record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from stallwatch._types import Any
 
 _LEAVES = 4
 _VALUES = 24

@@ -4,31 +4,13 @@ A meter times something that repeats: a loop's batches, or steps. Its totals and
 of doubles, each written whole between two equal stamps, so that a reader can tell a torn one.
 """
 
-TOTALS = (
-    *("count", "samples", "elements", "input_ns", "compute_ns", "synced"),
-    *(
-        "samples_squared",
-        "elements_squared",
-        "last_compute_ns",
-        "stepped",
-        "at_ns",
-        "last_cycle_ns",
-    ),
-)
-"""``synced`` batches held a collective, and ``stepped`` ones an optimizer's step."""
-SUMS = TOTALS[:6]
-TOTALS_WORDS = len(TOTALS) + 2
-
-PASS = (
-    *("epoch", "length", "trusted", "joins", "order", "state"),
-    *(f"{name}_before" for name in SUMS),
-    *(f"{name}_after" for name in SUMS),
-)
-"""``length`` is kept plus one, so that 0 is unknown. ``order`` is a checksum of a shuffle.
-
-A pass ``joins`` if it began inside PyTorch's ``Join``.
-"""
-PASS_WORDS = len(PASS) + 2
+TOTALS_WORDS = 12 + 2
+"""The sidecar's ``records.meters.Totals`` names them."""
+SUMS = 6
+"""The first of the totals, which a pass keeps from its start and from its end."""
+PASS_WORDS = 6 + 2 * SUMS + 2
+"""The epoch; the length plus one, or 0; whether that is trusted; whether the pass began inside
+PyTorch's ``Join``; a checksum of its shuffle; its state; and the sums."""
 PASSES_KEPT = 5
 """The first, and a ring of the latest."""
 OPEN, LEFT, EXHAUSTED = range(3)

@@ -5,10 +5,7 @@ from __future__ import annotations
 import dis
 from functools import lru_cache
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import CodeType
-    from typing import Any
+from stallwatch._types import Any
 
 _PURE = ("len", "int", "float", "min", "max", "sum", "abs", "round", "range", "ceil", "floor")
 _CHANGES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "GET_ITER")
@@ -17,7 +14,7 @@ _LONGEST = 2**48
 
 
 @lru_cache(maxsize=64)
-def _only_calculates(code: CodeType) -> bool:
+def _only_calculates(code: Any) -> bool:
     instructions = list(dis.get_instructions(code))
     calls = sum(each.opname in _CALLS for each in instructions)
     pure = sum(each.opname != "LOAD_FAST" and each.argval in _PURE for each in instructions)

@@ -13,16 +13,11 @@ from stallwatch._data.batches import measure
 from stallwatch._data.fingerprints import Fingerprints
 from stallwatch._data.loop_facts import describe_loop
 from stallwatch._data.meter import Meter
+from stallwatch._data.rhythm import Rhythms
 from stallwatch._layout import WORD
 from stallwatch._record import record
-from stallwatch._sites import site_of
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
-
-    from stallwatch._data.rhythm import Rhythms
-    from stallwatch._sites import Site
+from stallwatch._sites import Site, site_of
+from stallwatch._types import FrameType
 
 _MOST_LOADERS = 48
 _MOST_AT_ONE_SITE = 6

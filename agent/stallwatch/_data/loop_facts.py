@@ -9,11 +9,7 @@ from zlib import crc32
 from stallwatch._files import is_user_file
 from stallwatch._sites import user_frame
 from stallwatch._threads import side_thread
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any, Iterator
+from stallwatch._types import Any, FrameType, Iterator
 
 # These hand on every batch, one at a time.
 _TRANSPARENT = ("stallwatch", "tqdm", "rich", "tensorflow")

@@ -10,10 +10,7 @@ from stallwatch._data import layout
 from stallwatch._data.rhythm import Rhythms
 from stallwatch._layout import OPTIMIZER_STEPS, SLOT_WAITED_NS, SLOTS, WORD
 from stallwatch._record import record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from stallwatch._sites import Site
+from stallwatch._sites import Site
 
 _pack_totals = Struct(f"{layout.TOTALS_WORDS}d").pack
 _numbers = itertools.count()

@@ -5,23 +5,13 @@ from __future__ import annotations
 from itertools import zip_longest
 from operator import itemgetter
 
+from stallwatch import _groups
 from stallwatch._data import layout
-from stallwatch._data.layout import (
-    MARK_BITS,
-    MARK_CHECK,
-    MARKS_KEPT,
-    RHYTHM_MARKS,
-    RHYTHM_USUAL_SYNCS,
-)
-from stallwatch._groups import changes, resident
+from stallwatch._groups import Group
 from stallwatch._record import record
+from stallwatch._types import TYPE_CHECKING, Callable
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable
-
-    from stallwatch._groups import Group
-
     Counts = tuple[int, ...]
 
 _MOST_GROUPS = 32
@@ -59,11 +49,11 @@ class _Rhythm:
                 self._usual_syncs += 1
             else:
                 self._note_unusual((gap, operations), (batch, epoch, place), before, after)
-            words[cell + RHYTHM_USUAL_SYNCS] = self._usual_syncs
+            words[cell + layout.RHYTHM_USUAL_SYNCS] = self._usual_syncs
         level = 0 if batch & 1 else (batch & -batch).bit_length() - 1
-        if level < MARKS_KEPT:
-            mark = (batch & MARK_CHECK) << MARK_BITS | self._operations
-            words[cell + RHYTHM_MARKS + level] = mark
+        if level < layout.MARKS_KEPT:
+            mark = (batch & layout.MARK_CHECK) << layout.MARK_BITS | self._operations
+            words[cell + layout.RHYTHM_MARKS + level] = mark
         words[cell] = batch
 
     def _note_unusual(
@@ -119,9 +109,9 @@ class Rhythms:
         self._changes_known = self._rhythms = self._batches = 0
 
     def _learn_calls(self) -> None:
-        self._changes_known = changes.count
+        self._changes_known = _groups.changes
         tallies = {g: each for g, each in self._tallies.items() if g.cell or each.rhythm}
-        for group in list(resident):
+        for group in list(_groups.resident):
             if group.collective_cells and group not in tallies and len(tallies) < _MOST_GROUPS:
                 tallies[group] = _Tally(group)
         for group, tally in tallies.items():
@@ -130,14 +120,14 @@ class Rhythms:
 
     def start_counting(self) -> None:
         """What was submitted until now belongs to no batch."""
-        if changes.count != self._changes_known:
+        if _groups.changes != self._changes_known:
             self._learn_calls()
         for tally in self._tallies.values():
             tally.counts = tally.read(record.words)
 
     def batch_done(self, epoch: int, place: int) -> bool:
         """Say whether it held a collective."""
-        if changes.count != self._changes_known:
+        if _groups.changes != self._changes_known:
             self._learn_calls()
         self._batches += 1
         has_synced = False

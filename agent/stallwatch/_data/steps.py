@@ -12,10 +12,7 @@ from stallwatch._guard import Hook, note
 from stallwatch._layout import EXPLICIT_STEPS, OPTIMIZER_STEPS
 from stallwatch._record import record
 from stallwatch._sites import site_of
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from stallwatch._types import Any
 
 HOOK = Hook("steps", "steps")
 
@@ -60,12 +57,12 @@ def count_step(samples: int | None, tokens: int | None) -> None:
     HOOK.attempt(_step, samples, tokens)
 
 
-def optimizer_stepped(optimizer: Any, count: int = 1) -> None:
+def optimizer_stepped(optimizer: Any) -> None:
     """A job with several optimizers, such as a GAN, has the steps of its busiest."""
     total = record.words[OPTIMIZER_STEPS]
     # A newcomer's first step is most likely part of the step that another has just counted.
-    before = _optimizer_steps.get(optimizer, max(total - count, 0) if _optimizer_steps else total)
-    own = _optimizer_steps[optimizer] = before + count
+    before = _optimizer_steps.get(optimizer, max(total - 1, 0) if _optimizer_steps else total)
+    own = _optimizer_steps[optimizer] = before + 1
     if own > total:
         record.words[OPTIMIZER_STEPS] = own
         HOOK.attempt(_tick, "optimizer", own - total, 0, 0)

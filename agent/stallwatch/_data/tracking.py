@@ -9,12 +9,8 @@ from stallwatch._attached import Attached
 from stallwatch._data.batches import ARRAY, kind_of
 from stallwatch._data.lengths import is_safe_to_ask, length_of
 from stallwatch._data.loaders import Pass
-from stallwatch._guard import Hook, hide_wrapper
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any, Callable
+from stallwatch._guard import Hook, Invocation
+from stallwatch._types import Any, Callable, FrameType, Steps
 
 HOOK = Hook("stallwatch.track", "steps")
 passes = Attached()
@@ -23,34 +19,18 @@ passes = Attached()
 _EXACT = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 
 
-def watch_next(
-    real: Callable[[Any], Any], hook: Hook, indices_of: Callable[[Any], Any] | None = None
-) -> Callable[[Any], Any]:
-    def __next__(self: Any) -> Any:
-        current = passes.get(id(self)) if hook.on else None
-        if current is not None:
-            try:  # Written out, since this is the hot path.
-                current.asked()
-            except Exception as error:
-                hook.fail(error)
-                current = None
-        try:
-            batch = real(self)
-        except BaseException as error:
-            if current is not None and isinstance(error, StopIteration):
-                hook.attempt(current.ran_out)
-            elif current is not None and indices_of:
-                hook.attempt(indices_of, self)  # They are those of the batch that failed.
-            hide_wrapper(error)
-            raise
-        if current is not None:
-            try:
-                current.handed(batch, indices_of and indices_of(self))
-            except Exception as error:
-                hook.fail(error)
-        return batch
-
-    return __next__
+def next_batch(invocation: Invocation, indices_of: Callable[[Any], Any] | None = None) -> Steps:
+    """Intercept ``__next__``, to time and measure a batch. ``indices_of`` takes the iterator."""
+    iterator = invocation.args[0]
+    if current := passes.get(id(iterator)):
+        current.asked()
+        yield
+        if invocation.error is None:
+            current.handed(invocation.result, indices_of and indices_of(iterator))
+        elif isinstance(invocation.error, StopIteration):
+            current.ran_out()
+        elif indices_of:
+            indices_of(iterator)  # They are those of the batch that failed.
 
 
 def _new_pass(holder: object, batches: Any, iterator: Any, frame: FrameType | None) -> Pass:
@@ -70,14 +50,7 @@ class _Iterator:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_stallwatch_iterator"), name)
 
-    def _stallwatch_next(self) -> Any:
-        try:
-            return next(self._stallwatch_iterator)
-        except BaseException as error:
-            hide_wrapper(error)
-            raise
-
-    __next__ = watch_next(_stallwatch_next, HOOK)
+    __next__ = HOOK.intercept(lambda self: next(self._stallwatch_iterator), next_batch)
 
 
 class _Tracked:

@@ -1,32 +1,20 @@
-"""horovod.tensorflow and horovod.keras: eager operations, and those that a graph holds."""
+"""Watches horovod.tensorflow and horovod.keras: eager operations, and those inside a graph."""
 
 from __future__ import annotations
 
 import sys
-from itertools import chain
+from functools import partial
 from time import monotonic_ns
 
-from stallwatch import _names, _waits
-from stallwatch._groups import describe
-from stallwatch._guard import Hook, blind
+from stallwatch import _ending, _names, _waits
+from stallwatch._groups import Call, describe
+from stallwatch._guard import Hook, Invocation, blind
 from stallwatch._hooks import horovod
 from stallwatch._hooks.tensorflow_graphs import unconverted
 from stallwatch._record import record
-from stallwatch._replacing import around, replace
-from stallwatch._sites import site_of
+from stallwatch._types import Any, Steps
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any
-
-    from stallwatch._groups import Call
-    from stallwatch._replacing import Arguments, Options, Watch
-
-    Entered = list[tuple[Call, list[int]]]
-    """Each call, with the cells of its names."""
-
-HOOK = Hook("horovod.tensorflow", "communication")
+HOOK = Hook("horovod.tensorflow", "communication", unconverted)
 
 # Each of TensorFlow's operation types, with its generated function and the operation it makes.
 _TYPES = {
@@ -46,10 +34,6 @@ _TYPES = {
 sees_graphs = False
 
 
-def _needs(op: str) -> str:
-    return "join" if op == "join" else "all"
-
-
 def _attribute(node: Any, name: str, default: Any) -> Any:
     try:
         return node.get_attr(name)
@@ -58,7 +42,7 @@ def _attribute(node: Any, name: str, default: Any) -> Any:
 
 
 class GraphCollectives:
-    """All of them count as submitted from the moment that the graph is entered."""
+    """A graph's Horovod operations. All count as submitted from the moment that it is entered."""
 
     def __init__(self) -> None:
         self._names: dict[tuple[bool, str, int, int | None], dict[str, None]] = {}
@@ -75,23 +59,28 @@ class GraphCollectives:
         kind = (not is_sure, op, process_set, _attribute(node, "root_rank", None))
         self._names.setdefault(kind, {})[name] = None
 
-    def enter(self, frame: FrameType | None) -> Entered:
-        if not self._names or not HOOK.on:
-            return []
-        site = site_of(frame)
-        sure: Entered = []
-        unsure: Entered = []
-        for (soft, op, process_set, root), names in self._names.items():
-            group = horovod.group_of(process_set)
-            if group is not None:
-                call = group.call(site, op, _needs(op), root, soft=soft, computes=True)
-                (unsure if soft else sure).append((call, self._submit(call, op, names)))
-        if sure or unsure:
+    def run(self, invocation: Invocation) -> Steps:
+        """Count them for one call of the graph, and show the thread as waiting for them."""
+        entered: list[tuple[Call, list[int]]] = []
+        sure: list[int] = []
+        unsure: list[int] = []
+        for (soft, op, process_set, root), names in self._names.items() if HOOK.on else ():
+            call = horovod.call_of(
+                op, process_set, root, invocation.frame, soft=soft, computes=True
+            )
+            if call is not None:
+                entered.append((call, self._submit(call, op, names)))
+                (unsure if soft else sure).extend(entered[-1][1])
+        if entered:
             # Only a few can be shown: those that are sure to run, and of them the rarest, which
             # are the likeliest to be missing from another rank's graph.
-            cells = _rarest_first(sure) + _rarest_first(unsure)
-            _waits.begin(cells[0], cells[1:])
-        return sure + unsure
+            count = record.words.__getitem__
+            shown = sorted(sure, key=count) + sorted(unsure, key=count)
+            _waits.begin(shown[0], shown[1:])
+        yield
+        if entered:
+            _waits.end(monotonic_ns())  # Its time is not counted as waiting, since most is work.
+            _leave_graph(entered, invocation.error)
 
     def _submit(self, call: Call, op: str, names: dict[str, None]) -> list[int]:
         known = _names.recurring(call)
@@ -105,70 +94,37 @@ class GraphCollectives:
         return cells
 
 
-def _rarest_first(entered: Entered) -> list[int]:
-    cells = chain.from_iterable(cells for _, cells in entered)
-    return sorted(cells, key=record.words.__getitem__)
-
-
-def leave_graph(entered: Entered) -> None:
-    if entered:
-        _waits.end(monotonic_ns())  # Its time is not counted as waiting, since most is work.
+def _leave_graph(entered: list[tuple[Call, list[int]]], error: BaseException | None) -> None:
     for call, cells in entered:
-        _names.complete_all(call, cells)
-    for call, _ in entered:
-        if call.fields["needs"] == "join":
-            _names.start_over(call.group)
-
-
-def graph_raised(entered: Entered, error: BaseException) -> bool:
-    """Say whether Horovod raised it, rather than the job's own part of the graph."""
-    if entered:
-        _waits.end(monotonic_ns())
-    # Keras finds the end of its data by a step that fails to read a batch, and so reduces nothing.
-    found_no_batch = type(error).__name__ == "OutOfRangeError"
-    for call, cells in entered:
-        if found_no_batch:
-            for cell in cells:
-                _names.withdraw(call, cell)
+        # Keras finds the end of its data by a step that reads no batch, and so reduces nothing.
+        if type(error).__name__ == "OutOfRangeError":
+            _names.withdraw(call, cells)
         else:
             _names.complete_all(call, cells)
-            call.group.doubt()
-    return bool(entered) and "horovod" in str(error).lower()
+            if error is not None:
+                call.group.doubt()
+    for call, _ in entered:
+        if error is None and call.fields["needs"] == "join":
+            _names.start_over(call.group)
+    if "horovod" in str(error).lower():  # Otherwise the job's own part of the graph raised it.
+        _ending.raised_by_framework(error)
 
 
-def _begin_eager(
-    name: str, op: str, options: dict[str, Any], frame: FrameType | None
-) -> horovod.Wait | None:
-    tensorflow = sys.modules["tensorflow"]
+def _eager(node_type: str, op: str, invocation: Invocation) -> Steps:
+    tensorflow, args, kwargs = sys.modules["tensorflow"], invocation.args, invocation.kwargs
     if not tensorflow.executing_eagerly():
         if not tensorflow.inside_function():
             blind("horovod.tensorflow: graphs that a Session runs are not watched")
-        return None
-    group, root = horovod.group_of(options.get("process_set_id", 0)), options.get("root_rank")
-    if group is None or (root is not None and root not in group.members):
-        return None
-    call = group.call(site_of(frame), op, _needs(op), None if root is None else int(root))
-    return horovod.begin_blocking(call, op, name)
-
-
-def _watch_eager(node_type: str, op: str) -> Watch:
-    # An eager operation is named after its type, whatever name the job gives it.
-    name = op if op == "join" else node_type
-
-    def begin(arguments: Arguments, options: Options, frame: FrameType | None) -> Any:
-        wait = _begin_eager(name, op, options, frame)
-        return wait and (wait, arguments)
-
-    def end(begun: Any, result: object, error: BaseException | None) -> None:
-        wait, arguments = begun
-        if error is not None and arguments:
-            shape, dtype = describe(arguments[0])
-            wait[0].redescribe((shape, dtype and arguments[0].dtype.name))
-        horovod.end_blocking(wait, result, error)
+        return
+    process_set, root = kwargs.get("process_set_id", 0), kwargs.get("root_rank")
+    if call := horovod.call_of(op, process_set, root, invocation.frame):
+        # An eager operation is named after its type, whatever name the job gives it.
+        yield from horovod.blocking(invocation, call, op, op if op == "join" else node_type)
+        if invocation.error is not None and args:
+            shape, dtype = describe(args[0])
+            call.redescribe((shape, dtype and args[0].dtype.name))
         if op == "join":
-            _names.start_over(wait[0].group)
-
-    return lambda real: unconverted(around(HOOK, begin, end)(real))
+            _names.start_over(call.group)
 
 
 def install(module: Any) -> None:
@@ -178,4 +134,4 @@ def install(module: Any) -> None:
     if not sees_graphs:
         blind(f"tensorflow {module.tf.__version__}: operations inside tf.function are not watched")
     for node_type, (function, op) in _TYPES.items():
-        replace(module.MPI_LIB, function, _watch_eager(node_type, op))
+        HOOK.wrap(module.MPI_LIB, function, partial(_eager, node_type, op))

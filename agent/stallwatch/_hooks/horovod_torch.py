@@ -1,4 +1,4 @@
-"""horovod.torch. Every operation passes through a function of one extension module."""
+"""Watches horovod.torch, whose every operation passes through one extension module."""
 
 from __future__ import annotations
 
@@ -8,27 +8,17 @@ from functools import partial
 from time import monotonic_ns
 
 from stallwatch import _ending, _names, _waits
-from stallwatch._groups import describe
-from stallwatch._guard import Hook, blind, hide_wrapper
+from stallwatch._groups import Call, describe
+from stallwatch._guard import Hook, Invocation, blind
 from stallwatch._hooks import horovod, torch_autograd
 from stallwatch._hooks.torch_compiler import uncompiled
 from stallwatch._layout import CALL_COMPLETED, NAME_COMPLETED, SLOT_WAITED_NS
 from stallwatch._record import record
-from stallwatch._replacing import around, replace
+from stallwatch._replacing import hide_probe_frames, replace
 from stallwatch._sites import site_of
+from stallwatch._types import Any, Callable, FrameType, Function, Steps
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any, Callable
-
-    from stallwatch._groups import Call
-    from stallwatch._replacing import Arguments, Function, Options
-
-    Pending = tuple[Call, int, str, Any]
-    """The call, its name's cell, the operation, and a tensor that Horovod holds for as long."""
-
-HOOK = Hook("horovod.torch", "communication")
+HOOK = Hook("horovod.torch", "communication", uncompiled)
 
 _PREFIX = "horovod_torch_"
 # Where the name and the process set stand among each function's arguments.
@@ -41,7 +31,8 @@ _POSITIONS = {
 }
 _ROOT_POSITION = 2
 _OPTIMIZERS_METHOD = "_allreduce_grad_async"
-_pending: dict[int, Pending] = {}
+_pending: dict[int, tuple[Call, int, str, Any]] = {}
+"""By handle: the call, its name's cell, the operation, and a tensor that Horovod holds as long."""
 os.register_at_fork(after_in_child=_pending.clear)
 
 
@@ -51,30 +42,32 @@ def _call_of(op: str, arguments: tuple[Any, ...], frame: FrameType | None) -> Ca
     else:
         process_set = arguments[0] if op == "barrier" else 0
     root = arguments[_ROOT_POSITION] if op == "broadcast" else None
-    group = horovod.group_of(process_set)
-    if group is None or (root is not None and root not in group.members):
-        return None
-    return group.call(site_of(frame), op, "join" if op == "join" else "all", root)
+    return horovod.call_of(op, process_set, root, frame)
 
 
-def _submitted(op: str, arguments: tuple[Any, ...], handle: int, frame: FrameType) -> None:
+def _submitted(op: str, arguments: tuple[Any, ...], handle: int, frame: FrameType | None) -> None:
     name, tensor = op, None
     if op in _POSITIONS:
         tensor, given = arguments[0], arguments[_POSITIONS[op][0]]
-        name = given.decode("utf-8", "replace") if given else f"noname.{handle}"
+        name = given.decode(errors="replace") if given else f"noname.{handle}"
         if isinstance(tensor, (list, tuple)):
             tensor, name = tensor[0], f"{name}_1of{len(tensor)}"
-    call = _call_of(op, arguments, frame)
-    if call is not None:
+    if call := _call_of(op, arguments, frame):
         _pending[handle] = call, _names.submit(call, op, name), op, tensor
 
 
+def _submit(op: str, invocation: Invocation) -> Steps:
+    yield
+    _ending.raised_by_framework(invocation.error)
+    if invocation.error is None:
+        _submitted(op, invocation.args, invocation.result, invocation.frame)
+
+
 class _BackwardPass:
-    """The optimizer submits all of one backward pass from one site, so that is found once."""
+    """The optimizer's latest backward pass. All its gradients have one site, found once."""
 
     number = process_set = -1
     call: Any = None
-    site: object = None
     cells: dict[Any, int] = {}  # noqa: RUF012 - replaced, never filled
 
 
@@ -88,36 +81,30 @@ def _pass_counter() -> Callable[[], int]:
 def _gradient_submitted(
     arguments: tuple[Any, ...], handle: int, backward_pass: int, frame: FrameType
 ) -> None:
+    _submitted("allreduce", arguments, handle, frame)
     name, caller = arguments[3], frame.f_back and frame.f_back.f_back
-    if backward_pass < 0 or not name or not caller or caller.f_code.co_name != _OPTIMIZERS_METHOD:
-        _submitted("allreduce", arguments, handle, frame)
-        return
-    if (backward_pass, arguments[7]) == (_latest.number, _latest.process_set):
-        cell = _names.submit(_latest.call, "allreduce", name.decode("utf-8", "replace"))
-        _pending[handle] = _latest.call, cell, "allreduce", arguments[0]
-    else:
-        _submitted("allreduce", arguments, handle, frame)
-    if handle in _pending:
+    is_optimizers = caller and caller.f_code.co_name == _OPTIMIZERS_METHOD
+    if backward_pass >= 0 and name and is_optimizers and handle in _pending:
         call, cell, _, _ = _pending[handle]
         _latest.number, _latest.process_set = backward_pass, arguments[7]
-        _latest.call, _latest.site, _latest.cells = call, site_of(frame), _names.recurring(call)
+        _latest.call, _latest.cells = call, _names.recurring(call)
         if record.words[cell] > 1:
             _latest.cells[name] = cell
 
 
 def _repeats_latest(backward_pass: int, frame: FrameType) -> bool:
-    """Most passes start where the one before did, and go on with its call and its names."""
+    """Go on with the latest pass's call and names, if this one starts at the same site."""
     call = _latest.call
     is_same_group = call.group is horovod.groups.get(_latest.process_set)
-    if backward_pass < 0 or not is_same_group or site_of(frame) is not _latest.site:
+    if backward_pass < 0 or not is_same_group or site_of(frame) is not call.site:
         return False
     _latest.number = backward_pass
     _names.take_turn(call)
     return True
 
 
-def _watch_allreduce(real: Callable[..., int]) -> Callable[..., int]:
-    """It runs for every gradient, so ``_names.submit`` is written out for those seen before."""
+def _wrap_allreduce(real: Callable[..., int]) -> Function:
+    """Count allreduces. It runs for every gradient, so the guard and ``_names`` are inlined."""
     current_pass = _pass_counter()
 
     def submit(*arguments: Any) -> int:
@@ -125,7 +112,7 @@ def _watch_allreduce(real: Callable[..., int]) -> Callable[..., int]:
             handle = real(*arguments)
         except Exception as error:
             _ending.raised_by_framework(error)
-            hide_wrapper(error)
+            hide_probe_frames(error)
             raise
         backward_pass, call = current_pass(), _latest.call
         cell = _latest.cells.get(arguments[3])
@@ -148,40 +135,8 @@ def _watch_allreduce(real: Callable[..., int]) -> Callable[..., int]:
     return uncompiled(submit)
 
 
-def _watch_submission(real: Callable[..., int], op: str) -> Callable[..., int]:
-    def submit(*arguments: Any) -> int:
-        try:
-            handle = real(*arguments)
-        except Exception as error:
-            _ending.raised_by_framework(error)
-            hide_wrapper(error)
-            raise
-        HOOK.attempt(_submitted, op, arguments, handle, sys._getframe(1))
-        return handle
-
-    return uncompiled(submit)
-
-
-def _watch_queueing(real: Callable[..., int], op: str) -> Callable[..., int]:
-    """With dynamic process sets, submitting takes a lock that Horovod holds while ranks talk."""
-    current_pass = _pass_counter()
-
-    def begin(arguments: Arguments, options: Options, frame: FrameType | None) -> Any:
-        is_gradient = op == "allreduce" and current_pass() == _latest.number >= 0
-        call = _latest.call if is_gradient else _call_of(op, arguments, frame)
-        return call and (call, _waits.begin(call.cell))
-
-    return uncompiled(around(HOOK, begin, lambda wait, *_: _waits.end(wait[1]))(real))
-
-
-def _refused(pending: Pending) -> None:
-    """Horovod compares shapes and types itself, so they matter only once it has objected."""
-    call, _, _, tensor = pending
-    call.redescribe(describe(tensor))
-
-
-def _watch_wait(real: Callable[[int], Any]) -> Callable[[int], Any]:
-    """It runs for every gradient, so ``_waits`` and ``_names.complete`` are written out in it."""
+def _wrap_wait(real: Callable[[int], Any]) -> Function:
+    """Show waits. It runs for every gradient, so the guard and ``_waits`` are inlined."""
     current = _waits.current
 
     def wait_and_clear(handle: int) -> Any:
@@ -194,10 +149,10 @@ def _watch_wait(real: Callable[[int], Any]) -> Callable[[int], Any]:
         try:
             return real(handle)
         except Exception as error:
-            if pending:
-                HOOK.attempt(_refused, pending)
+            if pending:  # Horovod compares shapes itself, so they matter only once it objects.
+                HOOK.attempt(pending[0].redescribe, describe(pending[3]))
             _ending.raised_by_framework(error)
-            hide_wrapper(error)
+            hide_probe_frames(error)
             raise
         finally:
             if pending and slot:
@@ -212,11 +167,18 @@ def _watch_wait(real: Callable[[int], Any]) -> Callable[[int], Any]:
     return uncompiled(wait_and_clear)
 
 
-def _watch_operation(real: Function, op: str, is_grouped: bool) -> Function:
+def _queue(op: str, invocation: Invocation) -> Steps:
+    """Show submitting as a wait. With dynamic process sets it takes a lock held as ranks talk."""
+    is_gradient = op == "allreduce" and _pass_counter()() == _latest.number >= 0
+    if call := _latest.call if is_gradient else _call_of(op, invocation.args, invocation.frame):
+        yield from _waits.blocked(call.cell)
+
+
+def _wrap_operation(real: Function, op: str, is_grouped: bool) -> Function:
     if os.environ.get("HOROVOD_DYNAMIC_PROCESS_SETS", "0") != "0":
-        real = _watch_queueing(real, op)
+        real = HOOK.intercept(real, partial(_queue, op))
     is_gradient = op == "allreduce" and not is_grouped
-    return _watch_allreduce(real) if is_gradient else _watch_submission(real, op)
+    return _wrap_allreduce(real) if is_gradient else HOOK.intercept(real, partial(_submit, op))
 
 
 def install(module: Any) -> None:
@@ -226,11 +188,11 @@ def install(module: Any) -> None:
     for name in [name for name in vars(library) if name.startswith(_PREFIX)]:
         op, is_async, _ = name[len(_PREFIX) :].replace("grouped_", "").partition("_async")
         if op == "wait_and_clear":
-            replace(library, name, _watch_wait)
+            replace(library, name, _wrap_wait)
         elif op == "reset":  # Handles start again from 1.
-            replace(library, name, around(HOOK, lambda *_: _pending.clear()))
+            HOOK.wrap(library, name, lambda _: _pending.clear())
         elif op in _POSITIONS or op in ("join", "barrier"):
-            replace(library, name, partial(_watch_operation, op=op, is_grouped="grouped_" in name))
+            replace(library, name, partial(_wrap_operation, op=op, is_grouped="grouped_" in name))
         elif is_async:
             blind(f"horovod.torch: the probe does not know the operation {op}")
     torch_autograd.HOOK.attempt(torch_autograd.install)

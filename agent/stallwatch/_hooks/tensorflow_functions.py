@@ -6,23 +6,13 @@ import collections
 import sys
 import weakref
 
-from stallwatch import _ending
 from stallwatch._data.steps import optimizer_stepped
-from stallwatch._guard import Hook
+from stallwatch._guard import Hook, Invocation
 from stallwatch._hooks import horovod_tensorflow
 from stallwatch._hooks.tensorflow_graphs import operations_run, trainable_variables, unconverted
-from stallwatch._replacing import around, replace
+from stallwatch._types import Any, Steps
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any
-
-    from stallwatch._replacing import Arguments, Options
-
-    Inside = tuple["_Plan", horovod_tensorflow.Entered]
-
-HOOK = Hook("tf.function", "communication")
+HOOK = Hook("tf.function", "communication", unconverted)
 
 _UPDATES = (
     *("AssignAddVariableOp", "AssignSubVariableOp"),
@@ -55,32 +45,19 @@ class _Plan:
 _plans: weakref.WeakKeyDictionary[Any, _Plan] = weakref.WeakKeyDictionary()
 
 
-def _enter(graph: Any, frame: FrameType | None) -> Inside:
-    plan = _plans.get(graph)
-    if plan is None:
-        plan = _plans[graph] = _Plan(graph)
-    return plan, plan.collectives.enter(frame)
-
-
-def _leave(inside: Inside, result: object, error: BaseException | None) -> None:
-    plan, entered = inside
-    if error is None:
-        horovod_tensorflow.leave_graph(entered)
-        if plan.optimizer is not None:
-            optimizer_stepped(plan.optimizer)
-    elif horovod_tensorflow.graph_raised(entered, error):
-        _ending.raised_by_framework(error)
+def _call_graph(invocation: Invocation) -> Steps:
+    graph = invocation.args[0].graph
+    plan = _plans.get(graph) or _plans.setdefault(graph, _Plan(graph))
+    yield from plan.collectives.run(invocation)
+    if invocation.error is None and plan.optimizer is not None:
+        optimizer_stepped(plan.optimizer)
 
 
 def install(module: Any) -> None:
     functions = getattr(module, "ConcreteFunction", None)
     if functions is None or horovod_tensorflow.sees_graphs:
         return  # Of the modules that have held this class, a version may have several.
+    # Called from another function that is being traced, it only becomes part of that.
     is_eager = module.context.executing_eagerly
-
-    def called(arguments: Arguments, options: Options, frame: FrameType | None) -> Inside | None:
-        # Called from another function that is being traced, it only becomes part of that.
-        return _enter(arguments[0].graph, frame) if is_eager() else None
-
-    replace(functions, "_call_flat", lambda real: unconverted(around(HOOK, called, _leave)(real)))
+    HOOK.wrap(functions, "_call_flat", lambda each: _call_graph(each) if is_eager() else None)
     horovod_tensorflow.sees_graphs = True

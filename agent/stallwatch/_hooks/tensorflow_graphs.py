@@ -5,11 +5,7 @@ No Python runs inside a graph, and markers in it would cost a tenth of a short s
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Iterator
-
-    from stallwatch._replacing import Function
+from stallwatch._types import Any, Function, Iterator
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _CONDITIONS = ("If", "StatelessIf")

@@ -1,52 +1,28 @@
-"""``tf.data`` data sets, where Python iterates over them."""
-
-from __future__ import annotations
+"""Counts the batches of ``tf.data`` data sets, where Python iterates over them."""
 
 from stallwatch._data.loaders import Pass
-from stallwatch._data.tracking import passes, watch_next
-from stallwatch._guard import Hook, hide_wrapper
+from stallwatch._data.tracking import next_batch, passes
+from stallwatch._guard import Hook, Invocation
 from stallwatch._hooks.tensorflow_graphs import unconverted
-from stallwatch._replacing import around, replace
+from stallwatch._types import Any, Steps
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any
-
-    from stallwatch._replacing import Arguments, Function, Options
-
-HOOK = Hook("tf.data", "steps")
+HOOK = Hook("tf.data", "steps", unconverted)
 
 
-def _begin(asked: Any, iterator: Any, error: BaseException | None) -> None:
-    dataset, frame = asked
-    if error is None:
+def _iterate(invocation: Invocation) -> Steps:
+    yield
+    if invocation.error is None:
+        dataset = invocation.args[0]
         try:
             length = int(dataset.cardinality())
         except Exception:
             length = -1
-        passes.put(iterator, Pass(dataset, frame, length if length >= 0 else None, trusted=True))
+        begun = Pass(dataset, invocation.frame, length if length >= 0 else None, trusted=True)
+        passes.put(invocation.result, begun)
 
 
 def install(module: Any) -> None:
     # While a function is traced, no batch is read.
-    is_eager = module.context.executing_eagerly
-
-    def asked_to_iterate(arguments: Arguments, options: Options, frame: FrameType | None) -> Any:
-        return (arguments[0], frame) if is_eager() else None
-
-    def watch_eager_next(real: Function) -> Function:
-        watched = watch_next(real, HOOK)
-
-        def __next__(self: Any) -> Any:
-            try:
-                return watched(self) if is_eager() else real(self)
-            except BaseException as error:
-                hide_wrapper(error)
-                raise
-
-        return unconverted(__next__)
-
-    replace(module.iterator_ops.OwnedIterator, "__next__", watch_eager_next)
-    watch_iter = around(HOOK, asked_to_iterate, _begin)
-    replace(module.DatasetV2, "__iter__", lambda real: unconverted(watch_iter(real)))
+    is_eager, iterators = module.context.executing_eagerly, module.iterator_ops.OwnedIterator
+    HOOK.wrap(module.DatasetV2, "__iter__", lambda each: _iterate(each) if is_eager() else None)
+    HOOK.wrap(iterators, "__next__", lambda each: next_batch(each) if is_eager() else None)

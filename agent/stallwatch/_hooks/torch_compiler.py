@@ -5,11 +5,7 @@ from __future__ import annotations
 import sys
 from types import CodeType, FunctionType
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Callable, Iterator, TypeVar
-
-    Function = TypeVar("Function", bound=Callable[..., Any])
+from stallwatch._types import Any, Function, Iterator
 
 _marked: set[str] = set()
 

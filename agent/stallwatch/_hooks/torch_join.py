@@ -1,25 +1,17 @@
-"""PyTorch's ``Join``, inside which ranks may rightly have different numbers of batches."""
-
-from __future__ import annotations
+"""Notes when PyTorch's ``Join`` is open: inside it, ranks may rightly have uneven batches."""
 
 from stallwatch._data.loaders import joins
-from stallwatch._guard import Hook
-from stallwatch._replacing import around, replace
+from stallwatch._guard import Hook, Invocation
+from stallwatch._types import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from stallwatch._replacing import Arguments
-
-HOOK = Hook("Join", None)
+HOOK = Hook("Join")
 
 
-def _enter(arguments: Arguments, *_: object) -> None:
-    if getattr(arguments[0], "_enable", True):
-        joins.add(id(arguments[0]))
+def _enter(invocation: Invocation) -> None:
+    if getattr(invocation.args[0], "_enable", True):
+        joins.add(id(invocation.args[0]))
 
 
 def install(module: Any) -> None:
-    replace(module.Join, "__enter__", around(HOOK, _enter))
-    replace(module.Join, "__exit__", around(HOOK, lambda given, *_: joins.discard(id(given[0]))))
+    HOOK.wrap(module.Join, "__enter__", _enter)
+    HOOK.wrap(module.Join, "__exit__", lambda invocation: joins.discard(id(invocation.args[0])))

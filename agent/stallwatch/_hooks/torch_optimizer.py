@@ -1,16 +1,11 @@
-"""Counts steps by PyTorch's optimizers."""
-
-from __future__ import annotations
+"""Counts the steps of PyTorch's optimizers."""
 
 import sys
 
 from stallwatch._data.steps import optimizer_stepped
 from stallwatch._guard import Hook
 from stallwatch._hooks.torch_compiler import run_as_written
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from stallwatch._types import Any
 
 HOOK = Hook("optimizer steps", "steps")
 

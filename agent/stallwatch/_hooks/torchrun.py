@@ -1,23 +1,17 @@
-"""torchrun starts no rank until it has met the other nodes, so that wait is its own."""
+"""Shows torchrun as joining while it waits for the other nodes, before it starts any rank."""
 
-from __future__ import annotations
-
-from stallwatch._guard import Hook
+from stallwatch._guard import Hook, Invocation
 from stallwatch._record import record
-from stallwatch._replacing import around, replace
+from stallwatch._types import Any, Steps
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-HOOK = Hook("torchrun", None)
+HOOK = Hook("torchrun")
 
 
-def _meeting(*_: object) -> bool:
+def _rendezvous(_: Invocation) -> Steps:
     record.state(stage="joining")
-    return True
+    yield
+    record.state(stage="starting")
 
 
 def install(module: Any) -> None:
-    watch = around(HOOK, _meeting, lambda *_: record.state(stage="starting"))
-    replace(module.SimpleElasticAgent, "_rendezvous", watch)
+    HOOK.wrap(module.SimpleElasticAgent, "_rendezvous", _rendezvous)

@@ -28,7 +28,7 @@ _NOT_UNDERSTOOD: tuple[Ending, Driver] = ("open", "other")
 
 
 class Totals(NamedTuple):
-    """In the order of ``layout.TOTALS``."""
+    """A meter's running totals, in the order in which the probe writes them."""
 
     batches: float = 0
     samples: float = 0
@@ -36,10 +36,12 @@ class Totals(NamedTuple):
     input_ns: float = 0
     compute_ns: float = 0
     synced: float = 0
+    """The batches that held a collective."""
     samples_squared: float = 0
     elements_squared: float = 0
     last_compute_ns: float = 0
     stepped: float = 0
+    """The batches that held an optimizer's step."""
     at_ns: float = 0
     last_cycle_ns: float = 0
 
@@ -135,7 +137,7 @@ class Meter:
 
     def _pass(self, block: tuple[float, ...], is_latest: bool) -> PassState:
         epoch, length, trusted, joins, order, state, *sums = block
-        before, after = sums[: len(layout.SUMS)], sums[len(layout.SUMS) :]
+        before, after = sums[: layout.SUMS], sums[layout.SUMS :]
         if is_latest and state == layout.OPEN:
             after = list(map(max, after, self.totals))
         made = Totals(*(end - start for start, end in zip(before, after, strict=True)))

@@ -1,7 +1,7 @@
-"""mpi4py.
+"""Watches mpi4py, by replacing methods in its own classes.
 
-Its methods are replaced in its own classes. Subclasses would miss every communicator that
-mpi4py makes itself, and change what ``type``, pickle and C extensions see.
+Subclasses would miss every communicator that mpi4py makes itself, and change what ``type``,
+pickle and C extensions see.
 """
 
 from __future__ import annotations
@@ -10,20 +10,13 @@ import os
 import sys
 
 from stallwatch import _ending, _launch, _waits, _world
-from stallwatch._guard import blind
+from stallwatch._guard import Invocation, blind
 from stallwatch._hooks.mpi4py import collectives, communicators, messages, requests
-from stallwatch._hooks.mpi4py.patching import HOOK, replace_method
+from stallwatch._hooks.mpi4py.patching import HOOK, wrap_method
 from stallwatch._layout import OTHER_OPERATIONS
 from stallwatch._record import record
-from stallwatch._replacing import around, replace
 from stallwatch._sites import site_of
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any
-
-    from stallwatch._replacing import Arguments, Options
+from stallwatch._types import Any, Steps
 
 __all__ = ["HOOK", "before_import", "install"]
 
@@ -32,49 +25,52 @@ _ONE_SIDED = ("Fence", "Complete", "Wait", "Put", "Rput", "Accumulate", "Raccumu
 
 
 def before_import() -> None:
-    """Importing ``mpi4py.MPI`` initialises MPI, which waits for every rank."""
-    if getattr(sys.modules["mpi4py"].rc, "initialize", True):
-        _initialising()
+    """Show the rank as joining: importing ``mpi4py.MPI`` initialises MPI, and waits for all."""
+    if getattr(sys.modules["mpi4py"].rc, "initialize", True) and not _launch.is_spawned(os.environ):
+        _world.joining("mpi4py")
 
 
-def _initialising(*_: object) -> bool:
+def _init(_: Invocation) -> Steps:
     if not _launch.is_spawned(os.environ):
         _world.joining("mpi4py")
-    return True
+    yield
+    communicators.join()
 
 
-def _begin_leaving(arguments: Arguments, options: Options, frame: FrameType | None) -> Any:
-    group = communicators.world_group()
-    call = group and group.call(site_of(frame), "Finalize", "leave", blocking=True)
-    return call and (call, _waits.begin(call.submit()))
+def _finalize(invocation: Invocation) -> Steps:
+    mpi = communicators.mpi
+    if not mpi.Is_finalized() and (group := communicators.lookup(mpi.COMM_WORLD)[0]):
+        call = group.call(site_of(invocation.frame), "Finalize", "leave", blocking=True)
+        yield from _waits.blocked(call.submit())
 
 
-def _aborting(arguments: Arguments, options: Options, frame: FrameType | None) -> None:
+def _abort(invocation: Invocation) -> None:
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
     if error is not None:
         _ending.failed(error)
     elif "failure" not in record.facts:
-        _ending.aborted(site_of(frame).where)
+        _ending.aborted(site_of(invocation.frame).where)
 
 
-def _count_one_sided(*_: object) -> None:
+def _one_sided(_: Invocation) -> Steps:
+    yield
     record.words[OTHER_OPERATIONS] += 1
 
 
 def install(mpi: Any) -> None:
     version = sys.modules["mpi4py"].__version__
-    communicators.use(mpi)
+    communicators.mpi = mpi
     if mpi.Is_initialized():
         communicators.join()
     if version.partition(".")[0] != "4":
         blind(f"mpi4py {version} is not supported; 4 is")
         return
-    for name in ("Init", "Init_thread"):
-        replace(mpi, name, around(HOOK, _initialising, lambda *_: communicators.join()))
-    replace(mpi, "Finalize", around(HOOK, _begin_leaving, lambda wait, *_: _waits.end(wait[1])))
-    replace_method(mpi.Comm, "Abort", around(HOOK, _aborting))
+    HOOK.wrap(mpi, "Init", _init)
+    HOOK.wrap(mpi, "Init_thread", _init)
+    HOOK.wrap(mpi, "Finalize", _finalize)
+    wrap_method(mpi.Comm, "Abort", _abort)
     for name in _ONE_SIDED:
-        replace_method(mpi.Win, name, around(HOOK, after=_count_one_sided))
+        wrap_method(mpi.Win, name, _one_sided)
     collectives.install(mpi)
     messages.install(mpi)
     requests.install(mpi)

@@ -7,22 +7,15 @@ from functools import partial
 from time import monotonic_ns
 
 from stallwatch import _ending, _waits
-from stallwatch._groups import describe
-from stallwatch._guard import hide_wrapper
+from stallwatch._groups import Call, describe
+from stallwatch._guard import Invocation
 from stallwatch._hooks.mpi4py import communicators, requests
-from stallwatch._hooks.mpi4py.patching import HOOK, replace_method
+from stallwatch._hooks.mpi4py.patching import HOOK, replace_method, wrap_method
 from stallwatch._layout import RING_LENGTH, SLOT_WAITED_NS
 from stallwatch._record import record
-from stallwatch._replacing import argument, around
+from stallwatch._replacing import hide_probe_frames
 from stallwatch._sites import deciding_frames, site_of
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any
-
-    from stallwatch._groups import Call, Signature
-    from stallwatch._replacing import Arguments, Function
+from stallwatch._types import Any, FrameType, Function, Steps
 
 # Where the root stands among the arguments of the buffer form and of the pickle form.
 _TO_ROOT = {"Gather": (2, 1), "Gatherv": (2, 0), "Reduce": (3, 2)}
@@ -43,8 +36,6 @@ _MAKERS = (
 _MAKERS_WITH_OTHERS = ("Create_intercomm", "Spawn", "Spawn_multiple", "Accept", "Connect")
 """These also wait for processes outside the parent, so they are no collectives of its own."""
 
-_mpi: Any = None
-
 
 class _Collective:
     def __init__(self, method: str, family: str, blocking: bool) -> None:
@@ -53,13 +44,14 @@ class _Collective:
         self.blocking = blocking
         self.pickles = method.islower()
         positions = _TO_ROOT.get(family) or _FROM_ROOT.get(family)
-        self.root_at = positions[self.pickles] if positions else -1
+        self.root_at = positions[self.pickles] + 1 if positions else 0
+        """Among all arguments, of which the communicator is the first. 0 if it has no root."""
 
-    def signature(self, arguments: tuple[Any, ...]) -> Signature:
+    def signature(self, arguments: tuple[Any, ...]) -> tuple[str | None, str | None]:
         """Only where every rank must give the same one."""
         if self.pickles or self.family not in ("Allreduce", "Reduce", "Bcast"):
             return None, None
-        for buffer in arguments[:2]:
+        for buffer in arguments[1:3]:
             signature = describe(buffer[0] if isinstance(buffer, (list, tuple)) else buffer)
             if signature[0] is not None:
                 return signature
@@ -72,43 +64,39 @@ class _Collective:
             return "none" if is_root else "root"
         return "none" if self.family in _NEED_SOME else "all"
 
-    def call(
-        self,
-        comm: Any,
-        arguments: tuple[Any, ...],
-        options: dict[str, Any],
-        frame: FrameType | None,
-    ) -> Call | None:
+    def calls(self, invocation: Invocation) -> list[Call]:
+        """Return the one call that counts it, or none if it cannot be watched."""
+        comm = invocation.argument(0, "self")
         group, ranks = communicators.lookup(comm)
         if group is None:
-            return None
-        has_root = self.root_at >= 0
-        given: Any = has_root and argument(arguments, options, self.root_at, "root", 0)
+            return []
+        given, root = self.root_at and invocation.argument(self.root_at, "root", 0), None
+        needs, signature = self._needs(False), partial(self.signature, invocation.args)
+        site = site_of(invocation.frame)
         if comm.Is_inter():
-            # Only some of its members are told which rank the root is.
-            gathers = self.family in _TO_ROOT and given == _mpi.ROOT
-            needs = self._needs(False) if not has_root else "all" if gathers else "none"
-            return group.call(site_of(frame), self.op, needs, blocking=self.blocking)
-        root, is_root = None, False
-        if has_root:
+            if self.root_at:  # Only some of its members are told which rank the root is.
+                gathers = self.family in _TO_ROOT and given == communicators.mpi.ROOT
+                needs = "all" if gathers else "none"
+            return [group.call(site, self.op, needs, blocking=self.blocking)]
+        if self.root_at:
             if not hasattr(given, "__index__") or not 0 <= given < len(ranks):
-                return None  # MPI is about to refuse it.
-            root, is_root = ranks[given], comm.Get_rank() == given
-        return group.call(
-            site_of(frame),
-            self.op,
-            self._needs(is_root),
-            root,
-            blocking=self.blocking,
-            signature=lambda: self.signature(arguments),
-        )
+                return []  # MPI is about to refuse it.
+            root, needs = ranks[given], self._needs(comm.Get_rank() == given)
+        return [group.call(site, self.op, needs, root, blocking=self.blocking, signature=signature)]
 
+    def failed(self, call: Call, arguments: tuple[Any, ...], error: BaseException | None) -> None:
+        if isinstance(error, Exception):
+            _ending.raised_by_framework(error)
+            call.group.doubt()
+            if self.signature(arguments)[0] is not None:
+                call.redescribe(self.signature(arguments))
 
-def _went_wrong(collective: _Collective, call: Call, arguments: Any, error: Exception) -> None:
-    _ending.raised_by_framework(error)
-    call.group.doubt()
-    if collective.signature(arguments)[0] is not None:
-        call.redescribe(collective.signature(arguments))
+    def make_communicator(self, invocation: Invocation) -> Steps:
+        calls = self.calls(invocation)
+        yield from _waits.blocked(*[call.submit() for call in calls])
+        for call in calls:
+            self.failed(call, invocation.args, invocation.error)
+        _register(invocation)
 
 
 def _remember(shortcut: dict[int, Any], frames: list[FrameType], entry: Any) -> None:
@@ -123,24 +111,21 @@ def _remember(shortcut: dict[int, Any], frames: list[FrameType], entry: Any) -> 
         shortcut[frames[-1].f_lasti] = frames[-1].f_code, None, entry
 
 
-def _watch_blocking(real: Function, collective: _Collective) -> Function:
-    """The hot path, so ``Call.submit`` and ``_waits`` are written out in it."""
+def _wrap_blocking(real: Function, collective: _Collective) -> Function:
+    """Count a blocking collective. It is the hottest path: the guard and ``_waits`` are inlined."""
     shortcut: dict[int, Any] = {}
     communicators.shortcuts.append(shortcut)
-    root_at = collective.root_at + 1  # The communicator comes first.
-    current, get_frame = _waits.current, sys._getframe
+    root_at, current, get_frame = collective.root_at, _waits.current, sys._getframe
 
-    def find(arguments: Any, options: Any, frame: FrameType | None) -> Any:
-        is_comm = bool(arguments) and isinstance(arguments[0], _mpi.Comm)
-        call = collective.call(arguments[0], arguments[1:], options, frame) if is_comm else None
-        if call is None:
-            return None
-        _waits.own_slot()
-        root = argument(arguments, options, root_at, "root", 0) if root_at else None
-        group = call.group
-        entry = (arguments[0], root, call, call.cell, call.submissions, group.sequence, group.ring)
-        _remember(shortcut, deciding_frames(frame), entry)
-        return entry
+    def find(invocation: Invocation) -> Any:
+        for call in collective.calls(invocation):
+            _waits.own_slot()
+            root = invocation.argument(root_at, "root", 0) if root_at else None
+            comm, group = invocation.args[0], call.group
+            entry = (comm, root, call, call.cell, call.submissions, group.sequence, group.ring)
+            _remember(shortcut, deciding_frames(invocation.frame), entry)
+            return entry
+        return None
 
     def blocking(*arguments: Any, **options: Any) -> Any:
         slot = current.slot
@@ -160,12 +145,12 @@ def _watch_blocking(real: Function, collective: _Collective) -> Function:
         except (LookupError, ValueError, TypeError, AttributeError):
             slot = 0
         if not slot:
-            entry = HOOK.attempt(find, arguments, options, get_frame().f_back)
+            entry = HOOK.attempt(find, Invocation(arguments, options, get_frame().f_back))
             if entry is None:
                 try:
                     return real(*arguments, **options)
                 except BaseException as error:
-                    hide_wrapper(error)
+                    hide_probe_frames(error)
                     raise
             comm, root, call, cell, submissions, sequence, ring = entry
             slot = current.slot
@@ -177,9 +162,8 @@ def _watch_blocking(real: Function, collective: _Collective) -> Function:
         try:
             return real(*arguments, **options) if options else real(*arguments)
         except BaseException as error:
-            if isinstance(error, Exception):
-                HOOK.attempt(_went_wrong, collective, call, arguments[1:], error)
-            hide_wrapper(error)
+            HOOK.attempt(collective.failed, call, arguments, error)
+            hide_probe_frames(error)
             raise
         finally:
             words[slot] = 0
@@ -188,49 +172,32 @@ def _watch_blocking(real: Function, collective: _Collective) -> Function:
     return blocking
 
 
-def _calls_of(collective: _Collective, *arguments: Any) -> list[Call]:
-    call = collective.call(*arguments)
-    return [] if call is None else [call]
+def _register(invocation: Invocation, has_one_parent: bool = True) -> None:
+    if invocation.error is None:
+        parent = communicators.lookup(invocation.args[0])[0]
+        key = parent.key if parent else None
+        communicators.register(invocation.result, key if has_one_parent else "")
 
 
-def _adopt(arguments: Arguments, comm: Any, error: BaseException | None) -> None:
-    if error is None:
-        parent = communicators.lookup(arguments[0])[0]
-        communicators.register(comm, parent.key if parent else None)
-
-
-def _adopt_connection(arguments: Arguments, comm: Any, error: BaseException | None) -> None:
-    if error is None:
-        communicators.register(comm, "")  # Its two sides have different parents.
-
-
-def _freeing(arguments: Arguments, *_: object) -> None:
-    if arguments and isinstance(arguments[0], _mpi.Comm):
-        communicators.forget(arguments[0])
-
-
-def _watch_maker(real: Function, collective: _Collective) -> Function:
-    return around(HOOK, after=_adopt)(_watch_blocking(real, collective))
+def _register_result(has_one_parent: bool, invocation: Invocation) -> Steps:
+    yield
+    _register(invocation, has_one_parent)
 
 
 def install(mpi: Any) -> None:
-    global _mpi
-    _mpi = mpi
     for owner in (mpi.Comm, mpi.Intracomm, mpi.Intercomm, mpi.Topocomm, mpi.Cartcomm):
         defined = vars(owner)
         for family in (*_TO_ROOT, *_FROM_ROOT, *_NEED_ALL, *_NEED_SOME):
             for method in defined.keys() & {family, family.lower()}:
                 collective = _Collective(method, family, True)
-                replace_method(owner, method, partial(_watch_blocking, collective=collective))
+                replace_method(owner, method, partial(_wrap_blocking, collective=collective))
             for method in defined.keys() & {f"I{family.lower()}", f"{family}_init"}:
-                calls = partial(_calls_of, _Collective(method, family, False))
-                replace_method(owner, method, requests.watch_start(calls, method.endswith("_init")))
+                requests.wrap_start(owner, method, _Collective(method, family, False).calls)
         for method in defined.keys() & _MAKERS:
-            collective = _Collective(method, method, True)
-            replace_method(owner, method, partial(_watch_maker, collective=collective))
+            wrap_method(owner, method, _Collective(method, method, True).make_communicator)
     # Not every member of the parent calls this one.
-    replace_method(mpi.Intracomm, "Create_group", around(HOOK, after=_adopt))
+    wrap_method(mpi.Intracomm, "Create_group", partial(_register_result, True))
     for method in _MAKERS_WITH_OTHERS:
-        replace_method(mpi.Intracomm, method, around(HOOK, after=_adopt_connection))
+        wrap_method(mpi.Intracomm, method, partial(_register_result, False))
     for method in ("Free", "free", "Disconnect"):
-        replace_method(mpi.Comm, method, around(HOOK, _freeing))
+        wrap_method(mpi.Comm, method, lambda each: communicators.forget(each.argument(0, "self")))

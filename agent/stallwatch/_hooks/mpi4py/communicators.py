@@ -7,15 +7,11 @@ import zlib
 from stallwatch import _recycling, _world
 from stallwatch._groups import Group, as_runs
 from stallwatch._layout import OUTSIDER
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Sequence
+from stallwatch._types import Any, Sequence
 
 _MOST_FREED = 16384
 
-_mpi: Any = None
-_world_now: _world.World | None = None
+mpi: Any = None
 _has_joined = False
 _by_handle: dict[int, tuple[Group | None, Sequence[int]]] = {}
 _numbers_in_use: dict[str, int] = {}
@@ -28,36 +24,26 @@ shortcuts: list[dict[int, Any]] = []
 """Caches that hold communicators, to be emptied when one is freed."""
 
 
-def use(mpi: Any) -> None:
-    global _mpi
-    _mpi = mpi
-
-
 def join() -> None:
-    global _world_now, _has_joined
-    if _has_joined or not _mpi.Is_initialized():
+    global _has_joined
+    if _has_joined or not mpi.Is_initialized():
         _world.did_not_join()
         return
     _has_joined = True
-    if _mpi.Comm.Get_parent() != _mpi.COMM_NULL:
+    if mpi.Comm.Get_parent() != mpi.COMM_NULL:
         _world.stand_aside()  # Spawned by a rank: its world is not the job's.
         return
-    comm = _mpi.COMM_WORLD
-    _world_now = _world.joined("mpi4py", comm.Get_rank(), comm.Get_size())
-    if _world_now is not None:
-        everyone = range(_world_now.size)
-        _by_handle[comm.py2f()] = Group(_world_now, "world", "world", "order", everyone), everyone
-
-
-def world_group() -> Group | None:
-    return None if _mpi.Is_finalized() else lookup(_mpi.COMM_WORLD)[0]
+    comm = mpi.COMM_WORLD
+    if world := _world.joined("mpi4py", comm.Get_rank(), comm.Get_size()):
+        everyone = range(world.size)
+        _by_handle[comm.py2f()] = Group(world, "world", "world", "order", everyone), everyone
 
 
 def lookup(comm: Any) -> tuple[Group | None, Sequence[int]]:
     """Its group, where it can be watched, and the global rank of each rank that it addresses."""
+    if not isinstance(comm, mpi.Comm) or not (_has_joined or mpi.Is_initialized()):
+        return None, ()
     if not _has_joined:
-        if not _mpi.Is_initialized():
-            return None, ()
         _world.joining("mpi4py")  # Another library initialised MPI.
         join()
     return _by_handle.get(comm.py2f()) or register(comm, None)
@@ -65,10 +51,10 @@ def lookup(comm: Any) -> tuple[Group | None, Sequence[int]]:
 
 def _global_ranks(own: Any) -> list[int]:
     """Those of an MPI group, which is freed."""
-    world = _mpi.COMM_WORLD.Get_group()
+    world = mpi.COMM_WORLD.Get_group()
     try:
         ranks = own.Translate_ranks(range(own.Get_size()), world)
-        return [OUTSIDER if rank == _mpi.UNDEFINED else rank for rank in ranks]
+        return [OUTSIDER if rank == mpi.UNDEFINED else rank for rank in ranks]
     finally:
         own.Free()
         world.Free()
@@ -88,7 +74,8 @@ def _take_key(origin: str) -> str:
 
 def register(comm: Any, parent: str | None) -> tuple[Group | None, Sequence[int]]:
     """``parent`` is a key that all members know, or ``None`` if it was made out of sight."""
-    if _world_now is None or comm == _mpi.COMM_NULL or _mpi.Is_finalized():
+    world = _world.current.get("mpi4py")
+    if world is None or comm == mpi.COMM_NULL or mpi.Is_finalized():
         return None, ()
     local = _global_ranks(comm.Get_group())
     remote = _global_ranks(comm.Get_remote_group()) if comm.Is_inter() else []
@@ -98,7 +85,7 @@ def register(comm: Any, parent: str | None) -> tuple[Group | None, Sequence[int]
     if group is None:
         members = sorted({*local, *remote})
         label = "intercommunicator" if remote else "communicator"
-        group = Group(_world_now, key, label, "order", members, sorted(set(remote)))
+        group = Group(world, key, label, "order", members, sorted(set(remote)))
         if _has_lost_counts:
             group.doubt()
     if parent is None and len(group.members) > 1:
@@ -109,7 +96,8 @@ def register(comm: Any, parent: str | None) -> tuple[Group | None, Sequence[int]
 
 def forget(comm: Any) -> None:
     global _has_lost_counts
-    if comm == _mpi.COMM_WORLD or not _mpi.Is_initialized() or _mpi.Is_finalized():
+    is_running = mpi.Is_initialized() and not mpi.Is_finalized()
+    if not isinstance(comm, mpi.Comm) or comm == mpi.COMM_WORLD or not is_running:
         return
     group = _by_handle.pop(comm.py2f(), (None, ()))[0]
     if group is not None:

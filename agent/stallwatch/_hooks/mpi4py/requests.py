@@ -1,18 +1,15 @@
-"""Non-blocking and persistent operations, and the waits for them."""
+"""Counts non-blocking and persistent operations, and shows the waits for them."""
 
 from __future__ import annotations
 
+from functools import partial
+
 from stallwatch import _ending, _waits
 from stallwatch._attached import Attached
-from stallwatch._hooks.mpi4py.patching import HOOK, replace_method
-from stallwatch._replacing import argument, around
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Callable, Sequence
-
-    from stallwatch._groups import Call
-    from stallwatch._replacing import Arguments, Options, Watch
+from stallwatch._groups import Call
+from stallwatch._guard import Invocation
+from stallwatch._hooks.mpi4py.patching import wrap_method
+from stallwatch._types import Any, Callable, Sequence, Steps
 
 
 class _Operation:
@@ -24,6 +21,7 @@ class _Operation:
         self.targets: list[int] = []
 
     def start(self) -> None:
+        self.finish()
         self.targets = [call.submit() for call in self.calls]
 
     def finish(self) -> None:
@@ -32,53 +30,62 @@ class _Operation:
             for call in self.calls:
                 call.complete()
 
+    def cancel(self) -> None:
+        self.calls[0].group.doubt()  # It will complete, with or without its message.
+
 
 _operations = Attached()
 """By their requests. Holding a request itself would keep its buffer alive."""
 
 
-def watch_start(find_calls: Callable[..., list[Call]], persistent: bool) -> Watch:
-    def started(given: Any, request: Any, error: BaseException | None) -> None:
-        arguments, options, frame = given
-        calls = find_calls(arguments[0], arguments[1:], options, frame) if error is None else []
-        if calls:
-            operation = _operations.put(request, _Operation(calls, persistent))
+def wrap_start(owner: type, name: str, find_calls: Callable[[Invocation], list[Call]]) -> None:
+    """Intercept a method that returns a request."""
+    persistent = name.endswith("_init")
+
+    def start(invocation: Invocation) -> Steps:
+        yield
+        if invocation.error is None and (calls := find_calls(invocation)):
+            operation = _operations.put(invocation.result, _Operation(calls, persistent))
             if not persistent:
                 operation.start()
             elif calls[0].ordered:
                 # Members may start persistent collectives in different orders.
                 calls[0].group.doubt()
 
-    return around(HOOK, lambda *given: given, started)
+    wrap_method(owner, name, start)
 
 
-def _requests_in(arguments: Arguments, options: Options) -> Sequence[Any]:
-    if arguments and not isinstance(arguments[0], type):
-        return arguments[:1]
-    requests = argument(arguments, options, 1, "requests", ())
+def _requests_in(invocation: Invocation) -> Sequence[Any]:
+    if invocation.args and not isinstance(invocation.args[0], type):
+        return invocation.args[:1]
+    requests = invocation.argument(1, "requests", ())
     return requests if isinstance(requests, (list, tuple)) else ()
 
 
-def _begin(requests: Sequence[Any], any_of: bool) -> int | None:
+def _targets(requests: Sequence[Any], any_of: bool) -> list[int]:
     targets = []
     for request in requests:
         operation = _operations.get(id(request))
         if operation is not None:
             targets += operation.targets
         elif any_of and request:
-            return None  # One that the probe did not see start may end the wait.
-    return _waits.begin(targets[0], targets[1:], any_of) if targets else None
+            return []  # One that the probe did not see start may end the wait.
+    return targets
 
 
-def _settle(requests: Sequence[Any], name: str, result: Any) -> None:
+def _wait_or_test(name: str, invocation: Invocation) -> Steps:
+    blocks, any_of = name.startswith("wait"), name.endswith(("any", "some"))
+    requests = _requests_in(invocation)
+    yield from _waits.blocked(*_targets(requests, any_of) if blocks else (), any_of=any_of)
+    if invocation.error is not None:
+        _ending.raised_by_framework(invocation.error)
+        return
     # A finished request becomes null, unless it is persistent; then only the result tells.
-    outcome = result[0] if isinstance(result, tuple) else result
-    if name.endswith("any"):
-        done: Any = (outcome,)
-    elif name.endswith("some"):
-        done = outcome or ()
+    outcome = invocation.result[0] if isinstance(invocation.result, tuple) else invocation.result
+    if any_of:
+        done: Any = (outcome,) if name.endswith("any") else outcome or ()
     else:
-        done = range(len(requests)) if name.startswith("wait") or outcome else ()
+        done = range(len(requests)) if blocks or outcome else ()
     for index, request in enumerate(requests):
         operation = _operations.get(id(request))
         if operation is not None and (index in done if operation.persistent else not request):
@@ -87,49 +94,18 @@ def _settle(requests: Sequence[Any], name: str, result: Any) -> None:
                 del _operations[id(request)]  # A job that keeps its requests must not keep calls.
 
 
-def _watch_completion(name: str) -> Watch:
-    blocks, any_of = name.startswith("wait"), name.endswith(("any", "some"))
-
-    def begin(arguments: Arguments, options: Options, frame: object) -> Any:
-        requests = _requests_in(arguments, options)
-        return requests, _begin(requests, any_of) if blocks else None
-
-    def end(wait: Any, result: Any, error: BaseException | None) -> None:
-        requests, began = wait
-        if began:
-            _waits.end(began)
-        if error is None:
-            _settle(requests, name, result)
-        elif isinstance(error, Exception):
-            _ending.raised_by_framework(error)
-
-    return around(HOOK, begin, end)
-
-
-def _start(operation: _Operation) -> None:
-    operation.finish()
-    operation.start()
-
-
-def _cancel(operation: _Operation) -> None:
-    operation.calls[0].group.doubt()  # It will complete, with or without its message.
-
-
-def _watch_action(action: Callable[[_Operation], None]) -> Watch:
-    def apply(requests: Sequence[Any], result: object, error: BaseException | None) -> None:
-        for request in requests if error is None else ():
-            if id(request) in _operations:
-                action(_operations[id(request)])
-
-    return around(HOOK, lambda arguments, options, _: _requests_in(arguments, options), apply)
+def _for_each(action: Callable[[_Operation], None], invocation: Invocation) -> Steps:
+    yield
+    for request in _requests_in(invocation) if invocation.error is None else ():
+        if id(request) in _operations:
+            action(_operations[id(request)])
 
 
 def install(mpi: Any) -> None:
-    for verb in ("Wait", "Test"):
+    for verb in ("Wait", "wait", "Test", "test"):
         for name in (verb, f"{verb}all", f"{verb}any", f"{verb}some"):
-            replace_method(mpi.Request, name, _watch_completion(name.lower()))
-            replace_method(mpi.Request, name.lower(), _watch_completion(name.lower()))
+            wrap_method(mpi.Request, name, partial(_wait_or_test, name.lower()))
     for name in ("Start", "Startall"):
-        replace_method(mpi.Prequest, name, _watch_action(_start))
+        wrap_method(mpi.Prequest, name, partial(_for_each, _Operation.start))
     for name in ("Cancel", "cancel"):
-        replace_method(mpi.Request, name, _watch_action(_cancel))
+        wrap_method(mpi.Request, name, partial(_for_each, _Operation.cancel))

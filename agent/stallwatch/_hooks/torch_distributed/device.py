@@ -11,20 +11,16 @@ import _thread
 import atexit
 import collections
 import json
-import os
 import sys
 import time
 
 from stallwatch import _layout as layout
+from stallwatch._groups import Call, Group
 from stallwatch._guard import Hook, blind
 from stallwatch._record import record
+from stallwatch._types import TYPE_CHECKING, Any, Callable, Mapping
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Mapping
-
-    from stallwatch._groups import Call, Group
-
     Batch = list[tuple[Call, int]]
     Counts = tuple[int, int]
     """The numbers of the operations that were last enqueued and last completed."""
@@ -47,7 +43,9 @@ def coalesce(is_open: bool) -> None:
 class Queue:
     """One backend's operations that have not been seen to complete, oldest first."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: int = _MOST_BATCHES) -> None:
+        self._room = room
+        """Operations beyond this many count as complete at once."""
         self._batches: collections.deque[Batch] = collections.deque()
         self._open_batch = -1
         self._oldest: Batch | None = None
@@ -58,7 +56,7 @@ class Queue:
     def add(self, call: Call, target: int) -> None:
         if _is_coalescing and self._open_batch == _batch_number and self._batches:
             self._batches[-1].append((call, target))
-        elif len(self._batches) < _MOST_BATCHES:
+        elif len(self._batches) < self._room:
             self._open_batch = _batch_number
             self._batches.append([(call, target)])
         else:
@@ -117,11 +115,6 @@ class Watch:
         words[slot] = self._shown = targets[0] if targets else 0
 
 
-class _Unseen(Queue):
-    def add(self, call: Call, target: int) -> None:
-        call.complete()
-
-
 _watch: Watch | None = None
 _queues: dict[Group, Queue] = {}
 
@@ -132,24 +125,17 @@ def _keep_polling(watch: Watch) -> None:
         time.sleep(_POLL_S)
 
 
-def _recorder_of(backend: Any) -> Callable[[], bytes] | None:
-    native = sys.modules["torch"]._C._distributed_c10d
-    dump = getattr(native, f"_dump_{backend.name()}_trace_json", None)
-    if dump is None or not hasattr(backend, "uid"):
-        return None
-    return lambda: dump(includeCollectives=False, onlyActive=False)
-
-
 def queue_for(group: Group, backend: Any) -> Queue:
     global _watch
     if group in _queues:
         return _queues[group]
-    recorder = _recorder_of(backend)
-    if recorder is None:
+    native = sys.modules["torch"]._C._distributed_c10d
+    dump = getattr(native, f"_dump_{backend.name()}_trace_json", None)
+    if dump is None or not hasattr(backend, "uid"):
         blind(f"completion on the device: the backend {backend.name()} does not report it")
-        return _queues.setdefault(group, _Unseen())
+        return _queues.setdefault(group, Queue(room=0))
     if _watch is None:
-        _watch = Watch(recorder)
+        _watch = Watch(lambda: dump(includeCollectives=False, onlyActive=False))
         # Unknown to the threading module, so the job neither lists it nor waits for it.
         _thread.start_new_thread(_keep_polling, (_watch,))
     _queues[group] = _watch.queues[str(backend.uid)] = Queue()
@@ -169,5 +155,4 @@ def forget() -> None:
     _queues.clear()
 
 
-os.register_at_fork(after_in_child=forget)
 atexit.register(forget)

@@ -11,19 +11,13 @@ import threading
 import weakref
 
 from stallwatch import _ending, _waits
-from stallwatch._guard import hide_wrapper
+from stallwatch._guard import Invocation
 from stallwatch._hooks.torch_compiler import uncompiled
 from stallwatch._hooks.torch_distributed import device
-from stallwatch._hooks.torch_distributed.patching import HOOK, replace
+from stallwatch._hooks.torch_distributed.groups import HOOK
+from stallwatch._hooks.torch_distributed.operations import Submission
 from stallwatch._layout import MORE_TARGETS
-from stallwatch._replacing import around
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Sequence
-
-    from stallwatch._hooks.torch_distributed.operations import Submission
-    from stallwatch._replacing import Arguments, Function
+from stallwatch._types import Any, Sequence, Steps
 
 
 class _Thread(threading.local):
@@ -68,58 +62,46 @@ def complete(submissions: Sequence[Submission]) -> None:
         submission.complete()
 
 
-def wait_in(submissions: Sequence[Submission] | None, real: Function, *arguments: Any) -> Any:
-    """Call ``real``, which returns when ``submissions`` are complete."""
-    began = HOOK.attempt(begin_wait, submissions) if submissions else None
-    try:
-        result = real(*arguments)
-    except BaseException as error:
-        if submissions:
-            _ending.raised_by_framework(error)
-        hide_wrapper(error)
-        raise
-    finally:
-        if began:
-            HOOK.attempt(_waits.end, began)
+def wait_for(submissions: Sequence[Submission], invocation: Invocation) -> Steps:
+    """Show the thread as waiting during a call that returns when ``submissions`` are complete."""
+    began = begin_wait(submissions)
+    yield
     if began:
-        HOOK.attempt(complete, submissions)
-    return result
+        _waits.end(began)
+    if invocation.error is None:
+        complete(submissions)
+    elif submissions:
+        _ending.raised_by_framework(invocation.error)
 
 
-def _start_collecting(*_: object) -> tuple[list[Submission] | None, list[Submission]]:
+def _collect(invocation: Invocation) -> Steps:
+    """Attach what a method submits to the handle that it returns."""
     outer = _thread.collected
     collected = _thread.collected = []
-    return outer, collected
-
-
-def _hand_over(lists: Any, handle: Any, error: BaseException | None) -> None:
-    outer, collected = lists
+    yield
     _thread.collected = outer
     if outer is not None:
         outer.extend(collected)
-    if collected and handle is not None:
-        attach(handle, collected)
+    if collected and invocation.result is not None:
+        attach(invocation.result, collected)
 
 
-def watch_wait(real: Function) -> Function:
-    def wait(self: Any, *arguments: Any, **options: Any) -> Any:
-        submissions = submissions_of(self)
-        try:
-            if not (arguments or options):
-                return wait_in(submissions, real, self)
-            if submissions:
-                submissions[0].call.group.doubt()  # A job that sets a timeout may have a way out.
-            return wait_in(submissions, lambda: real(self, *arguments, **options))
-        except BaseException as error:
-            hide_wrapper(error)
-            raise
-
-    return wait
+def _end_coalescing(invocation: Invocation) -> Steps:
+    device.coalesce(False)
+    return _collect(invocation)
 
 
-def _polled(arguments: Arguments, is_done: bool | None, error: BaseException | None) -> None:
-    if is_done:
-        complete(submissions_of(arguments[0]))
+def _wait(invocation: Invocation) -> Steps:
+    submissions = submissions_of(invocation.args[0])
+    if submissions and (len(invocation.args) > 1 or invocation.kwargs):
+        submissions[0].call.group.doubt()  # A job that sets a timeout may have a way out.
+    return wait_for(submissions, invocation)
+
+
+def _poll(invocation: Invocation) -> Steps:
+    yield
+    if invocation.result:
+        complete(submissions_of(invocation.args[0]))
 
 
 def _returns_work(method: object) -> bool:
@@ -130,15 +112,14 @@ def _returns_work(method: object) -> bool:
 
 def install(torch: Any) -> None:
     group_type, work_type = torch.distributed.ProcessGroup, torch._C._distributed_c10d.Work
-    collecting = around(HOOK, _start_collecting, _hand_over)
-    closing = around(HOOK, lambda *_: device.coalesce(False))
-    replace(group_type, "_end_coalescing", lambda real: closing(collecting(real)))
+    HOOK.wrap(group_type, "_start_coalescing", lambda _: device.coalesce(True))
+    HOOK.wrap(group_type, "_end_coalescing", _end_coalescing)
     for name, method in list(vars(group_type).items()):
         if _returns_work(method) and not isinstance(method, (staticmethod, type)):
-            replace(group_type, name, collecting)
+            HOOK.wrap(group_type, name, _collect)
     for name in ("_run_comm_hook", "_run_allreduce_hook"):  # How Join shadows DDP's buckets.
-        replace(torch.distributed.Reducer, name, collecting)
-    replace(group_type, "_start_coalescing", around(HOOK, lambda *_: device.coalesce(True)))
+        HOOK.wrap(torch.distributed.Reducer, name, _collect)
     uncompiled(_dropped)
-    replace(work_type, "wait", watch_wait)
-    replace(work_type, "is_completed", around(HOOK, after=_polled))
+    HOOK.wrap(work_type, "wait", _wait)
+    HOOK.wrap(work_type, "is_completed", _poll)
+    HOOK.wrap(torch._C.Future, "wait", _wait)

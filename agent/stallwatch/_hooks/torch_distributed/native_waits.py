@@ -7,18 +7,12 @@ import threading
 from functools import partial
 
 from stallwatch import _ending, _waits
+from stallwatch._guard import Invocation
 from stallwatch._hooks.torch_compiler import uncompiled
 from stallwatch._hooks.torch_distributed import handles
-from stallwatch._hooks.torch_distributed.operations import first_tensor
-from stallwatch._hooks.torch_distributed.patching import HOOK, replace
-from stallwatch._replacing import around
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Sequence
-
-    from stallwatch._hooks.torch_distributed.operations import Submission
-    from stallwatch._replacing import Arguments, Function
+from stallwatch._hooks.torch_distributed.groups import HOOK
+from stallwatch._hooks.torch_distributed.operations import Submission, first_tensor
+from stallwatch._types import Any, Function, Sequence, Steps
 
 _MOST_UNAWAITED = 1024
 
@@ -103,36 +97,31 @@ def _finish(submissions: Sequence[Submission], began: int) -> None:
     handles.complete(submissions)
 
 
-def _enter_enclosing(*_: object) -> tuple[list[Submission] | None, list[Submission]]:
+def _enclose(invocation: Invocation) -> Steps:
+    """Intercept a C++ function that waits for every operation that it submits."""
     outer = _thread.enclosed
     enclosed = _thread.enclosed = []
-    return outer, enclosed
-
-
-def _leave_enclosing(lists: Any, result: object, error: BaseException | None) -> None:
-    _thread.enclosed, enclosed = lists
+    yield
+    _thread.enclosed = outer
     if enclosed:
         _finish(enclosed, enclosed[-1].began)
-        if error is not None:
-            _ending.raised_by_framework(error)
+        _ending.raised_by_framework(invocation.error)
 
 
-def _became_future(arguments: Arguments, future: Any, error: BaseException | None) -> None:
-    submissions = handles.submissions_of(arguments[0])
-    if submissions and error is None:
-        handles.attach(future, submissions)
+def _get_future(invocation: Invocation) -> Steps:
+    yield
+    submissions = handles.submissions_of(invocation.args[0])
+    if submissions and invocation.error is None:
+        handles.attach(invocation.result, submissions)
         _await_after_backward(submissions)  # As a communication hook hands it to DDP.
 
 
 def install(torch: Any) -> None:
     global _torch
     _torch = torch
-    distributed = torch.distributed
     uncompiled(_callback)
-    enclosing = around(HOOK, _enter_enclosing, _leave_enclosing)
-    replace(distributed, "_broadcast_coalesced", enclosing)
-    replace(distributed, "_verify_params_across_processes", enclosing)
-    replace(distributed.Reducer, "_rebuild_buckets", enclosing)
-    replace(distributed.Reducer, "_delay_all_reduce", enclosing)
-    replace(torch._C._distributed_c10d.Work, "get_future", around(HOOK, after=_became_future))
-    replace(torch._C.Future, "wait", handles.watch_wait)
+    HOOK.wrap(torch.distributed, "_broadcast_coalesced", _enclose)
+    HOOK.wrap(torch.distributed, "_verify_params_across_processes", _enclose)
+    HOOK.wrap(torch.distributed.Reducer, "_rebuild_buckets", _enclose)
+    HOOK.wrap(torch.distributed.Reducer, "_delay_all_reduce", _enclose)
+    HOOK.wrap(torch._C._distributed_c10d.Work, "get_future", _get_future)

@@ -3,17 +3,11 @@
 from __future__ import annotations
 
 from stallwatch import _waits
-from stallwatch._groups import describe
+from stallwatch._groups import Call, describe
 from stallwatch._hooks.torch_distributed import groups
+from stallwatch._hooks.torch_distributed.device import Queue
 from stallwatch._sites import site_of
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any, Callable
-
-    from stallwatch._groups import Call
-    from stallwatch._hooks.torch_distributed.device import Queue
+from stallwatch._types import Any, Callable, FrameType
 
 # By the start of the dispatcher's name: the user's name for it, what the root and the others
 # need, and which argument must have the same shape on every rank.

@@ -10,9 +10,11 @@ from __future__ import annotations
 import os
 import time
 
-from stallwatch._guard import Hook
+from stallwatch._guard import Hook, Invocation
+from stallwatch._hooks.torch_compiler import uncompiled
+from stallwatch._types import Steps
 
-HOOK = Hook("the threads of torch.distributed", None)
+HOOK = Hook("the threads of torch.distributed", mark=uncompiled)
 _TASKS = "/proc/self/task"
 _MOST_SECONDS = 1.0
 _PAUSE_SECONDS = 0.0005
@@ -21,13 +23,11 @@ _workers: set[str] = set()
 os.register_at_fork(after_in_child=_workers.clear)
 
 
-def all_threads() -> set[str]:
-    return set(os.listdir(_TASKS))
-
-
-def adopt_since(earlier: set[str], *_: object) -> None:
-    """Not every version names its threads, so they are known by when they appear."""
-    now = all_threads()
+def note_new_threads(_: Invocation) -> Steps:
+    """Remember the threads that appear during a call, since not every version names its own."""
+    earlier = set(os.listdir(_TASKS))
+    yield
+    now = set(os.listdir(_TASKS))
     _workers.intersection_update(now)
     _workers.update(now - earlier)
 
