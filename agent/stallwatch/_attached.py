@@ -1,4 +1,4 @@
-"""What the probe knows of the job's objects, kept beside them rather than in their attributes."""
+"""Keeps what the probe knows of the job's objects beside them, and out of their attributes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from stallwatch._types import Any
 
 
 class Attached(dict):  # type: ignore[type-arg]
-    """Look a value up by its object's ``id``. It goes when that object does."""
+    """A table keyed by an object's ``id``, whose entry goes when that object does."""
 
     def __init__(self) -> None:
         self._references: dict[int, object] = {}

@@ -1,4 +1,4 @@
-"""How the script ended: with which exception, and asking for which status."""
+"""Records how the script ended: with which exception, and asking for which status."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ _has_ended = False
 
 
 def raised_by_framework(error: BaseException | None) -> None:
-    """Frameworks raise on healthy ranks when a peer goes away, so such errors blame nobody."""
+    """Mark an error as blaming nobody: frameworks raise on healthy ranks when a peer goes away."""
     global _framework_error
     if isinstance(error, Exception):
         _framework_error = _identity(error)
 
 
 def _identity(error: BaseException) -> int | None:
-    """Holding the error itself would keep its frames alive."""
+    """Return a hash that identifies an error. Holding the error would keep its frames alive."""
     try:
         return hash(str(error)[:400]) or None
     except Exception:
@@ -86,8 +86,8 @@ def status_of(code: object) -> int:
     return code & 0xFF if isinstance(code, int) else int(code is not None)
 
 
-class _ExitWitness:
-    """Rides on a ``SystemExit``. Only an uncaught one is dropped with no Python code running."""
+class _ExitMarker:
+    """Notes the status of an uncaught ``SystemExit``, which alone is freed outside any frame."""
 
     def __init__(self, code: object) -> None:
         self.status = status_of(code)
@@ -109,11 +109,11 @@ def _exit(invocation: Invocation) -> Steps:
         _exit_site = site_of(invocation.frame)
     yield
     if isinstance(request := invocation.error, SystemExit):
-        request._witness = _ExitWitness(request.code)  # type: ignore[attr-defined]
+        request._marker = _ExitMarker(request.code)  # type: ignore[attr-defined]
 
 
 def find_main_frame() -> None:
-    """Where the script's frame stopped tells a return from a bare ``raise SystemExit``."""
+    """Remember the script's frame. Where it stops tells a return from ``raise SystemExit``."""
     global _main_frame
     frame: FrameType | None = sys._getframe() if _main_frame is None else None
     while frame is not None:
@@ -123,7 +123,7 @@ def find_main_frame() -> None:
 
 
 def _await_main_frame() -> None:
-    """A script may import nothing new. Profiling ends at its first line, or after a moment."""
+    """Profile until the script's first line to find its frame, as it may import nothing new."""
     events = iter(range(_MOST_PROFILED_EVENTS))
 
     def profile(frame: FrameType, event: str, _: object) -> None:

@@ -1,4 +1,4 @@
-"""Which source files are the user's own."""
+"""Tells the user's own source files from those of libraries."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ _LIBRARY_MARKS = (
 
 
 def is_user_file(filename: str) -> bool:
-    """Judged by the path alone, so that it also serves for another interpreter's stacks."""
+    """Say whether a file is the user's, by its path alone, so that it serves for any process."""
     if filename.startswith("<"):
         return filename in ("<string>", "<stdin>") or filename.startswith("<ipython-input")
     return not (filename.startswith(_PROBE) or any(mark in filename for mark in _LIBRARY_MARKS))
 
 
 def place(filename: str, line: int, folder: str) -> str:
-    """``train.py:58``, relative to the job's working folder where the file is inside it."""
+    """Format a line as ``train.py:58``, relative to the job's folder if the file is inside it."""
     prefix = folder.rstrip("/") + "/"
     if filename.startswith(prefix):
         filename = filename[len(prefix) :]

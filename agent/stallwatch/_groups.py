@@ -1,4 +1,4 @@
-"""Groups of ranks, and the operations submitted to them."""
+"""Counts the operations that are submitted to groups of ranks."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 _MOST_EARLIER = 2048
 _numbers = itertools.count()
 
-resident: dict[Group, None] = {}
+in_record: dict[Group, None] = {}
 """Those that the record holds, oldest first."""
 changes = 0
 """Grows whenever a collective enters or leaves the record."""
 
 
 def as_runs(ranks: Sequence[int]) -> list[list[int]]:
-    """The arguments of the ``range`` calls that give ``ranks``."""
+    """Return the arguments of the ``range`` calls that give ``ranks``."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
         if runs and runs[-1][1] - runs[-1][0] == runs[-1][2]:
@@ -47,7 +47,7 @@ def checksum(ranks: Sequence[int]) -> str:
 
 
 def describe(tensor: object) -> Signature:
-    """The shape and element type of an array of any library. It reads no value."""
+    """Return the shape and element type of an array of any library, without reading a value."""
     try:
         shape = "x".join(str(size) for size in tensor.shape) or "scalar"  # type: ignore[attr-defined]
         return shape, str(tensor.dtype).rpartition(".")[2]  # type: ignore[attr-defined]
@@ -103,7 +103,7 @@ class Call:
         return number << CELL_BITS | cell
 
     def complete(self) -> None:
-        """Only for a call that was defined as not blocking."""
+        """Count a completion. Only for a call that was defined as not blocking."""
         record.words[self.cell + CALL_COMPLETED] = next(self.completions)
 
     def redescribe(self, signature: Signature) -> None:
@@ -113,7 +113,7 @@ class Call:
 
 
 class Group:
-    """``key`` must be the same on every member, and ``members`` are global ranks.
+    """A group of ranks. ``key`` is the same on every member, and ``members`` are global ranks.
 
     The ``remote`` ones are the other side of an intercommunicator.
     """
@@ -138,7 +138,7 @@ class Group:
         self.earlier_collectives = 0
         self.cell = self.ring = self.latest = 0
         self._counted_before = 0
-        self._is_doubted = False
+        self._is_inexact = False
         self._fields: dict[str, Any] = {
             "number": self.number,
             "world": world.number,
@@ -153,30 +153,30 @@ class Group:
             self._enter_record()
 
     def _enter_record(self) -> None:
-        if len(resident) >= layout.MAX_GROUPS:
+        if len(in_record) >= layout.MAX_GROUPS:
             raise RecordFull(f"more than {layout.MAX_GROUPS} groups have operations under way")
         self.cell = record.allocate(layout.GROUP_WORDS)
         self.ring = self.cell + layout.GROUP_RING
-        record.words[self.cell + layout.GROUP_DOUBTED] = self._is_doubted
+        record.words[self.cell + layout.GROUP_INEXACT] = self._is_inexact
         self._define()
-        resident[self] = None
+        in_record[self] = None
 
     def _define(self) -> None:
         earlier = [(*kind, count) for kind, count in self.earlier.items()]
         record.define("group", self.cell, {**self._fields, "earlier": earlier})
 
-    def turn_to(self, cell: int) -> None:
+    def append_to_history(self, cell: int) -> None:
         """Remember the order of calls in a group that pairs by name."""
         number = next(self.sequence)
         record.words[self.ring + number % RING_LENGTH] = self.latest = cell
-        record.words[self.cell + layout.GROUP_TURNS] = number
+        record.words[self.cell + layout.GROUP_HISTORY_LENGTH] = number
 
-    def doubt(self) -> None:
-        """Its counts may be wrong from now on, so they prove nothing."""
+    def mark_inexact(self) -> None:
+        """Record that its counts may be wrong from now on, so that they prove nothing."""
         with record.lock:
-            self._is_doubted = True
+            self._is_inexact = True
             if self.cell:
-                record.words[self.cell + layout.GROUP_DOUBTED] = 1
+                record.words[self.cell + layout.GROUP_INEXACT] = 1
 
     def call(
         self,
@@ -190,7 +190,7 @@ class Group:
         signature: Callable[[], Signature] | None = None,
         computes: bool = False,
     ) -> Call:
-        """``needs``, ``peer`` (a global rank) and ``soft`` are explained in ``wire.ledger``.
+        """Find or define a call. ``wire.ledger`` explains ``needs``, ``peer`` and ``soft``.
 
         A ``blocking`` call is complete whenever no thread waits in it. ``signature`` is asked
         once, when the call is first seen.
@@ -207,7 +207,7 @@ class Group:
             _recycling.make_room()
             if _recycling.is_crowded("call"):
                 # Nearly all calls are under way, so this one is counted without its details.
-                self.doubt()
+                self.mark_inexact()
                 site, peer, tag, soft, shape, dtype = site_of(None), None, None, True, None, None
                 key = (site.number, op, needs, peer, tag, soft, computes)
             if not self.cell:
@@ -226,7 +226,7 @@ class Group:
             return call
 
     def activity(self) -> float:
-        """The operations since this was last asked. The present world's group is never idle."""
+        """Count the operations since this was last asked. The present world's is infinite."""
         counts = [record.words[call.cell] for call in self.calls.values()]
         before, self._counted_before = self._counted_before, sum(counts, sum(self.earlier.values()))
         is_present = self._fields["world"] in record.facts.get("worlds", ())  # type: ignore[operator]
@@ -267,7 +267,7 @@ class Group:
         self.earlier[kind] = self.earlier.get(kind, 0) + count
 
     def _shorten_earlier(self) -> None:
-        """Messages lose their tags first, and then their peers, without which nothing is proven."""
+        """Bound ``earlier``: messages lose their tags, and then their peers, which ends proofs."""
         for keeps_peers in (True, False):
             if len(self.earlier) <= _MOST_EARLIER:
                 return
@@ -277,23 +277,23 @@ class Group:
                 merged[kind] = merged.get(kind, 0) + count
             self.earlier = merged
             if not keeps_peers:
-                self.doubt()
+                self.mark_inexact()
 
     def leave_record(self) -> None:
-        """Unless one of its calls is in use. It comes back, with its counts, at its next call."""
+        """Free its cells, unless a call is in use. It returns with its counts at its next call."""
         self.recycle(list(self.calls))
         if not self.calls:
             record.release("group", self.cell, layout.GROUP_WORDS)
             record.words[layout.GROUPS_DROPPED] = 1
             self.cell = self.ring = 0
-            del resident[self]
+            del in_record[self]
 
 
 def _recycle_calls() -> None:
-    """The rarer half goes, and the latest of each group's history last of all."""
+    """Free the rarer half of all calls, those in a group's recent history last."""
     words = record.words
     ranked = []
-    for group in resident:
+    for group in in_record:
         history = set(words[group.ring : group.ring + RING_LENGTH])
         for key, cell in [(key, call.cell) for key, call in group.calls.items()]:
             count = words[cell] + words[cell + CALL_INHERITED]
@@ -308,7 +308,7 @@ def _recycle_calls() -> None:
 
 def _recycle() -> None:
     if _recycling.is_crowded("group"):
-        for group in sorted(resident, key=Group.activity)[: len(resident) // 2]:
+        for group in sorted(in_record, key=Group.activity)[: len(in_record) // 2]:
             group.leave_record()
     if _recycling.is_crowded("call"):
         _recycle_calls()

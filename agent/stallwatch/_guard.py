@@ -16,17 +16,17 @@ if TYPE_CHECKING:
     Result = TypeVar("Result")
     Interceptor = Callable[["Invocation"], Steps | None]
 
-_MOST_REMARKS = 6
-_remarks: dict[str, list[str]] = {"blind": [], "notes": [], "off": []}
+_MOST_REPORTED = 6
+_reported: dict[str, list[str]] = {"blind": [], "notes": [], "off": []}
 
 
-def _remark(kind: str, text: str) -> None:
-    remarks = _remarks[kind]
+def _report(kind: str, text: str) -> None:
+    reported = _reported[kind]
     text = text.encode("ascii", "replace").decode()[:240]
-    if text not in remarks and len(remarks) < _MOST_REMARKS:
-        remarks.append(text)
+    if text not in reported and len(reported) < _MOST_REPORTED:
+        reported.append(text)
         try:
-            record.state(**{kind: remarks})
+            record.state(**{kind: reported})
         except RecordFull as error:
             log(str(error), "ERROR", error)
 
@@ -34,13 +34,13 @@ def _remark(kind: str, text: str) -> None:
 def blind(why: str) -> None:
     """Report that some communication may go unseen from now on, so nothing can be proven."""
     log(why, "WARNING")
-    _remark("blind", why)
+    _report("blind", why)
 
 
 def note(what: str) -> None:
     """Report that something other than communication is not watched."""
     log(what, "WARNING")
-    _remark("notes", what)
+    _report("notes", what)
 
 
 def message_of(error: BaseException) -> str:
@@ -57,13 +57,11 @@ class Invocation:
     """One call that a hook intercepts: its arguments, its caller's frame, and how it ended."""
 
     __slots__ = ("args", "error", "frame", "kwargs", "result")
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None):
-        self.args = args
-        self.kwargs = kwargs
-        self.frame = frame
-        self.result: Any = None
-        self.error: BaseException | None = None
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    frame: FrameType | None
+    result: Any
+    error: BaseException | None
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
@@ -101,8 +99,8 @@ class Hook:
         why = f"{self.name}: {preamble}{message_of(error)}"
         log(f"switched off {why}", "ERROR", error)
         if self._counts:
-            _remark("off", self._counts)
-        _remark("blind" if self._counts == "communication" else "notes", why)
+            _report("off", self._counts)
+        _report("blind" if self._counts == "communication" else "notes", why)
 
     def attempt(self, bookkeeping: Callable[..., Result], *arguments: Any) -> Result | None:
         """Run the probe's own work, never the job's. An interrupt passes through."""
@@ -121,15 +119,20 @@ class Hook:
         """
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            invocation = Invocation(args, kwargs, sys._getframe().f_back)
-            steps = None
+            invocation = Invocation()  # Calling an __init__ would add a third to the cost.
+            invocation.args, invocation.kwargs = args, kwargs
+            steps = invocation.result = invocation.error = None
+            try:
+                invocation.frame = sys._getframe(1)
+            except ValueError:  # C code called it, with no Python above.
+                invocation.frame = None
             try:
                 if self.on and (steps := interceptor(invocation)):
                     next(steps, None)
             except Exception as error:
                 self.fail(error)
             try:
-                invocation.result = real(*args, **kwargs)
+                invocation.result = real(*args, **kwargs) if kwargs else real(*args)
                 return invocation.result
             except BaseException as error:
                 invocation.error = error

@@ -7,7 +7,7 @@ import sys
 from stallwatch._ending import find_main_frame
 from stallwatch._guard import Hook
 from stallwatch._log import log
-from stallwatch._replacing import StandIn, hide_probe_frames
+from stallwatch._replacing import Proxy, hide_probe_frames
 from stallwatch._types import Any, Sequence
 
 _HOOKS = {
@@ -48,7 +48,7 @@ def _notify(name: str, event: str, *arguments: object) -> None:
         log(f"ran the hook for {name}")
 
 
-class _Loader(StandIn):
+class _Loader(Proxy):
     """Stands in for a module's loader until the module runs."""
 
     __slots__ = ()

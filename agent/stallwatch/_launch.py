@@ -1,4 +1,4 @@
-"""What launchers say in the environment. It is a hint: helpers and workers inherit it too."""
+"""Reads what launchers say in the environment. It is a hint: helpers and workers inherit it too."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ def number(environment: Environment, name: str) -> int | None:
 
 
 def is_spawned(environment: Environment) -> bool:
-    """By a rank, with ``MPI_Comm_spawn``. Its numbers are not those of the job's world."""
+    """Say whether a rank started it with ``MPI_Comm_spawn``, in a world that is not the job's."""
     return environment.get("PMI_SPAWNED") == "1" or "OMPI_PARENT_PORT" in environment
 
 
 def identify(environment: Environment) -> tuple[int, int] | None:
-    """The rank and world size that a launcher gave this process."""
+    """Return the rank and world size that a launcher gave this process."""
     if is_spawned(environment):
         return None
     for rank_name, size_name in _RANK_AND_SIZE:
@@ -44,7 +44,7 @@ def identify(environment: Environment) -> tuple[int, int] | None:
 
 
 def _hydra_control_port() -> str | None:
-    """MPICH names no job, but every node's proxy is told the same control port."""
+    """Find the control port of MPICH's proxy, which is the same on all nodes. It names no job."""
     pid = os.getppid()
     try:
         for _ in range(_ANCESTORS_SEARCHED):
@@ -60,7 +60,7 @@ def _hydra_control_port() -> str | None:
 
 
 def launch_key(environment: Environment) -> str:
-    """The same for all ranks of one launch on every node, or empty where nothing tells."""
+    """Return a key that all ranks of one launch share on every node, or "" if nothing tells."""
     get = environment.get
     if "HOROVOD_GLOO_RENDEZVOUS_PORT" in environment:
         return f"gloo-{get('HOROVOD_GLOO_RENDEZVOUS_ADDR')}-{get('HOROVOD_GLOO_RENDEZVOUS_PORT')}"
@@ -81,14 +81,14 @@ def launch_key(environment: Environment) -> str:
 
 
 def is_in_another_slurm_job(environment: Environment) -> bool:
-    """``sbatch`` hands the variables of a watched job on to the job that it submits."""
+    """Say whether a watched job submitted this one, and ``sbatch`` handed its variables on."""
     outer, own = environment.get(RUNNERS_SLURM_JOB), environment.get("SLURM_JOB_ID")
     is_submitted = outer != "none" or environment.get("ENVIRONMENT") == "BATCH"
     return None not in (outer, own) and own != outer and is_submitted
 
 
 def _this_network() -> str:
-    """Every host has its own loopback, and so has every container."""
+    """Identify this network namespace, since each host and container has its own loopback."""
     try:
         with open("/proc/sys/kernel/random/boot_id", "rb") as file:
             return f"{file.read()!r}{os.stat('/proc/self/ns/net').st_ino}{os.uname().nodename}"
@@ -97,7 +97,7 @@ def _this_network() -> str:
 
 
 def job_id_for(key: str, environment: Environment, address: str | None = None) -> str:
-    """``address`` is where the ranks meet."""
+    """Derive a job's id from its launch key, and from the ``address`` where its ranks meet."""
     import zlib
 
     launcher = key.partition("-")[0]
@@ -110,7 +110,7 @@ def job_id_for(key: str, environment: Environment, address: str | None = None) -
 
 
 def shared_job_id(environment: Environment) -> str | None:
-    """An id at which ranks that were started separately all arrive."""
+    """Return an id at which ranks that were started separately all arrive."""
     return job_id_of_launch(environment) if identify(environment) else None
 
 

@@ -1,4 +1,4 @@
-"""Where things lie in a record, for its writer and its reader.
+"""The layout of a record, for its writer and its reader.
 
 Counters are aligned 8-byte words, each changed by one store, and stores are ordered so that
 every state in between is true: an operation is submitted before it is waited for. So the hot
@@ -6,7 +6,7 @@ path needs no lock. What is rewritten has a sequence lock: the facts, and the me
 """
 
 WORD = 8
-MAGIC_NUMBER = int.from_bytes(b"stallw\x00\x02", "big")
+MAGIC_NUMBER = int.from_bytes(b"stallw\x00\x03", "big")
 """Its last byte is the version of this layout."""
 
 # The header, in words.
@@ -65,14 +65,14 @@ CELL_BITS = 20
 # Cells are counters that a definition points to.
 CELLS = SLOTS + (SLOT_COUNT + 1) * SLOT_WORDS
 CELL_COUNT = 2**18
-CALL_SUBMITTED = 0
+# A call's first word counts its submissions.
 CALL_COMPLETED = 1
 """Kept only for calls that return before they complete."""
 CALL_INHERITED = 2
 """The count of recycled calls that differed from this one only in their tag."""
 CALL_WORDS = 3
-GROUP_DOUBTED = 0
-GROUP_TURNS = 1
+GROUP_INEXACT = 0
+GROUP_HISTORY_LENGTH = 1
 """Where operations pair by name: the length of the ring, in which a burst is one entry."""
 GROUP_RING = 2
 RING_LENGTH = 32

@@ -1,4 +1,4 @@
-"""Counts for operations that pair by name. Names come and go, so their room is reused."""
+"""Counts operations that pair by name. Names come and go, so their room is reused."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ if TYPE_CHECKING:
     Key = tuple[Group, str, str]
 
 _LOOKS_FOR_A_SINGLE_USE = 64
-_MOST_SET_ASIDE = 65536
+_MOST_EVICTED = 65536
 
 _cells: dict[Key, int] = {}
 _keys: list[Key] = []
 _calls: dict[int, Call] = {}
 """By a name's cell, the call that it points to."""
-_set_aside: dict[Key, int] = {}
+_evicted: dict[Key, int] = {}
 """The counts of names that have lost their room. The ranks compare those."""
 _recurring: dict[Call, dict[Any, Any]] = {}
 _stamps = itertools.count(1)
-_hand = itertools.cycle(range(layout.NAME_COUNT))
+_clock_hand = itertools.cycle(range(layout.NAME_COUNT))
 
 
 def _cell_at(index: int) -> int:
@@ -42,10 +42,10 @@ def _fit(name: str) -> bytes:
     return text.ljust(layout.NAME_BYTES, b"\0")
 
 
-def _free_index() -> int | None:
-    """That of a name that is not pending, and if possible of one that was used only once."""
+def _evict_one() -> int | None:
+    """Free the place of a name that is not pending, if possible of one used only once."""
     words, found = record.words, None
-    for looks, index in enumerate(itertools.islice(_hand, layout.NAME_COUNT)):
+    for looks, index in enumerate(itertools.islice(_clock_hand, layout.NAME_COUNT)):
         cell = _cell_at(index)
         if words[cell] == words[cell + NAME_COMPLETED]:
             found = index
@@ -56,24 +56,24 @@ def _free_index() -> int | None:
         if count > 1:
             _forget_recurring()
         if count:
-            _put_aside(_keys[found], count)
+            _keep_evicted(_keys[found], count)
     return found
 
 
-def _put_aside(key: Key, count: int) -> None:
-    if len(_set_aside) >= _MOST_SET_ASIDE:
-        for oldest in list(_set_aside)[: _MOST_SET_ASIDE // 2]:
-            del _set_aside[oldest]
-    _set_aside[key] = count
+def _keep_evicted(key: Key, count: int) -> None:
+    if len(_evicted) >= _MOST_EVICTED:
+        for oldest in list(_evicted)[: _MOST_EVICTED // 2]:
+            del _evicted[oldest]
+    _evicted[key] = count
 
 
 def _add(key: Key) -> int:
     with record.lock:
-        index = len(_keys) if len(_keys) < layout.NAME_COUNT else _free_index()
-        count = _set_aside.pop(key, 0)
+        index = len(_keys) if len(_keys) < layout.NAME_COUNT else _evict_one()
+        count = _evicted.pop(key, 0)
         if index is None:
-            key[0].doubt()
-            _put_aside(key, count + 1)
+            key[0].mark_inexact()
+            _keep_evicted(key, count + 1)
             record.reserve(layout.NAMES, (layout.NAME_COUNT + 1) * layout.NAME_WORDS * WORD)
             record.words[_cell_at(layout.NAME_COUNT)] = 0  # So that no cache takes it.
             return _cell_at(layout.NAME_COUNT)
@@ -86,10 +86,10 @@ def _add(key: Key) -> int:
         return cell
 
 
-def take_turn(call: Call) -> None:
+def note_in_history(call: Call) -> None:
     words, own = record.words, call.cell
     if own != call.group.latest or words[own] == words[own + layout.CALL_COMPLETED]:
-        call.group.turn_to(own)
+        call.group.append_to_history(own)
 
 
 def submit(call: Call, op: str, name: str) -> int:
@@ -103,23 +103,23 @@ def submit(call: Call, op: str, name: str) -> int:
     _calls[cell] = call
     words[cell + NAME_STAMP] = next(_stamps)
     words[cell] += 1
-    take_turn(call)
+    note_in_history(call)
     call.submit()
     return cell
 
 
 def submit_again(call: Call, cells: list[int]) -> None:
-    """As ``submit`` for each of them, where all are among ``recurring(call)``."""
+    """Do as ``submit`` for each of ``cells``, which must all be among ``recurring(call)``."""
     words = record.words
     for cell in cells:
         words[cell] += 1
-    take_turn(call)
+    note_in_history(call)
     words[call.cell] = number = next(call.submissions) + len(cells) - 1
     call.submissions = itertools.count(number + 1)
 
 
 def recurring(call: Call) -> dict[Any, Any]:
-    """Where a hot path may keep the cells of names that ``call`` has submitted more than once.
+    """Return a cache for the cells of names that ``call`` has submitted more than once.
 
     It is emptied when one of them may mean something else.
     """
@@ -145,7 +145,7 @@ def complete_all(call: Call, cells: list[int]) -> None:
 
 
 def withdraw(call: Call, cells: list[int]) -> None:
-    """It was counted in advance, and then never submitted."""
+    """Subtract names that were counted in advance, and then never submitted."""
     _forget_recurring()
     words = record.words
     for cell in cells:
@@ -154,11 +154,11 @@ def withdraw(call: Call, cells: list[int]) -> None:
     call.submissions = itertools.count(words[call.cell] + 1)
 
 
-def start_over(group: Group, keep_pending: bool = True) -> None:
-    """After a join, ranks that rightly submitted different numbers are level again."""
+def reset_counts(group: Group, keep_pending: bool = True) -> None:
+    """Zero the counts of a group's names. After a join, uneven ranks are level again."""
     _forget_recurring()
-    for key in [key for key in _set_aside if key[0] is group and key[1] != "join"]:
-        del _set_aside[key]
+    for key in [key for key in _evicted if key[0] is group and key[1] != "join"]:
+        del _evicted[key]
     words = record.words
     for (owner, op, _), cell in list(_cells.items()):
         if owner is group and op != "join":
@@ -169,7 +169,7 @@ def start_over(group: Group, keep_pending: bool = True) -> None:
 
 def _forget_names() -> None:
     _forget_recurring()
-    for table in (_cells, _keys, _calls, _set_aside):
+    for table in (_cells, _keys, _calls, _evicted):
         table.clear()
 
 

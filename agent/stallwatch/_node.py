@@ -1,4 +1,4 @@
-"""The folder that a job's processes on one node share, and the sidecar that reads it."""
+"""Manages the folder that a job's processes on one node share, and starts its sidecar."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def folder_for(environment: Mapping[str, str]) -> str:
 
 
 def open_folder(folder: str) -> int:
-    """Make it if need be. Its parent is open to all users, so it must prove to be ours."""
+    """Make and open the folder. Its parent is open to all users, so it must prove to be ours."""
     try:  # noqa: SIM105 - contextlib is slow to import
         os.mkdir(folder, 0o700)
     except FileExistsError:
@@ -65,7 +65,7 @@ def open_folder(folder: str) -> int:
 
 
 def try_to_lock(descriptor: int) -> bool:
-    """Whoever holds the folder's lock is its sidecar."""
+    """Take the folder's lock if it is free. Whoever holds it is the folder's sidecar."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -84,7 +84,7 @@ def _request_sidecar(environment: Mapping[str, str]) -> None:
 
 
 def ensure_sidecar(environment: Mapping[str, str]) -> bool:
-    """Start one unless it runs already, and say whether one was started."""
+    """Start a sidecar unless one runs already, and say whether one was started."""
     python = environment.get("STALLWATCH_PYTHON")
     if not python or not os.access(python, os.X_OK):
         _request_sidecar(environment)
@@ -130,7 +130,7 @@ def admit_sidecar() -> None:
 
 
 def own_identity() -> dict[str, object]:
-    """What finds this process from another process namespace."""
+    """Return what finds this process from another process namespace."""
     try:
         return {"namespace": os.stat("/proc/self/ns/pid").st_ino}
     except OSError:

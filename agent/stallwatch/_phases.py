@@ -1,4 +1,4 @@
-"""Named stretches of work in which no steps are expected."""
+"""Records the present phase: a named stretch of work in which no steps are expected."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from stallwatch import _libc
 from stallwatch._layout import WORD
 from stallwatch._types import Callable
 
-_KINDS = ("site", "group", "call", "meter", "rhythm")
+_KINDS = ("site", "group", "call", "meter", "sync_pattern")
 """Of definitions. Each refers only to kinds before it."""
 _STALE_BYTES_KEPT = 65536
 
@@ -34,7 +34,7 @@ def _encode(value: object) -> str:
 
 
 class Record:
-    """Private memory until it is published.
+    """Writes a record. It is private memory until it is published.
 
     Always reach the counters through ``words`` or ``memory``: a forked child is given others.
     """
@@ -73,7 +73,7 @@ class Record:
         self.words[layout.MAGIC] = layout.MAGIC_NUMBER
 
     def become_private(self) -> None:
-        """After a fork, the file stays the parent's."""
+        """Move to private memory. After a fork, the file stays the parent's."""
         self.lock = _thread.RLock()
         self.path = None
         self._move_to(mmap.mmap(-1, layout.TOTAL_BYTES, flags=mmap.MAP_PRIVATE))
@@ -92,7 +92,7 @@ class Record:
             self._reserved[region] = length
 
     def allocate(self, count: int) -> int:
-        """The index of ``count`` counters that are all zero."""
+        """Return the index of ``count`` counters that are all zero."""
         with self.lock:
             if self._free_cells.get(count):
                 return self._free_cells[count].pop()
@@ -147,7 +147,7 @@ class Record:
         self._log_bytes = self.words[layout.DEFINITIONS_LENGTH] = len(log)
 
     def state(self, **facts: object) -> None:
-        """Change what seldom changes, such as the rank."""
+        """Update facts that seldom change, such as the rank."""
         with self.lock:
             text = _encode({**self.facts, **facts}).encode()
             if len(text) > layout.FACTS_BYTES:

@@ -43,7 +43,7 @@ def _recycle() -> None:
 
 
 def make_room() -> None:
-    """Call before defining anything, with the record's lock held."""
+    """Recycle if the record is crowded. Call it before defining anything, with the lock held."""
     global _requests_to_skip
     # A signal handler or a finalizer may communicate in the middle of a revision.
     if any(map(is_crowded, _LIMITS)) and not record.words[layout.REVISION] % 2:

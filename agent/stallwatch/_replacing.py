@@ -15,7 +15,7 @@ _MethodType = type((lambda: None).__get__(0))
 _own = object.__getattribute__
 
 
-class StandIn:
+class Proxy:
     """Passes for another object, also in ``isinstance``, but for the attributes in ``OWN``."""
 
     __slots__ = ("__weakref__", "real")
@@ -40,14 +40,14 @@ class StandIn:
         return hash(_own(self, "real"))
 
 
-class _Builtin(StandIn):
-    """For a function written in C. Unlike one in Python, it does not bind when a class holds it."""
+class _Builtin(Proxy):
+    """Replaces a function written in C, which does not bind when a class holds it."""
 
     __slots__ = ("__call__",)  # A slot, so that calling it adds no frame.
     OWN = ("__call__", "__reduce_ex__", "__deepcopy__")
 
     def __init__(self, real: Any, wrapper: Function) -> None:
-        StandIn.__init__(self, real)
+        Proxy.__init__(self, real)
         object.__setattr__(self, "__call__", wrapper)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -60,8 +60,8 @@ class _Builtin(StandIn):
         return self
 
 
-class _ExtensionMethod(StandIn):
-    """For a method written in C++. Only instances of the class itself get the wrapper.
+class _ExtensionMethod(Proxy):
+    """Replaces a method written in C++. Only instances of the class itself get the wrapper.
 
     pybind11 takes any Python function for a subclass's override, and would call it in a circle.
     """
@@ -70,7 +70,7 @@ class _ExtensionMethod(StandIn):
     OWN = ("__get__",)
 
     def __init__(self, real: Any, wrapper: Function, owner: type) -> None:
-        StandIn.__init__(self, real)
+        Proxy.__init__(self, real)
         object.__setattr__(self, "wrapper", wrapper)
         object.__setattr__(self, "owner", owner)
         object.__setattr__(self, "in_class", getattr(owner, real.__name__, real))
@@ -83,8 +83,8 @@ class _ExtensionMethod(StandIn):
         return _own(self, "real").__get__(instance, owner)
 
 
-class _Signature(StandIn):
-    """``getfullargspec`` does not follow ``__wrapped__``. This is worked out only if it is used."""
+class _Signature(Proxy):
+    """A lazy ``__signature__``, for ``getfullargspec``, which does not follow ``__wrapped__``."""
 
     __slots__ = ("function",)
 
@@ -101,8 +101,8 @@ class _Signature(StandIn):
         return str(_own(self, "real"))
 
 
-def _dress(wrapper: Any, real: Any) -> Any:
-    """As ``functools.wraps``, which is slow to import."""
+def _copy_metadata(wrapper: Any, real: Any) -> Any:
+    """Do as ``functools.wraps``, which is slow to import."""
     for name in _DESCRIBED_BY:
         if hasattr(real, name):
             setattr(wrapper, name, getattr(real, name))
@@ -116,24 +116,24 @@ def _is_probe(module_globals: dict[str, Any]) -> bool:
     return str(module_globals.get("__name__")).startswith("stallwatch.")
 
 
-def disguise(real: Any, wrap: Callable[[Function], Function], owner: Any) -> Any:
-    """What ``owner`` is to hold in the place of ``real``."""
+def make_replacement(real: Any, wrap: Callable[[Function], Function], owner: Any) -> Any:
+    """Return what ``owner`` is to hold in the place of ``real``."""
     if isinstance(real, classmethod):
-        return classmethod(disguise(real.__func__, wrap, owner))
+        return classmethod(make_replacement(real.__func__, wrap, owner))
     if hasattr(real, "__code__"):  # Python's functions, and Cython's
-        return _dress(wrap(real), real)
+        return _copy_metadata(wrap(real), real)
     if hasattr(type(real), "__get__"):
         function = real.__get__(None, owner)
-        return _ExtensionMethod(real, _dress(wrap(function), function), owner)
+        return _ExtensionMethod(real, _copy_metadata(wrap(function), function), owner)
     return _Builtin(real, wrap(real))
 
 
 def replace(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
     """Put ``wrap(original)`` in a module or in the class that defines ``name``."""
     real = vars(owner)[name]
-    if issubclass(type(real), StandIn) or _is_probe(getattr(real, "__globals__", {})):
+    if issubclass(type(real), Proxy) or _is_probe(getattr(real, "__globals__", {})):
         return  # Its module was loaded a second time, and has left it in place.
-    wrapper = disguise(real, wrap, owner)
+    wrapper = make_replacement(real, wrap, owner)
     setattr(owner, name, wrapper)
     # Pickle looks for a function in the module that defined it.
     home = sys.modules.get(getattr(real, "__module__", None) or "")

@@ -1,4 +1,4 @@
-"""An exception's text often quotes a command line, a URL or a key. Such values stay behind.
+"""Hides secrets in an exception's text, which often quotes a command line, a URL or a key.
 
 A secret is known by its value, by the name before it, or by its shape. In doubt it is hidden.
 """
@@ -59,7 +59,7 @@ def _known_secrets() -> set[str]:
 
 
 def redact(text: str) -> str:
-    """A long text is cut, at a space, so that no half of a secret is left."""
+    """Hide the secrets in a text. A long one is cut at a space, so that no half of one is left."""
     for secret in sorted(_known_secrets(), key=len, reverse=True):
         text = text.replace(secret, _HIDDEN)
     if len(text) > _LONGEST_TEXT:

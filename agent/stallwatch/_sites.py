@@ -1,4 +1,4 @@
-"""Call sites: the nearest lines of the user's own code.
+"""Finds call sites: the nearest lines of the user's own code.
 
 A rank stores only their positions. The sidecar reads the source for the loops around them.
 """
@@ -46,7 +46,7 @@ class _Node:
         self.site: Site | None = None
 
 
-acted_for: list[FrameType] = []
+backward_callers: list[FrameType] = []
 """Frames whose call a framework carries out on its own threads, as PyTorch does ``backward``."""
 
 _user_files: dict[str, bool] = {}
@@ -58,7 +58,7 @@ _folder = os.getcwd() if os.path.exists("/proc/self/cwd") else "/"
 
 
 def user_frame(frame: FrameType | None) -> FrameType | None:
-    """``frame``, or the nearest of its callers, that runs the user's own code."""
+    """Return ``frame``, or the nearest of its callers, that runs the user's own code."""
     while frame is not None:
         filename = frame.f_code.co_filename
         try:
@@ -71,10 +71,10 @@ def user_frame(frame: FrameType | None) -> FrameType | None:
     return None
 
 
-def _stand_in(start: FrameType | None) -> FrameType | None:
-    """The best frame for a stack that holds none of the user's code."""
+def _fallback_frame(start: FrameType | None) -> FrameType | None:
+    """Pick the best frame for a stack that holds none of the user's code."""
     if _threads.side_thread() is None:
-        for caller in acted_for[-1:]:
+        for caller in backward_callers[-1:]:
             start = caller
     frame = user_frame(start)
     if frame is None and start is not None:
@@ -94,7 +94,7 @@ def _stand_in(start: FrameType | None) -> FrameType | None:
 
 
 def site_of(start: FrameType | None) -> Site:
-    frame = nearest = user_frame(start) or _stand_in(start)
+    frame = nearest = user_frame(start) or _fallback_frame(start)
     node, depth = _root, 0
     while frame is not None:
         code = frame.f_code
@@ -110,7 +110,7 @@ def site_of(start: FrameType | None) -> Site:
 
 
 def deciding_frames(start: FrameType | None) -> list[FrameType]:
-    """The frames from ``start`` outwards whose positions decide a site that has been seen.
+    """List the frames, from ``start`` outwards, whose positions decide a site seen before.
 
     Empty where they do not, or are too many to be worth remembering.
     """

@@ -16,7 +16,7 @@ def _in_forked_child() -> None:
 
 
 def start() -> bool:
-    """Say whether this process is now watched."""
+    """Start the probe, and say whether this process is now watched."""
     environment = dict(os.environ)
     if _launch.is_in_another_slurm_job(environment):
         log("not watched: it belongs to another SLURM job")

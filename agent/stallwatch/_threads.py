@@ -1,4 +1,4 @@
-"""The job's threads, read without the locks of ``threading``, which the job may be holding.
+"""Lists the job's threads without the locks of ``threading``, which the job may be holding.
 
 One that has not imported ``threading`` is spared the time that takes.
 """
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def side_threads() -> dict[int, Thread]:
-    """Those that are alive, by their ident, without the main one and those that act for it.
+    """Return the living threads by ident, without the main one and those that act for it.
 
     A thread that ``threading`` did not start belongs to a framework, and so does.
     """
@@ -29,5 +29,5 @@ def side_threads() -> dict[int, Thread]:
 
 
 def side_thread() -> Thread | None:
-    """The calling thread, if it is one of ``side_threads``."""
+    """Return the calling thread, if it is one of ``side_threads``."""
     return side_threads().get(get_ident())

@@ -1,4 +1,4 @@
-"""What each thread is blocked on, and for how long it has been in all."""
+"""Records what each thread is blocked on, and for how long it has been in all."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ current = _Current()
 
 
 def own_slot() -> int:
-    """The calling thread's slot. Having one marks it as a thread that can communicate."""
+    """Return the calling thread's slot. Having one marks it as a thread that can communicate."""
     slot = current.slot
     if not slot:
         slot = current.slot = _claim_slot()

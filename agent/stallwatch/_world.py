@@ -1,4 +1,4 @@
-"""Joining a framework's world, which is what makes a process a rank."""
+"""Records joining a framework's world, which is what makes a process a rank."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _generation = 0
 
 
 def joining(framework: str, rank: int | None = None, size: int | None = None) -> None:
-    """Call before the framework's ``init``, with its arguments where it has any."""
+    """Record that ``init`` is about to be called, with its arguments where it has any."""
     if record.path is None:
         _node.publish()  # A forked child becomes a rank of its own.
     # A script that spawns its own ranks sets their environment after Python has started.
@@ -50,14 +50,14 @@ def did_not_join(error: BaseException | None = None) -> None:
     record.state(stage="running" if _worlds else "starting")
 
 
-def stand_aside() -> None:
-    """This process is a helper of the job, in a world of its own."""
+def become_helper() -> None:
+    """Record that this process is no rank, but a helper of the job in a world of its own."""
     log("not a rank: it was spawned into a world of its own")
     record.state(stage="starting", framework=None, launched_as=None)
 
 
 def joined(framework: str, rank: int, size: int) -> World | None:
-    """Call after ``init``. Returns ``None`` where this world's groups cannot be watched."""
+    """Record that ``init`` has returned. ``None`` means that its groups cannot be watched."""
     global _generation
     if framework in _joined_before:
         _generation += 1

@@ -10,7 +10,16 @@ import threading
 import msgspec
 import pytest
 
-from stallwatch_agent.process import procfs, python_stacks
+from stallwatch_agent.process import (
+    blockers,
+    growth,
+    procfs,
+    python_stacks,
+    sampled_process,
+    sleeps,
+    sockets,
+    starvation,
+)
 from stallwatch_agent.process.activity import activity, made_output, was_idle
 from stallwatch_agent.process.tree import descendants
 from stallwatch_agent.wire.process import Process
@@ -304,3 +313,36 @@ def test_activity_counts_the_work_and_output_of_descendants(stage):
     wait_for(lambda: not descendants(job.pid), "the child to be reaped")
     assert made_output(before, activity(job.pid))
     assert not was_idle(before, activity(job.pid), 1.0)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (sampled_process, "take_stacks"),
+        (blockers.Blockers, "resolve"),
+        (sockets, "traffic"),
+        (growth.ResourceGrowth, "read"),
+        (sleeps.SleepLength, "read"),
+        (starvation.Starvation, "update"),
+    ],
+)
+def test_a_source_that_raises_costs_only_its_own_part(stage, owner, name, monkeypatch, caplog):
+    def broken(*_):
+        raise KeyError("broken source")
+
+    broken.__module__ = getattr(owner, name).__module__
+    monkeypatch.setattr(owner, name, broken)
+    job = stage.python("import socket, time\nkept = socket.socket()\ntime.sleep(999)  # here\n")
+
+    def shows_the_rest(seen):
+        parts = {
+            sampled_process: user_line(main(seen)) == stage.line("here"),
+            blockers.Blockers: main(seen).blocker and main(seen).blocker.kind == "sleep",
+            sleeps.SleepLength: seen.nap_s,
+        }
+        is_told = any("broken source" in note for note in seen.unseen)
+        return is_told and all(is_shown for source, is_shown in parts.items() if source != owner)
+
+    stage.observe(job.pid, shows_the_rest)
+    (logged,) = [each for each in caplog.records if "broken source" in str(each.exc_info)]
+    assert logged.name == broken.__module__

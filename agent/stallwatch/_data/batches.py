@@ -1,4 +1,4 @@
-"""How much a batch holds, by its shapes alone."""
+"""Measures how much a batch holds, by its shapes alone."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _kinds: dict[type, int] = {}
 
 
 def kind_of(cls: type) -> int:
-    """A class that is not known is never asked anything: its code could do whatever it likes."""
+    """Classify a type. An object of an unknown one is never touched: its code could do anything."""
     kind = _kinds.get(cls)
     if kind is None:
         libraries = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
@@ -51,7 +51,7 @@ def _fields(batch: Any, kind: int) -> Any:
 
 
 def _measure_items(batch: Any, depth: int) -> tuple[int, int]:
-    """A list with one item for each sample. A few stand for all, so that the cost has a bound."""
+    """Measure a list with one item for each sample, from a few items, to bound the cost."""
     length = len(batch)
     if type(batch[0]) in _PLAIN:
         return length, length
@@ -88,7 +88,7 @@ def _measure(batch: Any, depth: int) -> tuple[int, int]:
 
 
 def measure(batch: Any) -> tuple[int, int]:
-    """Its samples and its elements, each 0 where that cannot be told."""
+    """Return a batch's samples and elements, each 0 where that cannot be told."""
     try:
         if type(batch) in _PLAIN_SEQUENCES and len(batch) == 2:
             inputs, targets = batch  # The commonest batch is worth a short cut.
@@ -103,7 +103,7 @@ def measure(batch: Any) -> tuple[int, int]:
 
 
 def leaves(batch: Any, depth: int = 0) -> Iterator[Any]:
-    """Its arrays, and its lists of plain values."""
+    """Yield a batch's arrays, and its lists of plain values."""
     kind = kind_of(type(batch))
     if kind == ARRAY or (kind == SEQUENCE and batch and kind_of(type(batch[0])) == SCALAR):
         yield batch

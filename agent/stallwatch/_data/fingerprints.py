@@ -1,4 +1,4 @@
-"""Checksums of a few values of a loader's first pass: the only values that the probe reads."""
+"""Checksums a few values of a loader's first pass: the only values that the probe reads."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _LARGEST_INDEX = 2**30
 
 
 def _values(leaf: Any, row: int | None) -> list[Any]:
-    """Spread over the whole, since corners are often padding. Nothing comes from a device."""
+    """Sample values from all over an array, since corners are often padding. Never a device's."""
     library = type(leaf).__module__.partition(".")[0]
     if library == "tensorflow":
         if "CPU" not in leaf.backing_device:
@@ -38,7 +38,7 @@ def _values(leaf: Any, row: int | None) -> list[Any]:
 
 
 def _digest(batch: object, row: int | None = None, rows: int = 0) -> int:
-    """0 where nothing could be read."""
+    """Return the checksum of a batch or of one of its rows, or 0 if nothing could be read."""
     values: list[object] = []
     try:
         for leaf in islice(leaves(batch), _LEAVES):
@@ -52,7 +52,7 @@ def _digest(batch: object, row: int | None = None, rows: int = 0) -> int:
 
 
 class Fingerprints:
-    """Of the first batches, and of the samples with the lowest indices.
+    """Checksums of the first batches, and of the samples with the lowest indices.
 
     Ranks that shuffle one data set differently share no batch, but they meet at those samples.
     A fingerprint is a checksum, below which batch or sample it belongs to.
@@ -65,7 +65,7 @@ class Fingerprints:
         self._bound = _LARGEST_INDEX
 
     def add(self, batch: object, indices: list[int] | None) -> bool:
-        """Say whether a later batch could add anything."""
+        """Take a batch's fingerprints, and say whether a later batch could add any."""
         if self._batches < layout.BATCH_FINGERPRINTS:
             digest = _digest(batch)
             record.words[self._cell + self._batches] = digest and self._batches << 32 | digest

@@ -1,4 +1,4 @@
-"""The cells of a meter, for their writer and their reader.
+"""The layout of a meter's cells, for their writer and their reader.
 
 A meter times something that repeats: a loop's batches, or steps. Its totals and passes are blocks
 of doubles, each written whole between two equal stamps, so that a reader can tell a torn one.
@@ -22,19 +22,19 @@ BATCH_FINGERPRINTS = 4
 ROW_FINGERPRINTS = 12
 LOADER_WORDS = FINGERPRINTS + BATCH_FINGERPRINTS + ROW_FINGERPRINTS
 
-# A rhythm is how one group's collectives fall among a meter's batches. Its cells are integers.
-RHYTHM_BATCHES = 0
-RHYTHM_USUAL_GAP = 1
-RHYTHM_USUAL_OPERATIONS = 2
-RHYTHM_USUAL_SYNCS = 3
-RHYTHM_ODDITIES = 4
-ODDITY_WORDS = 5
+# A sync pattern is how a group's collectives fall among a meter's batches. Its cells are integers.
+SYNC_BATCHES = 0
+SYNC_USUAL_GAP = 1
+SYNC_USUAL_OPERATIONS = 2
+SYNC_USUAL_SYNCS = 3
+SYNC_OUTLIERS = 4
+OUTLIER_WORDS = 5
 """The batch in all, its epoch and its place in that, the gap before it, and its collectives."""
-ODDITIES_KEPT = 4
-RHYTHM_MARKS = RHYTHM_ODDITIES + ODDITIES_KEPT * ODDITY_WORDS
+OUTLIERS_KEPT = 4
+SYNC_MARKS = SYNC_OUTLIERS + OUTLIERS_KEPT * OUTLIER_WORDS
 """Mark ``k`` is the count of collectives at the latest batch whose lowest set bit is ``k``."""
 MARKS_KEPT = 32
 MARK_BITS = 40
 """Above them, a mark holds the low bits of its batch."""
 MARK_CHECK = (1 << 20) - 1
-RHYTHM_WORDS = RHYTHM_MARKS + MARKS_KEPT
+SYNC_WORDS = SYNC_MARKS + MARKS_KEPT

@@ -22,7 +22,7 @@ def _only_calculates(code: Any) -> bool:
 
 
 def is_safe_to_ask(sized: object) -> bool:
-    """Some samplers answer ``len`` by shuffling and going through all of their data."""
+    """Say whether ``len`` only calculates. Some samplers shuffle and read all their data for it."""
     method = getattr(type(sized), "__len__", None)
     code = getattr(method, "__code__", None)
     return method is not None and (code is None or _only_calculates(code))

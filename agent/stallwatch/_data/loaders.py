@@ -1,4 +1,4 @@
-"""Loops over batches, and their passes."""
+"""Tracks loops over batches, and their passes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from stallwatch._data.batches import measure
 from stallwatch._data.fingerprints import Fingerprints
 from stallwatch._data.loop_facts import describe_loop
 from stallwatch._data.meter import Meter
-from stallwatch._data.rhythm import Rhythms
+from stallwatch._data.sync_patterns import SyncPatterns
 from stallwatch._layout import WORD
 from stallwatch._record import record
 from stallwatch._sites import Site, site_of
@@ -25,7 +25,7 @@ _ORDER_INDICES = 16
 _pack_pass = Struct(f"{layout.PASS_WORDS}d").pack
 _loaders: list[_Loader] = []
 """The least recently used comes first."""
-_retired: list[tuple[weakref.ref[Meter], int, Rhythms]] = []
+_retired: list[tuple[weakref.ref[Meter], int, SyncPatterns]] = []
 
 joins: set[int] = set()
 """The contexts, now open, in which a rank that runs out stands in for its missing batches."""
@@ -46,12 +46,12 @@ class _Loader:
     def retire(self) -> None:
         if self.current is not None:
             self.current._finish(layout.LEFT)
-        _retired.append((weakref.ref(self.meter), self.meter.cell, self.meter.rhythms))
+        _retired.append((weakref.ref(self.meter), self.meter.cell, self.meter.sync_patterns))
         del self.meter
 
 
 def _loader_for(site: Site, loop: object, source: object) -> _Loader:
-    """One line may go through several sources in turn, and one may be made anew for each epoch."""
+    """Find or make a pass's loader. A line may read several sources, or a new one each epoch."""
     with record.lock:
         here = [each for each in _loaders if each.loop is loop]
         loader = next((each for each in reversed(here) if each.holds(source)), None)
@@ -68,16 +68,16 @@ def _loader_for(site: Site, loop: object, source: object) -> _Loader:
 
 
 def _recycle_half() -> None:
-    """Loops that are under way go last, and before them the one that has read most."""
+    """Free half of the loaders. Those under way go last, and before them the busiest."""
     most = max(each.meter.count for each in _loaders)
     spare = sorted(_loaders, key=lambda each: (each.is_under_way(), each.meter.count == most))
     for loader in spare[: _MOST_LOADERS // 2]:
         _loaders.remove(loader)
         loader.retire()
-    for reference, cell, rhythms in list(_retired):
+    for reference, cell, sync_patterns in list(_retired):
         if reference() is None:  # No thread is still writing to it.
-            _retired.remove((reference, cell, rhythms))
-            rhythms.release()
+            _retired.remove((reference, cell, sync_patterns))
+            sync_patterns.release()
             record.release("meter", cell, layout.LOADER_WORDS)
 
 
@@ -110,7 +110,7 @@ class Pass:
         self._epoch = self._order = self._batches = self._asked_ns = self._stamp = 0
 
     def _begin(self) -> None:
-        """Not before the first batch is asked for: a graph may be the one that reads them."""
+        """Open the pass, at the first request for a batch: a graph may read them instead."""
         self._epoch = 1
         loader = _loader_for(self._site, self._loop, self.source())
         meter = loader.meter
@@ -121,21 +121,21 @@ class Pass:
             loader.current._finish(layout.LEFT)
         self._joins = bool(joins)
         loader.current, self._meter, self._before = self, meter, meter.sums()
-        meter.rhythms.start_counting()
+        meter.sync_patterns.start_counting()
         self._publish(meter, layout.OPEN)
 
     def is_open(self) -> bool:
         return self._meter is not None
 
-    def asked(self) -> None:
-        """The job wants the next batch."""
+    def batch_requested(self) -> None:
+        """End the timing of the previous batch, and start to time the wait for the next."""
         if not self._epoch:
             self._begin()
         self._asked_ns = now = monotonic_ns()
         if self._meter is not None:
             self._meter.end(now, self._epoch, self._batches)
 
-    def handed(self, batch: object, indices: list[int] | None = None) -> None:
+    def batch_received(self, batch: object, indices: list[int] | None = None) -> None:
         meter = self._meter
         if meter is None:
             return
@@ -150,18 +150,18 @@ class Pass:
         self._batches += 1
         meter.begin(now, 1, samples, elements, now - self._asked_ns)
 
-    def handed_unseen(self, batches: int, samples: int, elements: int) -> None:
-        """For batches that a graph fetches by itself."""
+    def batches_assumed(self, batches: int, samples: int, elements: int) -> None:
+        """Count batches that a graph is about to fetch by itself."""
         if self._meter is not None:
             self._batches += batches
             self._meter.begin(monotonic_ns(), batches, samples * batches, elements * batches, 0)
 
     def take_back(self, batches: int, samples: int, elements: int) -> None:
-        """What ``handed_unseen`` promised never came."""
+        """Subtract assumed batches that never came."""
         if self._meter is not None and batches:
             self._meter.take_back(batches, samples * batches, elements * batches)
 
-    def ran_out(self) -> None:
+    def exhausted(self) -> None:
         self._finish(layout.EXHAUSTED)
 
     def _note_order(self, meter: Meter, indices: list[int]) -> None:

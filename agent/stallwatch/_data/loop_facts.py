@@ -1,4 +1,4 @@
-"""What only the rank knows of a loop over batches. The sidecar adds what its source says."""
+"""Describes a loop over batches, as only the rank can. The sidecar adds what its source says."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ ITERTOOLS = "itertools"
 
 
 def digest(text: str) -> str:
-    """A setting may be a secret, and only has to be compared."""
+    """Return a checksum in place of a setting, which may be a secret and is only compared."""
     return text and f"{crc32(text[:4096].encode('utf-8', 'replace')):08x}"
 
 
 def describe_loop(frame: FrameType | None, is_frameworks: bool) -> dict[str, Any]:
-    """For the loop whose iterator ``frame`` asks for. The fields are in ``records.entries``."""
+    """Describe the loop whose iterator ``frame`` asks for, as a ``records.entries.LoopFact``."""
     own = user_frame(frame)
     runner = "framework" if is_frameworks else "user" if _is_users(frame, own) else "other"
     files: dict[str, dict[str, Any]] = {}
@@ -50,7 +50,7 @@ def _is_users(frame: FrameType | None, own: FrameType | None) -> bool:
 
 
 def _settings(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Only globals are looked at: reading a frame's locals would keep their values alive."""
+    """Yield a module's plain globals. Reading a frame's locals would keep their values alive."""
     for name, value in list(values.items()):
         kind = type(value)
         if type(name) is not str or name.startswith("__"):

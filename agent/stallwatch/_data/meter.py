@@ -1,4 +1,4 @@
-"""Running totals of something that repeats: batches, or steps."""
+"""Keeps running totals of something that repeats: batches, or steps."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from struct import Struct
 
 from stallwatch import _recycling, _waits
 from stallwatch._data import layout
-from stallwatch._data.rhythm import Rhythms
+from stallwatch._data.sync_patterns import SyncPatterns
 from stallwatch._layout import OPTIMIZER_STEPS, SLOT_WAITED_NS, SLOTS, WORD
 from stallwatch._record import record
 from stallwatch._sites import Site
@@ -17,7 +17,7 @@ _numbers = itertools.count()
 
 
 class Meter:
-    """``source`` is ``loader``, ``step`` or ``optimizer``."""
+    """The totals of one ``source``: ``loader``, ``step`` or ``optimizer``."""
 
     def __init__(
         self, source: str, site: Site, words: int = layout.TOTALS_WORDS, loop: object = None
@@ -28,7 +28,7 @@ class Meter:
             self.cell = record.allocate(words)
             fields = {"number": next(_numbers), "source": source, "site": site.number}
             record.define("meter", self.cell, {**fields, "loop": loop})
-        self.rhythms = Rhythms(self.cell)
+        self.sync_patterns = SyncPatterns(self.cell)
         self._span = slice(self.cell * WORD, (self.cell + layout.TOTALS_WORDS) * WORD)
         # Sums are floats, which are quicker to pack.
         self.count = self._input_ns = self._compute_ns = self._last_compute_ns = 0.0
@@ -65,7 +65,7 @@ class Meter:
         self._elements_squared -= elements * elements / count
 
     def end(self, now: int, epoch: int, place: int) -> None:
-        """The work on the latest is done. Waiting for other ranks is no part of it."""
+        """Stop timing the latest batch or step. Waiting for other ranks is left out of its time."""
         if self._began_ns:
             words = record.words
             waited_ns = words[self._slot + SLOT_WAITED_NS] - self._waited_ns
@@ -75,14 +75,14 @@ class Meter:
             self._began_ns = 0
             if words[OPTIMIZER_STEPS] != self._steps:
                 self._stepped += 1.0
-            if self.rhythms.batch_done(epoch, place):
+            if self.sync_patterns.batch_done(epoch, place):
                 self._synced += 1.0
 
     def abandon(self, epoch: int, place: int) -> None:
-        """The loop was left at some moment since the latest batch."""
+        """Close the latest batch without a time, since the loop was left at some unknown moment."""
         if self._began_ns:
             self._began_ns = 0
-            self._synced += self.rhythms.batch_done(epoch, place)
+            self._synced += self.sync_patterns.batch_done(epoch, place)
 
     def publish(self) -> None:
         self._stamp = stamp = self._stamp + 1.0

@@ -1,4 +1,4 @@
-"""Steps, as the script or its optimizers tell of them."""
+"""Counts steps, from ``stallwatch.step`` and from optimizers."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _tick(source: str, count: int, samples: float, tokens: float) -> None:
     meter = _meters.get(source)
     if meter is None:
         meter = _meters[source] = Meter(source, site_of(sys._getframe()))
-        meter.rhythms.start_counting()
+        meter.sync_patterns.start_counting()
     now = monotonic_ns()
     meter.end(now, 1, int(meter.count) + 1)
     meter.begin(now, count, samples, tokens, 0)
@@ -58,7 +58,7 @@ def count_step(samples: int | None, tokens: int | None) -> None:
 
 
 def optimizer_stepped(optimizer: Any) -> None:
-    """A job with several optimizers, such as a GAN, has the steps of its busiest."""
+    """Count an optimizer's step. A job with several, such as a GAN, has those of its busiest."""
     total = record.words[OPTIMIZER_STEPS]
     # A newcomer's first step is most likely part of the step that another has just counted.
     before = _optimizer_steps.get(optimizer, max(total - 1, 0) if _optimizer_steps else total)

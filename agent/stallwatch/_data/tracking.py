@@ -1,4 +1,4 @@
-"""``stallwatch.track``, and the wrapper that every watched iterator's ``__next__`` gets."""
+"""Implements ``stallwatch.track``, and intercepts every watched iterator's ``__next__``."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ def next_batch(invocation: Invocation, indices_of: Callable[[Any], Any] | None =
     """Intercept ``__next__``, to time and measure a batch. ``indices_of`` takes the iterator."""
     iterator = invocation.args[0]
     if current := passes.get(id(iterator)):
-        current.asked()
+        current.batch_requested()
         yield
         if invocation.error is None:
-            current.handed(invocation.result, indices_of and indices_of(iterator))
+            current.batch_received(invocation.result, indices_of and indices_of(iterator))
         elif isinstance(invocation.error, StopIteration):
-            current.ran_out()
+            current.exhausted()
         elif indices_of:
             indices_of(iterator)  # They are those of the batch that failed.
 
@@ -103,7 +103,7 @@ def _class_with(*methods: str) -> type:
 
 
 def tracked(batches: Any) -> Any:
-    """It can do what ``batches`` can, since libraries such as tqdm try."""
+    """Wrap ``batches`` in an object with the same methods, which libraries such as tqdm try."""
     cls = type(batches)
     if not hasattr(cls, "__iter__") and not hasattr(cls, "__getitem__"):
         return batches  # The job gets the error that it would get unwatched.

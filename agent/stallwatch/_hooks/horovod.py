@@ -81,7 +81,7 @@ def _init(invocation: Invocation) -> Steps:
         return
     _basics, _is_initialized = invocation.args[0], True
     while _made:
-        _names.start_over(_made.popitem()[1], keep_pending=False)  # Frees their room.
+        _names.reset_counts(_made.popitem()[1], keep_pending=False)  # Frees their room.
     _world.joined("horovod", _basics.rank(), _basics.size())
     if "horovod.mxnet" in sys.modules:
         blind("horovod.mxnet is not supported")

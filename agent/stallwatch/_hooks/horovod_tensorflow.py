@@ -102,10 +102,10 @@ def _leave_graph(entered: list[tuple[Call, list[int]]], error: BaseException | N
         else:
             _names.complete_all(call, cells)
             if error is not None:
-                call.group.doubt()
+                call.group.mark_inexact()
     for call, _ in entered:
         if error is None and call.fields["needs"] == "join":
-            _names.start_over(call.group)
+            _names.reset_counts(call.group)
     if "horovod" in str(error).lower():  # Otherwise the job's own part of the graph raised it.
         _ending.raised_by_framework(error)
 
@@ -124,7 +124,7 @@ def _eager(node_type: str, op: str, invocation: Invocation) -> Steps:
             shape, dtype = describe(args[0])
             call.redescribe((shape, dtype and args[0].dtype.name))
         if op == "join":
-            _names.start_over(call.group)
+            _names.reset_counts(call.group)
 
 
 def install(module: Any) -> None:

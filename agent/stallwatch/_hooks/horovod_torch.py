@@ -99,7 +99,7 @@ def _repeats_latest(backward_pass: int, frame: FrameType) -> bool:
     if backward_pass < 0 or not is_same_group or site_of(frame) is not call.site:
         return False
     _latest.number = backward_pass
-    _names.take_turn(call)
+    _names.note_in_history(call)
     return True
 
 
@@ -162,7 +162,7 @@ def _wrap_wait(real: Callable[[int], Any]) -> Function:
                 words[cell + NAME_COMPLETED] += 1
                 words[call.cell + CALL_COMPLETED] = next(call.completions)
                 if op == "join":
-                    HOOK.attempt(_names.start_over, call.group)
+                    HOOK.attempt(_names.reset_counts, call.group)
 
     return uncompiled(wait_and_clear)
 

@@ -9,7 +9,7 @@ from math import prod
 from stallwatch._attached import Attached
 from stallwatch._data.loaders import Pass
 from stallwatch._guard import Hook
-from stallwatch._replacing import StandIn, hide_probe_frames, replace
+from stallwatch._replacing import Proxy, hide_probe_frames, replace
 from stallwatch._types import Any, FrameType, Function, Iterator
 
 HOOK = Hook("Keras fit", "steps")
@@ -54,26 +54,26 @@ class _Epoch:
             batches = max(min(batches, self._left), 1)
             self._left -= batches
         self._promised = batches
-        self._pass.asked()
-        self._pass.handed_unseen(batches, *self._size)
+        self._pass.batch_requested()
+        self._pass.batches_assumed(batches, *self._size)
 
     def finish(self) -> None:
-        self._pass.asked()
-        self._pass.ran_out()
+        self._pass.batch_requested()
+        self._pass.exhausted()
 
     def found_empty(self) -> None:
         self._pass.take_back(self._promised, *self._size)
-        self._pass.ran_out()
+        self._pass.exhausted()
 
 
-class _Catcher(StandIn):
+class _Catcher(Proxy):
     """Wraps the context in which Keras finds a stream's end, by a step that gets no batch."""
 
     __slots__ = ("handler",)
     OWN = ("real", "handler")
 
     def __init__(self, real: Any, handler: Any) -> None:
-        StandIn.__init__(self, real)
+        Proxy.__init__(self, real)
         object.__setattr__(self, "handler", handler)
 
     def __enter__(self) -> Any:

@@ -1,4 +1,4 @@
-"""Calls of ``tf.function``, and so Keras's ``fit``: their steps and their Horovod operations."""
+"""Counts the steps and Horovod operations in calls of ``tf.function``, as in Keras's ``fit``."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What calling a TensorFlow graph will do, read from the graph itself.
+"""Reads from a TensorFlow graph what calling it will do.
 
 No Python runs inside a graph, and markers in it would cost a tenth of a short step.
 """
@@ -18,7 +18,7 @@ _BODIES = {
 
 
 def unconverted(function: Function) -> Function:
-    """AutoGraph rewrites whatever a traced function calls, unless it bears this mark."""
+    """Mark a function so that AutoGraph does not rewrite it when a traced function calls it."""
     function.autograph_info__ = None  # type: ignore[attr-defined]
     return function
 
@@ -42,7 +42,7 @@ class Scope:
         self.reached: dict[str, list[Scope]] = {}
 
     def origin(self, tensor: Any) -> Any:
-        """The same value, in the outermost graph that has it."""
+        """Return the same value, in the outermost graph that has it."""
         while tensor.op.type in ("Identity", "Squeeze"):
             tensor = tensor.op.inputs[0]
         if self.outer is not None and tensor.op.name in self.arguments:
@@ -68,7 +68,7 @@ class Scope:
 
 
 def operations_run(graph: Any) -> Iterator[tuple[Scope, Any]]:
-    """Those that may run: TensorFlow drops whatever no result or side effect depends on."""
+    """Yield the operations that may run. TensorFlow drops those that nothing depends on."""
     top = Scope(graph, None, None, True)
     needed: list[tuple[Scope, Any, int | None]] = []
 
@@ -94,6 +94,6 @@ def operations_run(graph: Any) -> Iterator[tuple[Scope, Any]]:
 
 
 def trainable_variables(graph: Any) -> dict[str, str]:
-    """For each placeholder that stands for one, that variable's id."""
+    """Map each placeholder that stands for a trainable variable to that variable's id."""
     ids = {id(each.handle): each._unique_id for each in graph.variables if each.trainable}
     return {inner.name: ids[id(handle)] for handle, inner in graph.captures if id(handle) in ids}

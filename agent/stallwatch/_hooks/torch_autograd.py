@@ -9,19 +9,19 @@ import sys
 
 from stallwatch._guard import Hook, Invocation
 from stallwatch._hooks.torch_compiler import run_as_written
-from stallwatch._sites import acted_for
+from stallwatch._sites import backward_callers
 from stallwatch._types import Steps
 
 HOOK = Hook("the line of backward()", mark=run_as_written)
-os.register_at_fork(after_in_child=acted_for.clear)
+os.register_at_fork(after_in_child=backward_callers.clear)
 
 
 def _backward(invocation: Invocation) -> Steps:
     if (frame := invocation.frame) is not None:
-        acted_for.append(frame)
+        backward_callers.append(frame)
         yield
-        if frame in acted_for:
-            acted_for.remove(frame)
+        if frame in backward_callers:
+            backward_callers.remove(frame)
 
 
 def install() -> None:

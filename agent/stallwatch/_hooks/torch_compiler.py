@@ -11,7 +11,7 @@ _marked: set[str] = set()
 
 
 def _code_in(owner: Any, module: str) -> Iterator[CodeType]:
-    """All that ``module`` defines within a module, a class or a function."""
+    """Yield the code objects that ``module`` defines within a module, a class or a function."""
     if isinstance(owner, CodeType):
         yield owner
         inner: list[Any] = [each for each in owner.co_consts if isinstance(each, CodeType)]
@@ -25,7 +25,7 @@ def _code_in(owner: Any, module: str) -> Iterator[CodeType]:
 
 
 def run_as_written(function: Function) -> Function:
-    """Calls of it are not compiled, though it may still be traced as part of its caller."""
+    """Keep a function's calls from being compiled. It may still be traced as part of its caller."""
     dynamo = getattr(sys.modules["torch"]._C, "_dynamo", None)
     frames: Any = getattr(dynamo, "eval_frame", None)
     if hasattr(frames, "set_code_exec_strategy"):
@@ -43,6 +43,6 @@ def run_as_written(function: Function) -> Function:
 
 
 def uncompiled(function: Function) -> Function:
-    """As ``torch.compiler.disable``, without its cost for each call or its seconds of imports."""
+    """Do as ``torch.compiler.disable``, without its cost for each call or its slow imports."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return run_as_written(function)

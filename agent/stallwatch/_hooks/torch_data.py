@@ -1,4 +1,4 @@
-"""PyTorch's ``DataLoader``: map-style and iterable, with and without workers."""
+"""Counts the batches of PyTorch's ``DataLoader``, of either kind, with or without workers."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _is_torchs(sampler: object) -> bool:
 
 
 def _length(loader: Any) -> tuple[int | None, bool]:
-    """Not ``len(loader)``, which arms a warning for an iterable data set."""
+    """Return a loader's length and whether it is exact. ``len(loader)`` could arm a warning."""
     if loader._dataset_kind == _ITERABLE_KIND:
         samples = length_of(loader.dataset) if is_safe_to_ask(loader.dataset) else None
         size = loader.batch_size or 1

@@ -1,1 +1,1 @@
-"""Evidence from outside a process. Nothing here pauses or signals what it looks at."""
+"""Gathers evidence from outside a process. Nothing here pauses or signals what it looks at."""

@@ -1,4 +1,4 @@
-"""A reading cheap enough to take of a healthy rank."""
+"""Reads a rank's CPU time, I/O and output, cheaply enough to do so while it is healthy."""
 
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ def activity(pid: int) -> Activity:
 
 
 def was_idle(before: Activity, after: Activity, seconds: float) -> bool:
-    """Whether most of a pause was idle. Part work and part sleep is a pause to learn, too."""
+    """Say whether most of a pause was idle. Part work and part sleep counts, too."""
     moved = after.read - before.read + after.written - before.written
     return (
         after.cpu_s - before.cpu_s < _BUSY_CORES * seconds and moved < _BUSY_BYTES_PER_S * seconds
@@ -44,7 +44,7 @@ def was_idle(before: Activity, after: Activity, seconds: float) -> bool:
 
 
 def made_output(before: Activity, after: Activity, shared: bool = False) -> bool:
-    """``shared`` says that another process may have written to the same files meanwhile."""
+    """Say whether it wrote output. If ``shared``, another process may have written there too."""
     output, written = after.output - before.output, after.written - before.written
     # Where stdout and stderr are one file, its growth is counted twice.
     return output > 0 and (output in (written, 2 * written) if shared else written > 0)

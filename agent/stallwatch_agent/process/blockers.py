@@ -1,4 +1,4 @@
-"""From a sleeping thread's system call to the lock, pipe, child, socket or file behind it."""
+"""Finds the lock, pipe, child, socket or file behind a sleeping thread's system call."""
 
 import os
 import struct
@@ -97,7 +97,7 @@ class Blockers:
         return ends
 
     def _on_some_pipe(self, writing: bool) -> Blocker:
-        """Without the call's arguments, the descriptor is known only if no other would fit."""
+        """Guess the pipe without the call's arguments. It is known only if no other would fit."""
         fitting = {
             target: fd
             for fd, target in self._opened.items()
@@ -154,6 +154,6 @@ class Blockers:
 
 
 def _signed(value: int) -> int:
-    """A C ``int`` from the register that held it."""
+    """Read a C ``int`` from the register that held it."""
     value &= 0xFFFFFFFF
     return value - (1 << 32) if value >> 31 else value

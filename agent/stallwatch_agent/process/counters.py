@@ -1,4 +1,4 @@
-"""A process's counters at one moment, and the effort that lies between two such moments."""
+"""Reads a process's counters, and computes its threads' usage between two readings."""
 
 import time
 from collections.abc import Collection
@@ -32,8 +32,8 @@ class Counters(NamedTuple):
     opened: dict[int, str]
 
 
-class Effort(NamedTuple):
-    """Of one thread, per second."""
+class Usage(NamedTuple):
+    """What one thread used, per second."""
 
     cpu: float
     ready: float
@@ -77,7 +77,7 @@ def _read_thread(pid: int, tid: int) -> ThreadCounters | None:
     )
 
 
-def efforts(before: Counters, after: Counters) -> dict[int, Effort]:
+def usages(before: Counters, after: Counters) -> dict[int, Usage]:
     seconds = max(after.at - before.at, 1e-3)
     found = {}
     for tid, now in after.threads.items():
@@ -91,29 +91,29 @@ def efforts(before: Counters, after: Counters) -> dict[int, Effort]:
         )
         if now.state == then.state == "R" and not any(changes):
             # It got no core at all, and the kernel books that wait only when it ends.
-            found[tid] = Effort(0.01, 1.0, 0.0, 0.0, 0.0)
+            found[tid] = Usage(0.01, 1.0, 0.0, 0.0, 0.0)
         else:
-            found[tid] = Effort(*(max(change, 0) / seconds for change in changes))
+            found[tid] = Usage(*(max(change, 0) / seconds for change in changes))
     return found
 
 
-def departed_effort(before: Counters, after: Counters, living: Collection[Effort]) -> Effort:
-    """What threads and children did that ended between the two moments."""
+def departed_usage(before: Counters, after: Counters, living: Collection[Usage]) -> Usage:
+    """Return the usage of the threads and children that ended between the two readings."""
     seconds = max(after.at - before.at, 1e-3)
     cpu_s = after.stat.cpu_s + after.stat.reaped_cpu_s
     cpu_s -= before.stat.cpu_s + before.stat.reaped_cpu_s + 3 / procfs.TICKS
-    return Effort(
-        max(0.0, cpu_s / seconds - sum(effort.cpu for effort in living)),
+    return Usage(
+        max(0.0, cpu_s / seconds - sum(usage.cpu for usage in living)),
         0.0,
         0.0,
-        max(0.0, (after.read - before.read) / seconds - sum(effort.read for effort in living)),
+        max(0.0, (after.read - before.read) / seconds - sum(usage.read for usage in living)),
         max(0.0, (after.written - before.written) / seconds - sum(e.written for e in living)),
     )
 
 
-def computes(threads: Collection[Effort], least: float) -> bool:
-    """Whether threads together use ``least`` of a core for more than polling."""
+def computes(threads: Collection[Usage], least: float) -> bool:
+    """Say whether threads together use ``least`` of a core for more than polling."""
     return (
-        sum(effort.demand for effort in threads if not effort.polls) >= least
-        or sum(effort.demand for effort in threads) >= _SURELY_BUSY
+        sum(usage.demand for usage in threads if not usage.polls) >= least
+        or sum(usage.demand for usage in threads) >= _SURELY_BUSY
     )

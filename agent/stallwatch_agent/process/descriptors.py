@@ -1,4 +1,4 @@
-"""What a process has open. Files are never touched, since their server may be what hangs."""
+"""Reads what a process has open. Files are never touched, since their server may be what hangs."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _ESCAPE = re.compile(r"\\([0-7]{3})")
 
 
 def targets(pid: int) -> dict[int, str]:
-    """Each descriptor's path, or a name such as ``pipe:[81]``."""
+    """Return each descriptor's path, or a name such as ``pipe:[81]``."""
     numbers = procfs.numbered(f"/proc/{pid}/fd")[:_MAX_LISTED]
     return {fd: target for fd in numbers if (target := procfs.link(f"/proc/{pid}/fd/{fd}"))}
 
@@ -39,7 +39,7 @@ def is_writable(pid: int, fd: int) -> bool:
 
 
 def mount_of(pid: int, path: str) -> str:
-    """``/data (nfs4)``"""
+    """Name the mount that holds a path, as in ``/data (nfs4)``."""
     best, kind = "", ""
     for line in procfs.read(f"/proc/{pid}/mounts").splitlines():
         _, point, system, *_ = line.split(" ")
@@ -50,7 +50,7 @@ def mount_of(pid: int, path: str) -> str:
 
 
 def other_ends(pipe: str, writers: bool, candidates: Iterable[int]) -> list[int]:
-    """Which of the candidates have a pipe open for writing, or for reading."""
+    """Find which of the candidates have a pipe open for writing, or for reading."""
     deadline = time.monotonic() + _SEARCH_S
     found = []
     for pid in candidates:
@@ -63,7 +63,7 @@ def other_ends(pipe: str, writers: bool, candidates: Iterable[int]) -> list[int]
 
 
 def awaited_lock(pid: int) -> tuple[str, list[int]] | None:
-    """The file whose lock a process queues for, and who holds it."""
+    """Find the file whose lock a process queues for, and who holds it."""
     holders: dict[str, list[int]] = {}
     wanted = None
     for line in procfs.read("/proc/locks").splitlines():

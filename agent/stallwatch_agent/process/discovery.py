@@ -1,4 +1,4 @@
-"""Finding the ranks of a job that nothing has watched, from the pids that a user gives."""
+"""Finds the ranks of a job that nothing has watched, from the pids that a user gives."""
 
 import os
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stallwatch._launch import identify, number
 from stallwatch_agent.process import procfs
+from stallwatch_agent.process.guard import log_error
 from stallwatch_agent.process.program import identify_program, is_shell
 from stallwatch_agent.process.python_stacks import StacksUnavailable, take_stacks
 from stallwatch_agent.process.tree import children
@@ -21,7 +22,7 @@ _SPAWNER = "torch/multiprocessing/spawn.py:"
 
 
 class NotInspectable(Exception):
-    """Its text says why, and what to do instead."""
+    """A pid cannot be inspected. The text says why, and what to do instead."""
 
 
 class FoundRank(NamedTuple):
@@ -34,7 +35,7 @@ class FoundRank(NamedTuple):
 
 
 def find_ranks(pids: Sequence[int]) -> list[FoundRank]:
-    """A process that is no rank and holds none is taken as one, numbered in the order given."""
+    """Find the ranks at or under the pids. Without any, each pid is one, in the order given."""
     ranks: dict[int, FoundRank] = {}
     plain = []
     for pid in dict.fromkeys(map(_check, pids)):
@@ -65,7 +66,7 @@ def is_same_process(rank: FoundRank) -> bool:
 
 
 def _check(pid: int) -> int:
-    """The process that a pid, or the id of one of its threads, belongs to."""
+    """Return the process that a pid or a thread's id belongs to, or raise ``NotInspectable``."""
     status = procfs.fields(f"/proc/{pid}/status")
     if not status:
         raise NotInspectable(
@@ -108,7 +109,7 @@ def _environment(pid: int) -> dict[str, str]:
 
 
 def _launched_under(pid: int, inherited: object = None) -> list[FoundRank]:
-    """The innermost launcher counts: one rank of srun may be a torchrun with eight of its own."""
+    """Find ranks by their launcher's variables. The innermost counts, as torchrun under srun."""
     environment = _environment(pid)
     identity = identify(environment)
     given = (identity, {name for name in environment if name.endswith("RANK")})
@@ -125,7 +126,7 @@ def _launched_under(pid: int, inherited: object = None) -> list[FoundRank]:
 
 
 def _past_wrappers(pid: int) -> int:
-    """From a rank's shell script, or its ``timeout`` or ``numactl``, to its program."""
+    """Go from a rank's shell script, or its ``timeout`` or ``numactl``, down to its program."""
     line = [pid]
     while not _is_python(line[-1]) and len(line) < 8 and (below := children(line[-1])):
         line.append(next(filter(_is_python, below), below[0]))
@@ -140,13 +141,13 @@ def _is_python(pid: int) -> bool:
 
 
 def _is_busy_itself(pid: int) -> bool:
-    """A wrapper has one thread and has done next to nothing."""
+    """Say whether it is more than a wrapper, which has one thread and has done next to nothing."""
     stat = procfs.stat(pid)
     return stat is not None and (stat.threads > 1 or stat.cpu_s > 0.1)
 
 
 def _spawned_under(pid: int) -> list[FoundRank]:
-    """``torch.multiprocessing.spawn`` sets no variables, but starts its ranks in order."""
+    """Find the ranks of ``torch.multiprocessing.spawn``, which has no variables but an order."""
     pid = _past_wrappers(pid)
     spawned = [child for child in children(pid) if _in_spawner(child)] if _in_spawner(pid) else []
     return [_found(child, at, len(spawned)) for at, child in enumerate(spawned)]
@@ -157,6 +158,7 @@ def _in_spawner(pid: int) -> bool:
         return False
     try:
         main = take_stacks(pid).get(pid)
-    except StacksUnavailable:
+    except StacksUnavailable as error:
+        log_error(__name__, "looking for torch.multiprocessing.spawn", error)
         return False
     return main is not None and any(frame.where.startswith(_SPAWNER) for frame in main.stack)

@@ -1,4 +1,4 @@
-"""The one program that a wrapper script is running."""
+"""Finds the one program that a wrapper script is running."""
 
 import signal
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ _WRAPPERS = {"time", "timeout", "uv", "pixi", "micromamba", "make", "flock", "ti
 
 
 def foreground(pid: int) -> Iterator[tuple[int, bool]]:
-    """Its only child, and that one's, each with whether all above it merely wrap it."""
+    """Yield its only child, and that one's, each with whether all above it merely wrap it."""
     is_wrapped = True
     while True:
         is_wrapped = is_wrapped and (is_shell(pid) or _name(pid) in _WRAPPERS)
@@ -30,6 +30,6 @@ def _name(pid: int) -> str:
 
 
 def _is_in_background(pid: int) -> bool:
-    """A script's shell makes what it starts with ``&`` ignore Ctrl-C."""
+    """Say whether a script started it with ``&``, which makes it ignore Ctrl-C."""
     ignored = int(procfs.fields(f"/proc/{pid}/status").get("SigIgn", "0"), 16)
     return bool(ignored >> (signal.SIGINT - 1) & 1)

@@ -1,9 +1,10 @@
-"""Threads, memory and descriptors that keep growing."""
+"""Detects threads, memory and descriptors that keep growing."""
 
 from bisect import bisect_left
 from itertools import pairwise
 
 from stallwatch_agent.process import procfs
+from stallwatch_agent.process.counters import Counters
 from stallwatch_agent.wire.process import Growth, Resource
 
 _LEAST: dict[Resource, int] = {"threads": 8, "memory": 4 * 2**20, "descriptors": 16}
@@ -14,21 +15,20 @@ _WINDOW_S = 300.0
 _PARTS = 3
 
 
-class History:
-    def __init__(self, pid: int) -> None:
+class ResourceGrowth:
+    def __init__(self, pid: int, counters: Counters) -> None:
         self._pid = pid
         self._times: list[float] = []
         self._levels: list[dict[Resource, int]] = []
+        self.read(counters, None)
 
-    def add(self, at: float, stat: procfs.Stat) -> None:
-        opened = len(procfs.numbered(f"/proc/{self._pid}/fd"))
-        self._times.append(at)
+    def read(self, counters: Counters, _: object) -> tuple[Growth, ...]:
+        """Add a sample, and return what rose in every part of the window. A jump is no leak."""
+        stat, opened = counters.stat, len(procfs.numbered(f"/proc/{self._pid}/fd"))
+        self._times.append(counters.at)
         self._levels.append({"threads": stat.threads, "memory": stat.memory, "descriptors": opened})
-        expired = bisect_left(self._times, at - _WINDOW_S)
+        expired = bisect_left(self._times, counters.at - _WINDOW_S)
         del self._times[:expired], self._levels[:expired]
-
-    def growth(self) -> tuple[Growth, ...]:
-        """What rose in every part of the window: a jump or a plateau is no leak."""
         span = self._times[-1] - self._times[0]
         if span < _LEAST_S or len(self._times) <= _PARTS:
             return ()
@@ -64,7 +64,7 @@ class History:
 
 
 def _free_memory(pid: int) -> int | None:
-    """The least that the node and each control group above the process have left."""
+    """Return the least memory left on the node or in any control group above the process."""
     rooms = []
     if available := procfs.fields("/proc/meminfo").get("MemAvailable"):
         rooms.append(int(available.split()[0]) * 1024)

@@ -1,4 +1,4 @@
-"""Fits a crowd of threads or of processes into a report, with one entry for each place."""
+"""Merges threads or processes that are in the same place, so that they fit into a report."""
 
 from collections import Counter
 
@@ -6,16 +6,16 @@ import msgspec
 
 from stallwatch_agent.wire.process import MAX_RELATIVES, MAX_THREADS, Member, ThreadState
 
-RESTLESS_WAKES = 10
+POLLING_WAKES = 10
 """A thread that wakes this often in a second polls, or queues for the GIL."""
 
 
 def merge_threads(threads: list[ThreadState]) -> tuple[ThreadState, ...]:
-    """An entry has the stack of the line that most of its threads are at."""
-    crowds = Counter(map(_own_line, threads))
+    """Merge threads by place. An entry has the stack of the line that most of them are at."""
+    line_counts = Counter(map(_own_line, threads))
     merged: dict[object, ThreadState] = {}
-    for thread in sorted(threads, key=lambda thread: -crowds[_own_line(thread)]):
-        key = _place(thread)
+    for thread in sorted(threads, key=lambda thread: -line_counts[_own_line(thread)]):
+        key = _merge_key(thread)
         if (first := merged.get(key)) is not None:
             thread = msgspec.structs.replace(
                 first,
@@ -25,12 +25,12 @@ def merge_threads(threads: list[ThreadState]) -> tuple[ThreadState, ...]:
                 holds_gil=first.holds_gil or thread.holds_gil,
             )
         merged[key] = thread
-    ranked = sorted(merged.values(), key=_interest)[:MAX_THREADS]
+    ranked = sorted(merged.values(), key=_priority)[:MAX_THREADS]
     return tuple(msgspec.structs.replace(each, cpu=round(each.cpu, 2)) for each in ranked)
 
 
 def merge_relatives(relatives: list[Member]) -> tuple[Member, ...]:
-    """Workers that are in one place become one entry, and the rarest places are kept."""
+    """Merge workers that are in one place into one entry, and keep the rarest places."""
     parents = {member.parent for member in relatives}
     merged: dict[object, Member] = {}
     for member in relatives:
@@ -50,22 +50,22 @@ def _own_line(thread: ThreadState) -> str | None:
     return next((frame.where for frame in thread.stack or () if frame.user), None)
 
 
-def _place(thread: ThreadState) -> object:
-    """Threads at work are caught all over their loop, so they go by the function that they run."""
-    if not _is_on_the_move(thread):
+def _merge_key(thread: ThreadState) -> object:
+    """Return a thread's place. An active one is caught all over its loop, so goes by function."""
+    if not _is_active(thread):
         return thread.main, thread.stack or thread.name, thread.blocker
     if own := [frame for frame in thread.stack or () if frame.user]:
         return thread.main, own[-1].where.rpartition(":")[0], own[-1].function
     return thread.main, thread.stack or thread.name
 
 
-def _is_on_the_move(thread: ThreadState) -> bool:
+def _is_active(thread: ThreadState) -> bool:
     # On a crowded node the GIL's holder may wait for a core through a whole window.
     has_its_turn = thread.holds_gil and thread.blocker is None
-    return thread.working or (not thread.main and (thread.wakes >= RESTLESS_WAKES or has_its_turn))
+    return thread.working or (not thread.main and (thread.wakes >= POLLING_WAKES or has_its_turn))
 
 
-def _interest(thread: ThreadState) -> tuple[bool, ...]:
+def _priority(thread: ThreadState) -> tuple[bool, ...]:
     in_user_code = any(frame.user for frame in thread.stack or ())
     wanted = (thread.main, thread.holds_gil, thread.working, in_user_code, bool(thread.stack))
     return tuple(not quality for quality in wanted)

@@ -1,13 +1,16 @@
-"""Reading /proc. A process can go at any moment, so a failed read is an empty answer."""
+"""Reads /proc. A process can go at any moment, so a failed read gives an empty answer."""
 
 import os
+import re
 import threading
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from stallwatch_agent.process.guard import log_error
+
 TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
-_PATIENCE_S = 1.0
+_READ_TIMEOUT_S = 1.0
 
 T = TypeVar("T")
 
@@ -24,26 +27,31 @@ class Stat(NamedTuple):
     wait_status: int | None
 
 
-def read(path: str) -> str:
+def _attempt(reading: Callable[[str], T], path: str, otherwise: T) -> T:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall().decode(errors="replace")
-    except OSError:
-        return ""
+        return reading(path)
+    except (FileNotFoundError, ProcessLookupError):
+        pass  # The process has gone.
+    except (OSError, OverflowError) as error:
+        log_error(__name__, f"reading {re.sub('[0-9]+', 'N', path)}", error)
+    return otherwise
+
+
+def _read_text(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall().decode(errors="replace")
+
+
+def read(path: str) -> str:
+    return _attempt(_read_text, path, "")
 
 
 def link(path: str) -> str:
-    try:
-        return os.readlink(path)
-    except OSError:
-        return ""
+    return _attempt(os.readlink, path, "")
 
 
 def numbered(folder: str) -> list[int]:
-    try:
-        return sorted(int(name) for name in os.listdir(folder) if name.isdigit())
-    except OSError:
-        return []
+    return sorted(int(name) for name in _attempt(os.listdir, folder, [""]) if name.isdigit())
 
 
 def task(pid: int, tid: int) -> str:
@@ -51,7 +59,7 @@ def task(pid: int, tid: int) -> str:
 
 
 def fields(path: str) -> dict[str, str]:
-    """A file of ``name: value`` lines."""
+    """Parse a file of ``name: value`` lines."""
     pairs = (line.partition(":") for line in read(path).splitlines())
     return {name: value.strip() for name, _, value in pairs}
 
@@ -76,7 +84,7 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
 
 
 def scheduled(pid: int, tid: int) -> tuple[float, float]:
-    """Seconds that a thread has run, and has been ready with no core free."""
+    """Return the seconds that a thread has run, and has been ready with no core free."""
     values = read(f"{task(pid, tid)}/schedstat").split()
     if len(values) >= 2 and values[0] != "0":
         return int(values[0]) / 1e9, int(values[1]) / 1e9
@@ -85,13 +93,13 @@ def scheduled(pid: int, tid: int) -> tuple[float, float]:
 
 
 def crowding() -> float:
-    """How many threads want each core just now; at least 1."""
+    """Return how many threads want each core just now; at least 1."""
     runnable = read("/proc/loadavg").partition("/")[0].split()[-1:]
     return max(1.0, int(runnable[0]) / (os.cpu_count() or 1)) if runnable else 1.0
 
 
 def transferred(folder: str) -> tuple[int, int]:
-    """Bytes read and written by a process with its reaped children, or by one thread."""
+    """Return the bytes read and written by one thread, or a process and its reaped children."""
     counters = fields(f"{folder}/io")
     # Mapped files show only in the second of each pair.
     return (
@@ -112,23 +120,20 @@ def patiently(pid: int, reading: Callable[[], T], otherwise: T) -> T:
     answer = [otherwise]
     reader = threading.Thread(target=lambda: answer.append(reading()), daemon=True)
     reader.start()
-    reader.join(_PATIENCE_S)
+    reader.join(_READ_TIMEOUT_S)
     if reader.is_alive():
         _stuck[pid] = reader
     return answer[-1]
 
 
 def read_mapped(pid: int, name: str) -> str:
-    """``cmdline``, ``environ`` or ``maps``."""
+    """Read ``cmdline``, ``environ`` or ``maps``, giving up if the process's memory is locked."""
     return patiently(pid, lambda: read(f"/proc/{pid}/{name}"), "")
 
 
 def peek(pid: int, address: int, size: int) -> bytes:
-    def reading() -> bytes:
-        try:
-            with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-                return os.pread(memory.fileno(), size, address)
-        except (OSError, OverflowError):
-            return b""
+    def reading(path: str) -> bytes:
+        with open(path, "rb", buffering=0) as memory:
+            return os.pread(memory.fileno(), size, address)
 
-    return patiently(pid, reading, b"")
+    return patiently(pid, lambda: _attempt(reading, f"/proc/{pid}/mem", b""), b"")

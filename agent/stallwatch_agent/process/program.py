@@ -1,11 +1,11 @@
-"""What program a process runs. Its arguments may hold secrets, and never leave this module."""
+"""Identifies a process's program. Its arguments may hold secrets, and never leave this module."""
 
 import os
 import re
 import struct
 from typing import NamedTuple
 
-from stallwatch_agent.process import descriptors, procfs
+from stallwatch_agent.process import procfs
 from stallwatch_agent.wire.base import clip
 
 _PYTHON = re.compile(r"python[\d.]*t?$")
@@ -47,7 +47,7 @@ def identify_program(pid: int, name: str) -> Program:
 
 
 def _script(arguments: list[str], python: bool) -> tuple[str, bool, bool]:
-    """The script's name, whether code was given inline, and whether a prompt was asked for."""
+    """Return the script's name, whether code was given, and whether a prompt was asked for."""
     prompts = False
     remaining = iter(arguments)
     for argument in remaining:
@@ -66,16 +66,8 @@ def _script(arguments: list[str], python: bool) -> tuple[str, bool, bool]:
     return "", False, prompts
 
 
-def has_terminal(pid: int) -> bool:
-    return descriptors.is_terminal(procfs.link(f"/proc/{pid}/fd/0"))
-
-
-def runs_horovod(pid: int) -> bool:
-    return "/horovod/" in procfs.read_mapped(pid, "maps")
-
-
 def calling_library(pid: int, stack_pointer: int) -> str:
-    """The first library, the C runtime aside, that has a return address on a thread's stack.
+    """Name the first library, the C runtime aside, with a return address on a thread's stack.
 
     Unwinding would be exact, but needs the thread paused.
     """

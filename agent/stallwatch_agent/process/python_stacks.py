@@ -1,4 +1,4 @@
-"""Python stacks through py-spy, which here only ever reads the target's memory."""
+"""Takes Python stacks through py-spy, which here only ever reads the target's memory."""
 
 import os
 import re
@@ -28,7 +28,7 @@ _PROBE_FILE = re.compile(r"/stallwatch/_\w+(/\w+)*\.py$")
 
 
 class StacksUnavailable(Exception):
-    """Its text says why, in words for the user."""
+    """Stacks could not be taken. The text says why, in words for the user."""
 
 
 class PythonThread(NamedTuple):
@@ -59,7 +59,7 @@ def py_spy() -> str | None:
 
 
 def take_stacks(pid: int) -> dict[int, PythonThread]:
-    """Each Python thread by its kernel id."""
+    """Return each Python thread by its kernel id."""
     threads = _dump(pid)
     folder = procfs.link(f"/proc/{pid}/cwd")
     return {

@@ -1,10 +1,11 @@
-"""The peers of sockets, and how much has passed through them."""
+"""Reads the peers of sockets, and how much has passed through them."""
 
 import ipaddress
 import socket
 import struct
 
 from stallwatch_agent.process import procfs
+from stallwatch_agent.process.guard import log_error
 
 # From linux/sock_diag.h, inet_diag.h and tcp.h.
 _NETLINK_SOCK_DIAG = 4
@@ -47,7 +48,7 @@ def _address(text: str) -> str:
 
 
 def traffic() -> dict[int, int]:
-    """Bytes through each TCP connection, by inode. ``/proc/PID/io`` misses send and recv."""
+    """Return the bytes through each TCP connection, by inode. ``/proc/PID/io`` misses them."""
     totals: dict[int, int] = {}
     for family in (socket.AF_INET, socket.AF_INET6):
         try:
@@ -60,15 +61,15 @@ def traffic() -> dict[int, int]:
                         family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), 1 << _ESTABLISHED
                     )
                 )
-                while _take_in(kernel.recv(65536), totals):
+                while _parse_messages(kernel.recv(65536), totals):
                     pass
-        except (OSError, struct.error):
-            continue
+        except (OSError, struct.error) as error:  # The other family may still answer.
+            log_error(__name__, "asking the kernel for TCP counters", error)
     return totals
 
 
-def _take_in(messages: bytes, totals: dict[int, int]) -> bool:
-    """Whether more messages follow."""
+def _parse_messages(messages: bytes, totals: dict[int, int]) -> bool:
+    """Add the kernel's answers to ``totals``, and say whether more follow."""
     start = 0
     while start < len(messages):
         length, kind, *_ = _HEADER.unpack_from(messages, start)
@@ -80,10 +81,6 @@ def _take_in(messages: bytes, totals: dict[int, int]) -> bool:
             size, attribute = _ATTRIBUTE.unpack_from(messages, at)
             if attribute == _INET_DIAG_INFO and size >= _ATTRIBUTE.size + _ACKED_AND_RECEIVED.size:
                 totals[inode] = sum(_ACKED_AND_RECEIVED.unpack_from(messages, at + _ATTRIBUTE.size))
-            at += max(_aligned(size), _ATTRIBUTE.size)
-        start += _aligned(length)
+            at += max((size + 3) & ~3, _ATTRIBUTE.size)  # Both are padded to four bytes.
+        start += (length + 3) & ~3
     return bool(messages)
-
-
-def _aligned(size: int) -> int:
-    return (size + 3) & ~3

@@ -1,13 +1,13 @@
-"""How long a main thread has been kept from the GIL."""
+"""Measures how long a main thread has been kept from the GIL."""
 
-from stallwatch_agent.process.counters import Counters, Effort, efforts, read_counters
-from stallwatch_agent.process.subject import Subject
+from stallwatch_agent.process.counters import Counters, Usage, read_counters, usages
+from stallwatch_agent.process.sampled_process import SampledProcess
 from stallwatch_agent.process.syscalls import sleeping_in
 
 _SWITCH_INTERVAL_S = 0.005
 """A thread that wants the GIL wakes this often to ask again; one that waits for a lock sleeps."""
 _STARVED_SHARE = 0.6
-_FORGIVEN_S = 3.0
+_GAP_ALLOWED_S = 3.0
 """A starved thread still gets through to a collective or a sleep now and then."""
 _HINT_EVERY_S = 1.0
 _HINT_HOLDS_S = 5.0
@@ -15,7 +15,7 @@ _HINT_RESTS_S = 30.0
 
 
 class Hint:
-    """Whether a rank that has slowed down is worth observing for starvation. It takes no stacks."""
+    """Says, without stacks, whether a slow rank is worth observing for starvation."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -32,12 +32,12 @@ class Hint:
         return now < self._holds_until
 
     def _seems_starved(self, before: Counters, after: Counters) -> bool:
-        main = efforts(before, after).get(self._pid)
+        main = usages(before, after).get(self._pid)
         cpu = (after.stat.cpu_s - before.stat.cpu_s) / (after.at - before.at)
         return main is not None and main.cpu < cpu / 4 and _asks_for_the_gil(main)
 
 
-def _asks_for_the_gil(main: Effort) -> bool:
+def _asks_for_the_gil(main: Usage) -> bool:
     return main.wakes * _SWITCH_INTERVAL_S + main.ready >= _STARVED_SHARE
 
 
@@ -48,31 +48,31 @@ class Starvation:
         self._since: float | None = None
         self._last = 0.0
 
-    def glance(self, pid: int) -> None:
+    def poll(self, pid: int) -> None:
         if call := sleeping_in(pid, pid):
             self._asleep += 1
             self._on_futex += call.family == "futex"
 
-    def update(self, subject: Subject, began: float) -> None:
-        """Close the window of glances that ``began`` at the subject's previous reading."""
-        now = subject.counters.at
-        if self._is_starved(subject):
+    def update(self, process: SampledProcess, began: float) -> None:
+        """Close the window of polls that ``began`` at the process's previous reading."""
+        now = process.counters.at
+        if self._is_starved(process):
             self._since = began if self._since is None else self._since
             self._last = now
-        elif self._since is not None and now - self._last > min(_FORGIVEN_S, self.seconds):
+        elif self._since is not None and now - self._last > min(_GAP_ALLOWED_S, self.seconds):
             self._since = None
         self.seconds = 0.0 if self._since is None else self._last - self._since
         self._asleep = self._on_futex = 0
 
-    def _is_starved(self, subject: Subject) -> bool:
-        main = subject.efforts.get(subject.pid)
-        if main is None or not subject.program.python:
+    def _is_starved(self, process: SampledProcess) -> bool:
+        main = process.usages.get(process.pid)
+        if main is None or not process.program.python:
             return False
-        busy = subject.working_threads - {subject.pid}
-        if subject.stacks:
-            holders = {tid for tid, thread in subject.stacks.items() if thread.holds_gil}
-            busy = (busy & subject.stacks.keys()) | (holders - {subject.pid})
-        rivals_cpu = sum(subject.efforts[tid].cpu for tid in busy & subject.efforts.keys())
+        busy = process.working_threads - {process.pid}
+        if process.stacks:
+            holders = {tid for tid, thread in process.stacks.items() if thread.holds_gil}
+            busy = (busy & process.stacks.keys()) | (holders - {process.pid})
+        rivals_cpu = sum(process.usages[tid].cpu for tid in busy & process.usages.keys())
         return (
             bool(busy)
             and self._on_futex >= _STARVED_SHARE * self._asleep

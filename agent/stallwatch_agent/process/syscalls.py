@@ -1,4 +1,4 @@
-"""The system call that a thread sleeps in."""
+"""Reads the system call that a thread sleeps in."""
 
 import os
 import re
@@ -72,7 +72,7 @@ class Syscall(NamedTuple):
 
 
 def sleeping_in(pid: int, tid: int) -> Syscall | None:
-    """``None`` for a thread that runs."""
+    """Return the system call that a thread sleeps in, or ``None`` if it runs."""
     folder = procfs.task(pid, tid)
     number, *values = procfs.read(f"{folder}/syscall").split() or [""]
     if number == "running":

@@ -1,4 +1,4 @@
-"""A process's children, and theirs."""
+"""Lists a process's children, and theirs."""
 
 import os
 from collections import defaultdict
@@ -19,7 +19,7 @@ def children(pid: int) -> list[int]:
 
 
 def descendants(pid: int) -> list[int]:
-    """Parents come before their children."""
+    """List a process's descendants, parents before their children."""
     children_of = children if _KERNEL_LISTS_CHILDREN else _all_children().__getitem__
     found = [pid]
     seen = {pid}

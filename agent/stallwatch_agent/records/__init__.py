@@ -1,1 +1,1 @@
-"""Reading the records that probes write."""
+"""Reads the records that probes write."""

@@ -1,4 +1,4 @@
-"""From a record's meters to the figures that a report carries."""
+"""Turns a record's meters into the figures that a report carries."""
 
 import itertools
 import zlib
@@ -11,7 +11,7 @@ from stallwatch_agent.records.meters import Meter, count, seconds, size_of
 from stallwatch_agent.records.reader import RecordReader
 from stallwatch_agent.records.trend import SiteClock, Trend
 from stallwatch_agent.wire.base import clip
-from stallwatch_agent.wire.data import Data, Load, Loader, Rhythm, Span, Timing
+from stallwatch_agent.wire.data import Data, Loader, Rhythm, Span
 from stallwatch_agent.wire.ledger import Site
 
 _MOST_METERS = 128
@@ -20,7 +20,6 @@ _LATEST_PASSES_SENT = 3
 _RECENT_NS = 60e9
 _NEWS_EVERY_S = 0.75
 _FIRST_BATCHES = 4
-_MESSAGES = ("send", "recv", "probe")
 
 
 def _checksum(parts: Iterable[object]) -> int:
@@ -28,7 +27,7 @@ def _checksum(parts: Iterable[object]) -> int:
 
 
 class DataWatch:
-    """One per record. ``update`` is called whenever the record has changed."""
+    """Follows the meters of one record. Call ``update`` whenever the record has changed."""
 
     def __init__(self, record: RecordReader) -> None:
         self._record = record
@@ -39,7 +38,7 @@ class DataWatch:
         self._repeated: tuple[Site | None, int] = None, 0
         self._now = 0.0
         self._asked_at = float("-inf")
-        self._told: object = _gist(None)
+        self._last_summary: object = _summary(None)
 
     def update(self, now: float) -> None:
         self._now = now
@@ -75,7 +74,7 @@ class DataWatch:
         return next((meter for meter in self._meters.values() if meter.source == source), None)
 
     def batches(self) -> int:
-        """In all passes of the busiest loader: the steps of a job that has no better count."""
+        """Count the busiest loader's batches: the steps of a job that has no better count."""
         return self._batches
 
     def _find_repeated(self) -> tuple[Site | None, int]:
@@ -94,23 +93,23 @@ class DataWatch:
         return (busiest[0][0][0], busiest[0][1]) if busiest else (None, 0)
 
     def site_steps(self) -> int:
-        """How often the busiest call in one of the user's loops was made."""
+        """Count how often the busiest call in one of the user's loops was made."""
         return self._repeated[1]
 
     def is_news(self) -> bool:
-        """Whether something has happened since ``report`` that the server should hear at once."""
+        """Say whether the server should at once hear of something new since ``report``."""
         if self._now - self._asked_at < _NEWS_EVERY_S:
             return False
         self._asked_at = self._now
-        return _gist(self._build()) != self._told
+        return _summary(self._build()) != self._last_summary
 
     def report(self) -> Data | None:
         data = self._build()
-        self._told = _gist(data)
+        self._last_summary = _summary(data)
         return data
 
     def _by_importance(self) -> list[Meter]:
-        """The training loop's loader, and then the others that were used last."""
+        """List the training loop's loader, and then the others that were used last."""
         loaders = sorted(self._loaders(), key=lambda meter: -meter.totals.at_ns)
 
         def importance(meter: Meter) -> tuple[bool, bool, bool, float]:
@@ -126,11 +125,13 @@ class DataWatch:
         loader = meters[0] if meters else None
         in_loop = loader if loader and (loader.totals.synced or loader.totals.stepped) else None
         timed = in_loop or step or self._meter("optimizer")
-        timing = self._timing(timed)
+        span = self._span(timed)
+        has_input = timed is not None and timed.source == "loader"
+        timing = self._trends[timed].timing(span, has_input, timed is None) if span else None
         if not (self._meters or timing):
             return None
         counted = step if step and (step.totals.samples or step.totals.elements) else loader
-        clocked = timed or loader
+        clocked, span = timed or loader, self._span(counted) if counted else None
         loaders = (self._loader(meter, meter is loader) for meter in meters)
         return Data(
             samples=self._total("samples", step, loader),
@@ -142,7 +143,7 @@ class DataWatch:
             step_site=step.site.where if step and not in_loop else None,
             step_rhythms=step.rhythms(self._repertoires()) if step and not in_loop else (),
             splits_model=self._splits_model(clocked, loader),
-            load=self._load(counted),
+            load=self._trends[counted].load(span) if span else None,
             timing=timing,
         )
 
@@ -181,13 +182,15 @@ class DataWatch:
         )
 
     def _repertoires(self) -> dict[int, int]:
-        """For the groups whose counts say in which step a rank is."""
+        """Checksum the kinds of calls in each group whose counts say in which step a rank is."""
         record, calls = self._record, self._made_calls()
         if len(record.slots()) > 1 or any(call.needs == "join" for call in calls):
             return {}
         kinds: defaultdict[int, list[object]] = defaultdict(list)
         for call in calls:
-            if call.needs not in _MESSAGES and not record.word(call.group + layout.GROUP_DOUBTED):
+            if call.needs not in layout.MESSAGES and not record.word(
+                call.group + layout.GROUP_INEXACT
+            ):
                 # The shape of a Horovod call is that of whichever gradient came first.
                 by_order = record.groups[call.group].pairing == "order"
                 kinds[call.group].append((call.op, call.shape if by_order else None))
@@ -200,7 +203,7 @@ class DataWatch:
         rows = round(totals.samples / totals.batches) if totals and totals.batches else 0
         # Activations have a row for each sample. Gradients seldom do.
         return any(
-            call.needs in _MESSAGES
+            call.needs in layout.MESSAGES
             or (
                 record.groups[call.group].pairing == "order"
                 and (call.shape or "").startswith(f"{rows}x")
@@ -214,7 +217,7 @@ class DataWatch:
         if not trend.is_ready():
             return None
         calls = [record.calls[cell] for cell in trend.regular_calls() & record.calls.keys()]
-        calls = [call for call in calls if call.needs not in _MESSAGES]
+        calls = [call for call in calls if call.needs not in layout.MESSAGES]
         groups = {
             (clip(group.name), size_of(group.members))
             for group in (record.groups[call.group] for call in calls)
@@ -227,36 +230,27 @@ class DataWatch:
             tuple(sorted(group for group in groups if group[1] > 1)[:8]),
         )
 
-    def _load(self, meter: Meter | None) -> Load | None:
-        span = self._span(meter) if meter else None
-        return self._trends[meter].load(span) if span else None
 
-    def _timing(self, meter: Meter | None) -> Timing | None:
-        span = self._span(meter)
-        has_input = meter is not None and meter.source == "loader"
-        return self._trends[meter].timing(span, has_input, coarse=meter is None) if span else None
-
-
-def _gist(data: Data | None) -> object:
-    """What changes seldom in a healthy job, and may decide a finding."""
+def _summary(data: Data | None) -> object:
+    """Extract what changes seldom in a healthy job, and may decide a finding."""
     data = data or Data()
     loaders = sorted(
-        (loader.site.where, loader.slot, *_loader_gist(loader))
+        (loader.site.where, loader.slot, *_loader_summary(loader))
         for loader in data.loaders
         if loader.rhythms or loader.trains or loader.exhausted
     )
     rhythms = itertools.chain(data.step_rhythms, *(loader.rhythms for loader in data.loaders[:1]))
-    return loaders, list(map(_rhythm_gist, rhythms)), data.load is None, data.timing is None
+    return loaders, list(map(_rhythm_summary, rhythms)), data.load is None, data.timing is None
 
 
-def _loader_gist(loader: Loader) -> tuple[object, ...]:
+def _loader_summary(loader: Loader) -> tuple[object, ...]:
     first = loader.passes[0]
     finished = sorted({each.batches for each in loader.passes if each.exhausted})
     progress = first.batches >= _FIRST_BATCHES, min(loader.epoch, 2)
     return str(loader.length), finished, progress, loader.repeats_order
 
 
-def _rhythm_gist(rhythm: Rhythm) -> object:
+def _rhythm_summary(rhythm: Rhythm) -> object:
     # Ranks are compared at a batch that all have passed, so some more must follow an oddity.
     latest = rhythm.oddities[-1].batch if rhythm.oddities else 0
     return rhythm.steady, latest, min(rhythm.batches - latest, 8) // 4

@@ -1,4 +1,4 @@
-"""The JSON that a record holds. The job can write anything there, so all of it is checked."""
+"""The schema of the JSON in a record. The job can write anything there, so all is checked."""
 
 from typing import Annotated, Literal
 
@@ -118,7 +118,7 @@ class MeterEntry(Entry, frozen=True, kw_only=True, tag="meter"):
     loop: LoopFact | None = None
 
 
-class RhythmEntry(Entry, frozen=True, kw_only=True, tag="rhythm"):
+class SyncPatternEntry(Entry, frozen=True, kw_only=True, tag="sync_pattern"):
     meter: Count
     group: int
     """Its number, since its cell can change."""

@@ -1,4 +1,4 @@
-"""From a record's counters to the ledger that a report carries."""
+"""Turns a record's counters into the ledger that a report carries."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -24,7 +24,6 @@ from stallwatch_agent.wire.ledger import (
 )
 
 _RECENT_SINGLE_NAMES = 64
-_MESSAGES = ("send", "recv", "probe")
 _MESSAGE_SITES_KEPT = 256
 _CELL_MASK = (1 << CELL_BITS) - 1
 
@@ -76,7 +75,7 @@ class _LedgerBuilder:
             for cell, call in record.calls.items()
             if call.group in self.group_index and (record.count(cell) or cell in awaited)
         ]
-        is_large = sum(call.needs in _MESSAGES for call in calls) > _MESSAGE_SITES_KEPT
+        is_large = sum(call.needs in layout.MESSAGES for call in calls) > _MESSAGE_SITES_KEPT
         merged: dict[object, _Merged] = {}
 
         def add(call: CallEntry, site: Site) -> _Merged:
@@ -86,13 +85,15 @@ class _LedgerBuilder:
 
         for call in calls:
             # Of messages that are over, only the counts matter.
-            is_over = call.needs in _MESSAGES and call.key not in awaited and not self._open(call)
+            is_over = (
+                call.needs in layout.MESSAGES and call.key not in awaited and not self._open(call)
+            )
             site = NOWHERE if is_large and is_over else record.sites.get(call.site)
             add(call, site).cells.append(call.key)
             self.submitted[call.group] += record.count(call.key) * call.ordered
         for group in self.groups:
             for op, needs, peer, tag, count in group.earlier:
-                if needs in (*_MESSAGES, "leave", "join") or group.pairing == "name":
+                if needs in (*layout.MESSAGES, "leave", "join") or group.pairing == "name":
                     call = CallEntry(
                         key=0, group=group.key, site=-1, op=op, needs=needs, peer=peer, tag=tag
                     )
@@ -102,7 +103,7 @@ class _LedgerBuilder:
         return list(merged.values())
 
     def _open(self, call: CallEntry) -> int:
-        """Its operations that have returned and not completed."""
+        """Count its operations that have returned and not completed."""
         completed = self.record.count(call.key + layout.CALL_COMPLETED)
         return 0 if call.blocking else max(self.record.count(call.key) - completed, 0)
 
@@ -126,7 +127,7 @@ class _LedgerBuilder:
     def _group(self, group: GroupEntry) -> Group:
         submitted = self.submitted[group.key]
         ring = group.key + layout.GROUP_RING
-        latest = submitted or self.record.count(group.key + layout.GROUP_TURNS)
+        latest = submitted or self.record.count(group.key + layout.GROUP_HISTORY_LENGTH)
         recent: list[int] = []
         # The oldest entry may already belong to an operation that is not counted yet.
         for number in range(latest, max(latest - layout.RING_LENGTH + 1, 0), -1):
@@ -134,14 +135,14 @@ class _LedgerBuilder:
             if index is None:
                 break
             recent.append(index)
-        is_doubted = self.record.word(group.key + layout.GROUP_DOUBTED)
+        is_inexact = self.record.word(group.key + layout.GROUP_INEXACT)
         return Group(
             key=clip(group.name),
             label=clip(group.label),
             pairing=group.pairing,
             members=group.members[:65536],
             remote=group.remote[:65536],
-            exact=not (is_doubted or group.key in self.cut_short),
+            exact=not (is_inexact or group.key in self.cut_short),
             submitted=submitted,
             recent=tuple(reversed(recent)),
         )
@@ -176,7 +177,7 @@ class _LedgerBuilder:
             if call is not None and submitted > 0:
                 text = table[(start + layout.NAME_TEXT) * WORD : (start + layout.NAME_WORDS) * WORD]
                 names[layout.NAMES + start] = _Name(
-                    text.rstrip(b"\0").decode("utf-8", "replace"),
+                    text.rstrip(b"\0").decode(errors="replace"),
                     call,
                     submitted,
                     submitted > words[start + layout.NAME_COMPLETED],

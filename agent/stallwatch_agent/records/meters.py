@@ -1,6 +1,5 @@
 """Reads the cells of a record's meters. The job can write anything there, so all is checked."""
 
-import contextlib
 import struct
 from collections import deque
 from statistics import median_low
@@ -10,6 +9,7 @@ import msgspec
 
 from stallwatch._data import layout
 from stallwatch._layout import WORD
+from stallwatch_agent.process.guard import log_error
 from stallwatch_agent.records.entries import MeterEntry
 from stallwatch_agent.records.reader import RecordReader
 from stallwatch_agent.source.files import NotYet, full_path
@@ -62,7 +62,7 @@ def seconds(nanoseconds: float) -> float:
 
 
 def _block(record: RecordReader, cell: int, words: int) -> tuple[float, ...] | None:
-    """``None`` for one that is unwritten, torn or damaged."""
+    """Read a stamped block, or return ``None`` if it is unwritten, torn or damaged."""
     if (cell + words) * WORD > len(record.snapshot):
         return None
     first, *values, last = struct.unpack_from(f"{words}d", record.snapshot, cell * WORD)
@@ -89,11 +89,13 @@ class Meter:
 
     def loop(self) -> tuple[Ending, Driver]:
         if self._loop is None:
-            with contextlib.suppress(NotYet):
-                try:
-                    self._loop = self._read_loop()
-                except RecursionError:
-                    self._loop = _NOT_UNDERSTOOD
+            try:
+                self._loop = self._read_loop()
+            except NotYet:
+                pass
+            except RecursionError as error:
+                log_error(__name__, "judging a loop", error)
+                self._loop = _NOT_UNDERSTOOD
         return self._loop or _NOT_UNDERSTOOD
 
     def _read_loop(self) -> tuple[Ending, Driver]:
@@ -114,7 +116,7 @@ class Meter:
         return "joins" if joins else ending, driver
 
     def refresh(self) -> bool:
-        """Say whether it has changed."""
+        """Read the totals again, and say whether they have changed."""
         block = _block(self._record, self._cell, layout.TOTALS_WORDS)
         before = self.totals
         if block is not None:
@@ -127,7 +129,7 @@ class Meter:
         return min(median_low(self._cycles_ns) / 1e9, _LARGEST_SECONDS) if self._cycles_ns else None
 
     def passes(self) -> list[PassState]:
-        """Oldest first."""
+        """List the passes that are kept, oldest first."""
         for place in range(layout.PASSES_KEPT):
             cell = self._cell + layout.PASSES + place * layout.PASS_WORDS
             if block := _block(self._record, cell, layout.PASS_WORDS):
@@ -159,21 +161,23 @@ class Meter:
         return tuple(sorted(word for word in map(self._record.word, cells) if word > 0))
 
     def rhythms(self, repertoires: dict[int, int] | None = None) -> tuple[Rhythm, ...]:
-        """With the ``repertoires`` of their groups, they hold what tells step drift too."""
+        """List its sync patterns. With ``repertoires``, they also hold what tells step drift."""
         record = self._record
         rhythms = []
-        for entry in [each for each in record.rhythms.values() if each.meter == self._cell][:8]:
+        for entry in [each for each in record.sync_patterns.values() if each.meter == self._cell][
+            :8
+        ]:
             group = next((g for g in record.groups.values() if g.number == entry.group), None)
-            usual = record.count(entry.key + layout.RHYTHM_USUAL_SYNCS)
+            usual = record.count(entry.key + layout.SYNC_USUAL_SYNCS)
             if group is None or group.world not in record.facts.worlds or not usual:
                 continue
-            gap = max(record.count(entry.key + layout.RHYTHM_USUAL_GAP), 1)
-            batches = record.count(entry.key + layout.RHYTHM_BATCHES)
+            gap = max(record.count(entry.key + layout.SYNC_USUAL_GAP), 1)
+            batches = record.count(entry.key + layout.SYNC_BATCHES)
             rhythm = Rhythm(
                 group=clip(group.name),
                 size=size_of(group.members),
                 gap=gap,
-                operations=max(record.count(entry.key + layout.RHYTHM_USUAL_OPERATIONS), 1),
+                operations=max(record.count(entry.key + layout.SYNC_USUAL_OPERATIONS), 1),
                 steady=usual >= 2 and (usual + 1) * gap >= _STEADY_SHARE * batches,
                 batches=batches,
             )
@@ -190,17 +194,17 @@ class Meter:
     def _marks(self, cell: int, batches: int) -> tuple[int | None, ...]:
         marks = []
         for level in range(min(batches.bit_length(), _MARKS_SENT)):
-            word = self._record.word(cell + layout.RHYTHM_MARKS + level)
+            word = self._record.word(cell + layout.SYNC_MARKS + level)
             check, operations = divmod(word, 1 << layout.MARK_BITS)
             is_current = check == marked_batch(batches, level) & layout.MARK_CHECK
             marks.append(operations if is_current else None)
         return tuple(marks)
 
     def _oddities(self, cell: int, rhythm: Rhythm) -> tuple[Oddity, ...]:
-        first, width = cell + layout.RHYTHM_ODDITIES, layout.ODDITY_WORDS
+        first, width = cell + layout.SYNC_OUTLIERS, layout.OUTLIER_WORDS
         oddities = (
             Oddity(*map(self._record.count, range(start, start + width)))
-            for start in range(first, cell + layout.RHYTHM_MARKS, width)
+            for start in range(first, cell + layout.SYNC_MARKS, width)
         )
         usual = (rhythm.gap, rhythm.operations)
         odd = (each for each in oddities if each.batch and (each.gap, each.operations) != usual)

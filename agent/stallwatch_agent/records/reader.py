@@ -14,14 +14,16 @@ from stallwatch_agent.records.entries import (
     Facts,
     GroupEntry,
     MeterEntry,
-    RhythmEntry,
     SiteEntry,
+    SyncPatternEntry,
 )
 from stallwatch_agent.records.sites import Sites
 from stallwatch_agent.source.files import SourceFiles
 
 _READS_TRIED = 4
-_decode = msgspec.json.Decoder(SiteEntry | GroupEntry | CallEntry | MeterEntry | RhythmEntry).decode
+_decode = msgspec.json.Decoder(
+    SiteEntry | GroupEntry | CallEntry | MeterEntry | SyncPatternEntry
+).decode
 
 
 class DamagedRecord(Exception):
@@ -36,7 +38,7 @@ class RecordReader:
         self.groups: dict[int, GroupEntry] = {}
         self.calls: dict[int, CallEntry] = {}
         self.meters: dict[int, MeterEntry] = {}
-        self.rhythms: dict[int, RhythmEntry] = {}
+        self.sync_patterns: dict[int, SyncPatternEntry] = {}
         self.snapshot = b""
         self._words = memoryview(bytes(layout.HEAD_BYTES)).cast("q")
         self._facts_sequence = 0
@@ -78,12 +80,12 @@ class RecordReader:
         return self.facts.pid > 0
 
     def operations(self) -> int:
-        """All that it has submitted, recycled calls included."""
+        """Count all that it has submitted, recycled calls included."""
         counted = sum(map(self.count, self.calls))
         return counted + self._recycled + self.count(layout.OTHER_OPERATIONS)
 
     def is_off(self, counters: str) -> bool:
-        """Whether a hook that keeps them has switched off."""
+        """Say whether a hook that keeps these counters has switched off."""
         return counters in self.facts.off or bool(self.word(layout.HOOK_OVERFLOWED))
 
     def read(self, first_word: int, count: int) -> bytes:
@@ -98,11 +100,11 @@ class RecordReader:
             os.utime(self._descriptor)
 
     def word(self, index: int) -> int:
-        """From the snapshot, in which a cell that is newer than it reads 0."""
+        """Read a word of the snapshot. A cell that is newer than the snapshot reads 0."""
         return self._words[index] if 0 <= index < len(self._words) else 0
 
     def count(self, index: int) -> int:
-        """A word that is to go into a report."""
+        """Read a word, clamped to what a report may hold."""
         word = self._words[index] if 0 <= index < len(self._words) else 0  # The hottest path.
         return word if 0 <= word <= LARGEST_COUNT else self._within(index, LARGEST_COUNT)
 
@@ -113,7 +115,7 @@ class RecordReader:
     def phase(self) -> str | None:
         start = layout.PHASE * WORD
         text = self.snapshot[start : start + self._within(layout.PHASE_LENGTH, layout.PHASE_BYTES)]
-        return text.decode("utf-8", "ignore") or None
+        return text.decode(errors="ignore") or None
 
     def _within(self, index: int, limit: int) -> int:
         word = self.word(index)
@@ -133,7 +135,7 @@ class RecordReader:
             self._facts_sequence = sequence
 
     def _new_definitions(self, revision: int) -> bytes | None:
-        """``None`` if they are not those of that revision."""
+        """Read the definitions not yet seen, or return ``None`` if the revision has changed."""
         start = self._definitions_read if revision == self._revision else 0
         length = min(self._fresh_word(layout.DEFINITIONS_LENGTH), layout.DEFINITIONS_BYTES)
         lines = os.pread(
@@ -148,7 +150,7 @@ class RecordReader:
             GroupEntry: self.groups,
             CallEntry: self.calls,
             MeterEntry: self.meters,
-            RhythmEntry: self.rhythms,
+            SyncPatternEntry: self.sync_patterns,
         }
         is_revised = self.word(layout.REVISION) != self._revision
         if is_revised:

@@ -1,4 +1,4 @@
-"""From the positions that a rank has stored to sites, with the loops and branches around them."""
+"""Turns the positions that a rank stores into sites, with the loops and branches around them."""
 
 from stallwatch._files import place
 from stallwatch_agent.records.entries import SiteEntry

@@ -1,4 +1,4 @@
-"""A rank's steps in windows of a few seconds, so that what lasts can be told from what passes."""
+"""Keeps a rank's steps in windows of a few seconds, to tell what lasts from what passes."""
 
 import math
 from collections import deque
@@ -27,7 +27,7 @@ class Window(NamedTuple):
     """The cells of those that were made in it."""
 
 
-def _brief(value: float) -> float:
+def _rounded(value: float) -> float:
     return float(f"{min(max(value, 0), _LARGEST):.4g}")
 
 
@@ -60,7 +60,7 @@ class Trend:
         return list(self._windows)[-_RECENT_WINDOWS:]
 
     def regular_calls(self) -> frozenset[int]:
-        """Those made in every recent window."""
+        """Return the cells of the calls that were made in every recent window."""
         return frozenset.intersection(*(window.calls for window in self._recent()))
 
     def span(self, where: str, role: int, groups: tuple[tuple[str, int], ...]) -> Span:
@@ -70,9 +70,9 @@ class Trend:
             role=role,
             groups=groups,
             steps=count(recent.batches),
-            seconds=_brief(recent.at_ns / 1e9),
+            seconds=_rounded(recent.at_ns / 1e9),
             long_steps=count(long.batches),
-            long_seconds=_brief(long.at_ns / 1e9),
+            long_seconds=_rounded(long.at_ns / 1e9),
         )
 
     def load(self, span: Span) -> Load | None:
@@ -86,7 +86,7 @@ class Trend:
         mean, deviation = _moments(_sum(self._recent()), name)
         long_mean, long_deviation = _moments(_sum(self._windows), name)
         values = min(means), mean, max(means), long_mean, deviation, long_deviation
-        return Figure(*map(_brief, values))
+        return Figure(*map(_rounded, values))
 
     def timing(self, span: Span, has_input: bool, coarse: bool) -> Timing:
         inputs = [window.made.input_ns / window.made.batches / 1e9 for window in self._windows]
@@ -96,9 +96,9 @@ class Trend:
         values = min(recent), median_low(recent), max(recent), median_low(works)
         return Timing(
             span=span,
-            step_s=_brief(median_low(steps_s)),
-            work_s=Figure(*map(_brief, values)),
-            input_s=_brief(median_low(inputs[-_RECENT_WINDOWS:])) if has_input else None,
+            step_s=_rounded(median_low(steps_s)),
+            work_s=Figure(*map(_rounded, values)),
+            input_s=_rounded(median_low(inputs[-_RECENT_WINDOWS:])) if has_input else None,
             coarse=coarse,
         )
 
@@ -121,7 +121,7 @@ class SiteClock:
         self._first_ns = 0.0
 
     def add(self, steps: int, waited_ns: int, now_ns: float) -> bool:
-        """Say whether the totals have changed."""
+        """Add a sample, and say whether the totals have changed."""
         if self._last is None:
             self._last, self._first_ns = (steps, waited_ns, now_ns), now_ns
             return False

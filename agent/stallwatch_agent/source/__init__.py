@@ -1,1 +1,1 @@
-"""What the job's source says about the positions that its ranks store."""
+"""Reads what the job's source says about the positions that its ranks store."""

@@ -1,4 +1,4 @@
-"""Which branches of a script cannot run, going by settings that it never changes."""
+"""Finds the branches of a script that cannot run, going by settings that it never changes."""
 
 import ast
 import operator
@@ -45,7 +45,7 @@ def _bindings(nodes: Iterator[ast.AST]) -> Counter[str]:
 
 
 class Constants:
-    """``values`` are the module's plain globals as the probe gives them, with texts as digests."""
+    """Evaluates conditions over ``values``, a module's plain globals with texts as digests."""
 
     def __init__(self, tree: ast.Module, values: Mapping[str, Any]) -> None:
         self._values = values
@@ -93,7 +93,7 @@ class Constants:
         return None if value is _UNKNOWN else bool(value)
 
     def reachable(self, node: ast.AST, skip: tuple[type, ...] = ()) -> Iterator[ast.AST]:
-        """All that is inside ``node`` and may run. Nodes to ``skip`` are not entered."""
+        """Yield all inside ``node`` that may run. Nodes to ``skip`` are not entered."""
         children = list(ast.iter_child_nodes(node))
         if isinstance(node, ast.If):
             truth = self.truth(node.test)

@@ -1,13 +1,13 @@
 """Reads a process's source files as that process sees them, also inside a container."""
 
-import contextlib
 import os
 import stat
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import lru_cache
 
 from stallwatch_agent.process import procfs
+from stallwatch_agent.process.guard import log_error
 from stallwatch_agent.source.syntax import Block, blocks_of, parse
 
 _LARGEST_FILE = 2_000_000
@@ -29,24 +29,25 @@ class SourceFiles:
         self._blocks: dict[str, list[Block]] = {}
 
     def read(self, path: str) -> bytes:
-        """Empty where it cannot be read. Raises ``NotYet``: a hung mount must not hang us."""
+        """Return a file, empty if unreadable. Raises ``NotYet`` rather than hang on a mount."""
         if path == "<string>":
             arguments = procfs.read_mapped(self.pid, "cmdline").split("\0")
             return arguments[arguments.index("-c") + 1].encode() if "-c" in arguments[:-1] else b""
         key = self.pid, path
-        is_first = not any(not each.done() for each in _reading.values())
-        if key not in _reading and is_first:
-            with contextlib.suppress(RuntimeError, TimeoutError):
-                future: Future[bytes] = Future()
+        if key not in _reading and all(each.done() for each in _reading.values()):
+            future: Future[bytes] = Future()
+            try:
                 threading.Thread(target=_read_into, args=(future, *key), daemon=True).start()
                 _reading[key] = future
-                future.exception(_READ_AWAITED_S)
+                wait([future], _READ_AWAITED_S)
+            except RuntimeError as error:
+                log_error(__name__, "starting a thread to read source", error)
         if key not in _reading or not _reading[key].done():
             raise NotYet
         return _reading.pop(key).result()
 
     def blocks(self, path: str) -> list[Block]:
-        """Raises ``NotYet``."""
+        """Return a file's loops, branches and scopes. Raises ``NotYet``."""
         if path not in self._blocks:
             if len(self._blocks) >= _FILES_KEPT:
                 del self._blocks[next(iter(self._blocks))]
@@ -56,23 +57,25 @@ class SourceFiles:
 
 @lru_cache(maxsize=8)
 def _blocks_in(source: bytes) -> list[Block]:
-    """A node's ranks all run the same files."""
+    """Parse a file into blocks. It is cached, since a node's ranks all run the same files."""
     tree = parse(source)
     return blocks_of(tree) if tree else []
 
 
 def _read_into(future: Future[bytes], pid: int, path: str) -> None:
     source = b""
-    with contextlib.suppress(OSError, ValueError):
+    try:
         descriptor = os.open(_as_seen_by(pid, path), os.O_RDONLY | os.O_NONBLOCK)
         with open(descriptor, "rb") as file:
             if stat.S_ISREG(os.fstat(descriptor).st_mode):
                 source = file.read(_LARGEST_FILE)
+    except (OSError, ValueError) as error:
+        log_error(__name__, f"reading {path!r}", error)
     future.set_result(source)
 
 
 def _as_seen_by(pid: int, path: str) -> str:
-    """The kernel would take an absolute link from our root, not from the container's."""
+    """Resolve a path in a process's root. The kernel would take absolute links from ours."""
     root = f"/proc/{pid}/root"
     if not os.path.isdir(root):
         return path  # It has ended, or may not be looked into.

@@ -1,4 +1,4 @@
-"""What a loop's own code says about whether its ranks need equal numbers of batches.
+"""Judges from a loop's own code whether its ranks need equal numbers of batches.
 
 The endings and drivers are explained in ``wire.data``. In doubt, a loop is ``open``.
 """
@@ -31,7 +31,7 @@ def _names(nodes: Iterable[ast.AST]) -> set[str]:
 def judge_loop(
     source: bytes, line: int, function: str, values: Mapping[str, Any]
 ) -> tuple[Ending, Driver]:
-    """The ending and the driver of the loop that asks for its iterator at that line."""
+    """Return the ending and the driver of the loop that asks for its iterator at that line."""
     tree = parse(source)
     chain = enclosing(tree, line) if tree else []
     if tree is None or not chain:
@@ -61,7 +61,7 @@ class _LoopCode:
         return list(self._constants.reachable(loop, (*_SCOPES, *skip)))
 
     def has_budget(self, outer: list[Any]) -> bool:
-        """Training ends after some number of steps, wherever in its data a rank then is."""
+        """Say whether training ends after some number of steps, wherever in its data it is."""
         for node in self._inside(self._loop):
             if isinstance(node, ast.Return):
                 return True
@@ -88,7 +88,7 @@ class _LoopCode:
         return self._is_limited() or self._compares_its_count()
 
     def _is_limited(self) -> bool:
-        """Whether something that runs no Python code stands between the loop and its source."""
+        """Say whether something that runs no Python stands between the loop and its source."""
         expressions, names = [self._loop.iter], _names([self._loop.iter])
         for node in ast.walk(self._tree):
             if isinstance(node, ast.Assign) and names & _names(node.targets):
@@ -110,7 +110,7 @@ class _LoopCode:
         return self._constants.is_itertools(name) or name in (*_ITERTOOLS, "zip", "map", "filter")
 
     def _compares_its_count(self) -> bool:
-        """As in ``if index < shortest: train(batch)``."""
+        """Say whether the body tests its own count, as in ``if index < shortest: train()``."""
         inside = self._inside(self._loop)
         targets: list[ast.AST] = [each.target for each in inside if isinstance(each, ast.AugAssign)]
         if isinstance(self._loop.target, ast.Tuple):
@@ -130,7 +130,7 @@ class _LoopCode:
         )
 
     def is_made_up_for(self) -> bool:
-        """Whether a loop follows in which a short rank could make its missing steps."""
+        """Say whether a loop follows in which a short rank could make its missing steps."""
         for parent in ast.walk(self._tree):
             for field in ("body", "orelse", "finalbody"):
                 block = getattr(parent, field, None)
@@ -141,7 +141,7 @@ class _LoopCode:
         return False
 
     def _in_helpers(self, nodes: list[ast.AST]) -> list[ast.AST]:
-        """The loops of the functions that they call, other than those over some data."""
+        """List the code of the functions that they call, without loops over some data."""
         called = {_callee(node) for node in nodes if isinstance(node, ast.Call)}
         return [
             node
@@ -160,7 +160,7 @@ def _could_pad(node: ast.AST) -> bool:
 
 
 def calls_join(source: bytes, values: Mapping[str, Any]) -> bool:
-    """Whether it calls Horovod's ``join``, which a job has yet to reach in its first epoch."""
+    """Say whether a file calls Horovod's ``join``, which the first epoch has yet to reach."""
     mentions_it = b"join" in source and (b"hvd" in source or b"horovod" in source)
     tree = parse(source) if mentions_it else None
     if tree is None:

@@ -1,4 +1,4 @@
-"""Which loops and branches enclose a line of the user's code."""
+"""Finds which loops and branches enclose a line of the user's code."""
 
 import ast
 import io
@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Iterator
 from importlib.util import decode_source
 from typing import NamedTuple
+
+from stallwatch_agent.process.guard import log_error
 
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -34,7 +36,7 @@ class Block(NamedTuple):
 
 
 def parse(source: bytes) -> ast.Module | None:
-    """The job's Python may be newer than this one, so a statement that is too new is simplified."""
+    """Parse source, simplifying statements that are too new, as the job's Python may be newer."""
     try:
         text = decode_source(source)
         for _ in range(_MOST_REPAIRS):
@@ -43,8 +45,9 @@ def parse(source: bytes) -> ast.Module | None:
                     return ast.parse(text)
             except SyntaxError as error:
                 text = _simplify(text, error.lineno or 0)
-    except (SyntaxError, ValueError, RecursionError, MemoryError, tokenize.TokenError):
-        pass
+    except (SyntaxError, ValueError, RecursionError, MemoryError, tokenize.TokenError) as error:
+        # Without its text, which may quote a line that holds a secret.
+        log_error(__name__, "parsing a source file", ValueError(type(error).__name__))
     return None
 
 
@@ -77,7 +80,7 @@ def _children(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
 
 
 def enclosing(tree: ast.Module, line: int) -> list[tuple[ast.AST, str]]:
-    """The statements around a line within its function, outermost first.
+    """List the statements around a line within its function, outermost first.
 
     Each comes with the field that holds the line, such as ``body`` or ``orelse``, and the last
     one, whose own line it is, with ``""``.
@@ -100,13 +103,8 @@ def enclosing(tree: ast.Module, line: int) -> list[tuple[ast.AST, str]]:
 
 
 def blocks_of(tree: ast.Module) -> list[Block]:
-    """Outer ones before those inside them. They take far less memory than the tree."""
-    blocks: list[Block] = []
-    unvisited: list[ast.AST] = [tree]
-    for node in unvisited:
-        blocks += _own_blocks(node)
-        unvisited += [child for _, child in _children(node)]
-    return blocks
+    """List a tree's blocks, outer before inner. They take far less memory than the tree."""
+    return [block for node in ast.walk(tree) for block in _own_blocks(node)]
 
 
 def _own_blocks(node: ast.AST) -> Iterator[Block]:
@@ -129,7 +127,7 @@ def _is_main_guard(node: ast.If) -> bool:
 
 
 def constructs(blocks: list[Block], line: int) -> list[tuple[str, int]]:
-    """The loops and branches around a line within its function, with their first lines."""
+    """List the loops and branches around a line within its function, with their first lines."""
     around = [block for block in reversed(blocks) if block.first <= line <= block.last]
     inside = itertools.takewhile(lambda block: block.kind != "scope", around)
     return [(block.kind, block.line) for block in inside][::-1]

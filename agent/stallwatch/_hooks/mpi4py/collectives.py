@@ -1,4 +1,4 @@
-"""Collectives, including those that make communicators."""
+"""Counts collectives, including those that make communicators, and shows the waits in them."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class _Collective:
         """Among all arguments, of which the communicator is the first. 0 if it has no root."""
 
     def signature(self, arguments: tuple[Any, ...]) -> tuple[str | None, str | None]:
-        """Only where every rank must give the same one."""
+        """Return the buffer's shape and type, where every rank must give the same."""
         if self.pickles or self.family not in ("Allreduce", "Reduce", "Bcast"):
             return None, None
         for buffer in arguments[1:3]:
@@ -87,20 +87,22 @@ class _Collective:
     def failed(self, call: Call, arguments: tuple[Any, ...], error: BaseException | None) -> None:
         if isinstance(error, Exception):
             _ending.raised_by_framework(error)
-            call.group.doubt()
+            call.group.mark_inexact()
             if self.signature(arguments)[0] is not None:
                 call.redescribe(self.signature(arguments))
 
-    def make_communicator(self, invocation: Invocation) -> Steps:
-        calls = self.calls(invocation)
+    def wait(self, calls: list[Call], invocation: Invocation) -> Steps:
         yield from _waits.blocked(*[call.submit() for call in calls])
         for call in calls:
             self.failed(call, invocation.args, invocation.error)
+
+    def make_communicator(self, invocation: Invocation) -> Steps:
+        yield from self.wait(self.calls(invocation), invocation)
         _register(invocation)
 
 
 def _remember(shortcut: dict[int, Any], frames: list[FrameType], entry: Any) -> None:
-    """Each position leads to its code, and then to the entry or to the positions of its callers."""
+    """Cache ``entry`` under the frames' positions. Each leads to its callers, the last to it."""
     for frame in frames[:-1]:
         code, callers, _ = shortcut.get(frame.f_lasti, (None, None, None))
         if code is not frame.f_code or callers is None:
@@ -117,15 +119,17 @@ def _wrap_blocking(real: Function, collective: _Collective) -> Function:
     communicators.shortcuts.append(shortcut)
     root_at, current, get_frame = collective.root_at, _waits.current, sys._getframe
 
-    def find(invocation: Invocation) -> Any:
-        for call in collective.calls(invocation):
-            _waits.own_slot()
+    def take_long_way(invocation: Invocation) -> Steps:
+        invocation.frame = invocation.frame and invocation.frame.f_back  # Past ``blocking``.
+        calls = collective.calls(invocation)
+        for call in calls:
             root = invocation.argument(root_at, "root", 0) if root_at else None
             comm, group = invocation.args[0], call.group
             entry = (comm, root, call, call.cell, call.submissions, group.sequence, group.ring)
             _remember(shortcut, deciding_frames(invocation.frame), entry)
-            return entry
-        return None
+        return collective.wait(calls, invocation)
+
+    long_way = HOOK.intercept(real, take_long_way)
 
     def blocking(*arguments: Any, **options: Any) -> Any:
         slot = current.slot
@@ -145,15 +149,11 @@ def _wrap_blocking(real: Function, collective: _Collective) -> Function:
         except (LookupError, ValueError, TypeError, AttributeError):
             slot = 0
         if not slot:
-            entry = HOOK.attempt(find, Invocation(arguments, options, get_frame().f_back))
-            if entry is None:
-                try:
-                    return real(*arguments, **options)
-                except BaseException as error:
-                    hide_probe_frames(error)
-                    raise
-            comm, root, call, cell, submissions, sequence, ring = entry
-            slot = current.slot
+            try:
+                return long_way(*arguments, **options)
+            except BaseException as error:
+                hide_probe_frames(error)
+                raise
         words = record.words
         words[ring + next(sequence) % RING_LENGTH] = cell
         words[cell] = next(submissions)

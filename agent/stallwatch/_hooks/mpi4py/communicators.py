@@ -31,7 +31,7 @@ def join() -> None:
         return
     _has_joined = True
     if mpi.Comm.Get_parent() != mpi.COMM_NULL:
-        _world.stand_aside()  # Spawned by a rank: its world is not the job's.
+        _world.become_helper()  # Spawned by a rank: its world is not the job's.
         return
     comm = mpi.COMM_WORLD
     if world := _world.joined("mpi4py", comm.Get_rank(), comm.Get_size()):
@@ -40,7 +40,7 @@ def join() -> None:
 
 
 def lookup(comm: Any) -> tuple[Group | None, Sequence[int]]:
-    """Its group, where it can be watched, and the global rank of each rank that it addresses."""
+    """Return its group, if it can be watched, and the global ranks that it addresses."""
     if not isinstance(comm, mpi.Comm) or not (_has_joined or mpi.Is_initialized()):
         return None, ()
     if not _has_joined:
@@ -50,7 +50,7 @@ def lookup(comm: Any) -> tuple[Group | None, Sequence[int]]:
 
 
 def _global_ranks(own: Any) -> list[int]:
-    """Those of an MPI group, which is freed."""
+    """Return the global ranks of an MPI group, and free it."""
     world = mpi.COMM_WORLD.Get_group()
     try:
         ranks = own.Translate_ranks(range(own.Get_size()), world)
@@ -61,7 +61,7 @@ def _global_ranks(own: Any) -> list[int]:
 
 
 def _take_key(origin: str) -> str:
-    """Making and freeing are both collective, so all members pick the same number.
+    """Pick the lowest free key. Making and freeing are collective, so all members pick the same.
 
     A job that makes one in every step then fills no more of the record than one that doesn't.
     """
@@ -73,7 +73,7 @@ def _take_key(origin: str) -> str:
 
 
 def register(comm: Any, parent: str | None) -> tuple[Group | None, Sequence[int]]:
-    """``parent`` is a key that all members know, or ``None`` if it was made out of sight."""
+    """Give a communicator its group. ``parent`` is a key, or ``None`` if it was made unseen."""
     world = _world.current.get("mpi4py")
     if world is None or comm == mpi.COMM_NULL or mpi.Is_finalized():
         return None, ()
@@ -87,9 +87,9 @@ def register(comm: Any, parent: str | None) -> tuple[Group | None, Sequence[int]
         label = "intercommunicator" if remote else "communicator"
         group = Group(world, key, label, "order", members, sorted(set(remote)))
         if _has_lost_counts:
-            group.doubt()
+            group.mark_inexact()
     if parent is None and len(group.members) > 1:
-        group.doubt()  # Its members may know it by different keys.
+        group.mark_inexact()  # Its members may know it by different keys.
     found = _by_handle[comm.py2f()] = group, remote or local
     return found
 

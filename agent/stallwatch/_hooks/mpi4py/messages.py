@@ -56,7 +56,7 @@ class _Message:
             yield from _waits.blocked(*[call.submit() for call in calls])
             if isinstance(invocation.error, Exception):
                 _ending.raised_by_framework(invocation.error)
-                calls[0].group.doubt()
+                calls[0].group.mark_inexact()
 
     def poll(self, invocation: Invocation) -> Steps:
         yield

@@ -6,7 +6,7 @@ import ctypes
 import gc
 
 from stallwatch._guard import Hook, Invocation
-from stallwatch._replacing import disguise
+from stallwatch._replacing import make_replacement
 from stallwatch._types import Callable, Function, Steps
 
 HOOK = Hook("mpi4py", "communication")
@@ -16,7 +16,7 @@ def replace_method(owner: type, name: str, wrap: Callable[[Function], Function])
     """Put ``wrap(original)`` in a class, if that class itself defines the method."""
     (methods,) = gc.get_referents(owner.__dict__)
     if name in methods:
-        methods[name] = disguise(methods[name], wrap, owner)
+        methods[name] = make_replacement(methods[name], wrap, owner)
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
 
 

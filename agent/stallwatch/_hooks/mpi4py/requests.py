@@ -31,7 +31,7 @@ class _Operation:
                 call.complete()
 
     def cancel(self) -> None:
-        self.calls[0].group.doubt()  # It will complete, with or without its message.
+        self.calls[0].group.mark_inexact()  # It will complete, with or without its message.
 
 
 _operations = Attached()
@@ -50,7 +50,7 @@ def wrap_start(owner: type, name: str, find_calls: Callable[[Invocation], list[C
                 operation.start()
             elif calls[0].ordered:
                 # Members may start persistent collectives in different orders.
-                calls[0].group.doubt()
+                calls[0].group.mark_inexact()
 
     wrap_method(owner, name, start)
 

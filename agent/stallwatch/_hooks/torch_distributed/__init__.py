@@ -28,7 +28,7 @@ def _hook_operations_once() -> None:
     if not dispatcher.is_supported(torch):
         blind(f"torch {torch.__version__} is not supported; 2.5 and later are")
         return
-    atexit.register(workers.HOOK.attempt, workers.settle)
+    atexit.register(workers.HOOK.attempt, workers.wait_until_idle)
     handles.install(torch)
     native_waits.install(torch)
     dispatcher.install(torch)
@@ -76,4 +76,4 @@ def install(c10d: Any) -> None:
     HOOK.wrap(c10d, "init_process_group", partial(_init, c10d.init_process_group))
     HOOK.wrap(c10d, "_update_default_pg", _set_default_group)
     replace(c10d, "_new_process_group_helper", _wrap_new_group)
-    workers.HOOK.wrap(c10d, "destroy_process_group", lambda _: workers.settle())
+    workers.HOOK.wrap(c10d, "destroy_process_group", lambda _: workers.wait_until_idle())

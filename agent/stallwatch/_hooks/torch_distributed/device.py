@@ -1,4 +1,4 @@
-"""Backends such as NCCL, whose calls return as soon as the work is queued on a device.
+"""Tracks completion in backends such as NCCL, whose calls return once the work is queued.
 
 The host blocks later, in whatever next reads from the device, and no hook can see that. So a
 thread asks PyTorch's flight recorder what has completed. That reads counters which PyTorch's own
@@ -34,7 +34,7 @@ _batch_number = 0
 
 
 def coalesce(is_open: bool) -> None:
-    """The operations between opening and closing are one to the flight recorder."""
+    """Open or close a batch of operations, which the flight recorder counts as one."""
     global _is_coalescing, _batch_number
     _is_coalescing = is_open
     _batch_number += 1
@@ -78,7 +78,7 @@ class Queue:
 
 
 def read_counts(dump: bytes | str) -> dict[str, Counts]:
-    """From a dump of the flight recorder, by each backend's id in this process."""
+    """Parse a dump of the flight recorder into counts, by each backend's id in this process."""
     return {
         uid: (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
         for uid, status in json.loads(dump).get("pg_status", {}).items()
@@ -143,7 +143,7 @@ def queue_for(group: Group, backend: Any) -> Queue:
 
 
 def drop(group: Group) -> None:
-    """Its process group was destroyed."""
+    """Forget the queue of a process group that was destroyed."""
     queue = _queues.pop(group, None)
     if _watch is not None:
         _watch.queues = {uid: each for uid, each in _watch.queues.items() if each is not queue}

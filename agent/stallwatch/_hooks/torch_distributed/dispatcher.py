@@ -43,7 +43,7 @@ def _submit(operation: Operation, invocation: Invocation) -> Steps:
         # Gloo only queues a collective here, so if that fails the fault is this rank's own.
         if operation.reaches_peers or submission.queue is not None:
             _ending.raised_by_framework(invocation.error)
-        submission.call.group.doubt()  # It was counted, and the backend may never have had it.
+        submission.call.group.mark_inexact()  # It is counted, and may never have been queued.
 
 
 def _wait_tensor(invocation: Invocation) -> Steps:

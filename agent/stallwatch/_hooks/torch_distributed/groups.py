@@ -1,4 +1,4 @@
-"""Process groups, under keys on which their members agree."""
+"""Gives process groups keys on which their members agree."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Waits on the handles that operations return to Python.
+"""Shows waits on the handles that operations return to Python.
 
 A handle keeps its tensors alive, so it is only ever held weakly.
 """
@@ -31,7 +31,7 @@ os.register_at_fork(after_in_child=_handles.clear)
 
 
 def collect(submission: Submission) -> bool:
-    """Say whether Python made it, and so is about to be given its handle."""
+    """Keep a submission for the handle that Python is about to get. False if C++ made it."""
     collected = _thread.collected
     if collected is not None:
         collected.append(submission)
@@ -45,7 +45,7 @@ def attach(handle: Any, submissions: Sequence[Submission]) -> None:
 
 def _dropped(key: int, _: object) -> None:
     for submission in _handles.pop(key, (None, ()))[1]:
-        HOOK.attempt(submission.lose_sight)
+        HOOK.attempt(submission.stop_tracking)
 
 
 def submissions_of(handle: Any) -> Sequence[Submission]:
@@ -94,7 +94,7 @@ def _end_coalescing(invocation: Invocation) -> Steps:
 def _wait(invocation: Invocation) -> Steps:
     submissions = submissions_of(invocation.args[0])
     if submissions and (len(invocation.args) > 1 or invocation.kwargs):
-        submissions[0].call.group.doubt()  # A job that sets a timeout may have a way out.
+        submissions[0].call.group.mark_inexact()  # A job that sets a timeout may have a way out.
     return wait_for(submissions, invocation)
 
 
@@ -105,7 +105,7 @@ def _poll(invocation: Invocation) -> Steps:
 
 
 def _returns_work(method: object) -> bool:
-    """pybind11 writes each overload's signature into the docstring."""
+    """Say whether a method returns a ``Work``, by the signatures in pybind11's docstring."""
     lines = str(getattr(method, "__doc__", "")).splitlines()
     return callable(method) and any(line.rpartition(" -> ")[2].endswith("Work") for line in lines)
 

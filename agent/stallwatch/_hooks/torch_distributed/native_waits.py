@@ -1,4 +1,4 @@
-"""Waits that happen in C++: DDP's, and those of functional collectives."""
+"""Shows waits that happen in C++: DDP's, and those of functional collectives."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ os.register_at_fork(after_in_child=_by_storage.clear)
 
 
 def submitted(submission: Submission, outputs: Any) -> None:
-    """C++ made it, so no handle will reach Python."""
+    """Track an operation that C++ submitted, whose handle will not reach Python."""
     enclosed = _thread.enclosed
     if enclosed is not None:
         if enclosed:
@@ -49,7 +49,7 @@ def submitted(submission: Submission, outputs: Any) -> None:
 
 
 def _storage_of(tensor: Any) -> int | None:
-    """Functional collectives know an operation by the storage that it writes to."""
+    """Return the address of a tensor's storage, by which functional collectives know their work."""
     if type(tensor) is not _torch.Tensor or tensor.layout != _torch.strided:
         return None
     return int(_torch._C._storage_address(tensor))
@@ -61,7 +61,7 @@ def writing_to(tensor: Any) -> Sequence[Submission]:
 
 
 def _await_after_backward(submissions: Sequence[Submission]) -> None:
-    """DDP waits for its buckets in a callback that it queues after submitting the last one.
+    """Show DDP's wait for its buckets, in the callback that it queues after the last one.
 
     So a callback that is queued now runs before DDP's, and one that this queues runs after it.
     """

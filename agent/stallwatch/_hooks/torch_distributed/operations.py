@@ -1,4 +1,4 @@
-"""What each of the dispatcher's operations means."""
+"""Describes each of the dispatcher's operations: its name, its peer, and whom it needs."""
 
 from __future__ import annotations
 
@@ -41,10 +41,10 @@ class Submission:
 
     def complete(self) -> None:
         self.is_complete = True
-        self.lose_sight()
+        self.stop_tracking()
 
-    def lose_sight(self) -> None:
-        """Its completion may never be seen, so it must not look pending for ever."""
+    def stop_tracking(self) -> None:
+        """Count it as complete, since one whose end cannot be seen must not stay pending."""
         if self._is_pending:
             self._is_pending = False
             self.call.complete()
@@ -61,7 +61,7 @@ def _position(parameters: list[str], *names: str) -> int | None:
 
 
 class Operation:
-    """Arguments are found by their names in the schema, since versions add some."""
+    """One operator. Arguments are found by their names in the schema, since versions add some."""
 
     def __init__(self, name: str, parameters: list[str], unbox: Callable[[Any], Any]) -> None:
         name = name.strip("_")
@@ -102,7 +102,7 @@ class Operation:
         return Submission(call, channel.queue)
 
     def _follow_shape(self, call: Call, tensor: Any) -> None:
-        """Gloo aborts the process when sizes differ, so there is no later time to record them."""
+        """Record a changed shape before the call, since Gloo aborts when sizes differ."""
         last, changes = call.shapes
         if changes <= _MOST_SHAPES and tensor is not None:
             shape = tensor.shape, tensor.dtype

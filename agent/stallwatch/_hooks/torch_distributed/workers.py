@@ -33,7 +33,7 @@ def note_new_threads(_: Invocation) -> Steps:
 
 
 def _is_busy(thread: str) -> bool:
-    """Reading gives up the GIL, so a thread that waited for it shows as running."""
+    """Say whether a thread runs. Reading gives up the GIL, so one that waited for it does."""
     try:
         with open(f"{_TASKS}/{thread}/stat", "rb") as stat:
             return stat.read().rpartition(b") ")[2].startswith((b"R", b"D"))
@@ -41,8 +41,8 @@ def _is_busy(thread: str) -> bool:
         return False
 
 
-def settle() -> None:
-    """Two quiet looks in a row, since one thread may wake another that was just looked at."""
+def wait_until_idle() -> None:
+    """Wait until the threads are idle twice in a row, since one may wake another."""
     deadline = time.monotonic() + _MOST_SECONDS
     quiet_looks = 0
     while quiet_looks < 2 and time.monotonic() < deadline:

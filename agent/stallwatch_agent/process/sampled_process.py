@@ -1,35 +1,39 @@
-"""One process under observation: which of its threads work, and what the others wait on."""
+"""Samples one process: which of its threads work, and what the others wait on."""
 
 import os
 import re
 import time
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
+
+import msgspec
 
 from stallwatch_agent.process import descriptors, procfs, sockets
 from stallwatch_agent.process.blockers import Blockers
 from stallwatch_agent.process.counters import (
     Counters,
-    Effort,
+    Usage,
     computes,
-    departed_effort,
-    efforts,
+    departed_usage,
     read_counters,
+    usages,
 )
-from stallwatch_agent.process.growth import History
-from stallwatch_agent.process.merging import RESTLESS_WAKES, merge_threads
-from stallwatch_agent.process.naps import Naps
-from stallwatch_agent.process.program import (
-    calling_library,
-    has_terminal,
-    identify_program,
-    runs_horovod,
-)
-from stallwatch_agent.process.python_stacks import PythonThread, StacksUnavailable, take_stacks
+from stallwatch_agent.process.growth import ResourceGrowth
+from stallwatch_agent.process.guard import guarded, log_error
+from stallwatch_agent.process.merging import POLLING_WAKES, merge_threads
+from stallwatch_agent.process.program import calling_library, identify_program
+from stallwatch_agent.process.python_stacks import PythonThread, take_stacks
+from stallwatch_agent.process.sleeps import SleepLength
 from stallwatch_agent.process.syscalls import Syscall, sleeping_in
 from stallwatch_agent.wire.base import clip
 from stallwatch_agent.wire.process import Blocker, Member, ThreadState
 
+_SOURCES: dict[str, Any] = {"growth": ResourceGrowth, "nap_s": SleepLength}
+"""For a field of ``Member``, the source that fills it.
+
+Each is made with ``(pid, counters)``, and has ``read(counters, main thread's system call)``.
+"""
 _MAIN_CORES = 0.05
 _HELPER_CORES = 0.10
 _READ_PER_S = 16 * 1024
@@ -37,25 +41,25 @@ _LOADING_PER_S = 256 * 1024
 _WRITTEN_PER_S = 2 * 1024
 _TRANSFERRED_PER_S = 8 * 1024
 _MAX_RESOLVED = 64
-_CHATTER_BYTES = 256
+_HEARTBEAT_BYTES = 256
 _CONDITION_BYTES = 8
 """A condition variable has two futexes, side by side."""
 _FRAMEWORK_THREAD = re.compile(r"gloo|nccl|tcpstore|^cuda|^ucx|^async$|^ZMQ|^jemalloc", re.I)
 _MONITOR_FILE = re.compile(r"(wandb|mlflow|comet_ml|neptune|clearml|sentry_sdk|codecarbon)/")
 
 
-class Subject:
+class SampledProcess:
     def __init__(self, pid: int, counters: Counters) -> None:
         self.pid = pid
         self.counters = counters
         self.program = identify_program(pid, counters.stat.name)
         self.stacks: dict[int, PythonThread] = {}
         self.stacks_problem = ""
-        self.efforts: dict[int, Effort] = {}
+        self.usages: dict[int, Usage] = {}
         self.blockers: dict[int, Blocker | None] = {}
         self.working_threads: set[int] = set()
         self.working = False
-        self.total = Effort(0.0, 0.0, 0.0, 0.0, 0.0)
+        self.total = Usage(0.0, 0.0, 0.0, 0.0, 0.0)
         self.transferred = 0.0
         self.stacks_at = 0.0
         self._when_dumped: tuple[Blocker | None, float] = (None, 0.0)
@@ -65,9 +69,12 @@ class Subject:
         self._awaited_sockets: set[int] = set()
         self._futexes: dict[int, int] = {}
         self._horovod = False
-        self._naps = Naps(pid)
-        self._history = History(pid)
-        self._history.add(counters.at, counters.stat)
+        self.problems: set[str] = set()
+        """The sources that have raised since the latest reading."""
+        self._sources: dict[str, Any] = {}
+        for field, source in _SOURCES.items():
+            with guarded(source.__module__, f"reading {field}", self.problems):
+                self._sources[field] = source(pid, counters)
 
     @property
     def dead(self) -> bool:
@@ -86,8 +93,8 @@ class Subject:
         if counters.stat.name != self.counters.stat.name:
             self.program = identify_program(self.pid, counters.stat.name)
         self._before, self.counters = self.counters, counters
-        self.efforts = efforts(self._before, counters)
-        self._history.add(counters.at, counters.stat)
+        self.usages = usages(self._before, counters)
+        self.problems.clear()
 
         resolver = Blockers(self.pid, counters.opened, family)
         threads = sorted(
@@ -97,8 +104,10 @@ class Subject:
         self._awaited_sockets = set()
         self._futexes = {}
         for tid in threads[:_MAX_RESOLVED]:
-            call = sleeping_in(self.pid, tid)
-            self.blockers[tid] = call and resolver.resolve(call, counters.threads[tid].state == "D")
+            call, in_disk_wait = None, counters.threads[tid].state == "D"
+            with guarded(Blockers.__module__, "reading what a thread waits on", self.problems):
+                call = sleeping_in(self.pid, tid)
+                self.blockers[tid] = call and resolver.resolve(call, in_disk_wait)
             if call and call.family == "futex" and call.arguments:
                 self._futexes[tid] = call.arguments[0] // _CONDITION_BYTES
             if tid == self.pid:
@@ -117,15 +126,16 @@ class Subject:
             return
         try:
             self.stacks, self.stacks_problem = take_stacks(self.pid), ""
-        except StacksUnavailable as problem:
+        except Exception as problem:
+            log_error(take_stacks.__module__, f"taking the stacks of pid {self.pid}", problem)
             # Busy threads can spoil one reading, and the one before is then still the best.
             if self.stacks_problem or not self.working:
                 self.stacks = {}
             self.stacks_problem = str(problem)
-        self._horovod = self._horovod or runs_horovod(self.pid)
+        self._horovod = self._horovod or "/horovod/" in procfs.read_mapped(self.pid, "maps")
 
     def may_have_moved(self, kept_s: float) -> bool:
-        """Whether its stacks are worth taking again. Those of a poller are kept for a while."""
+        """Say whether its stacks are worth taking again. A poller's are kept for a while."""
         waited_on, ran_s = self._when_dumped
         if self._has_worked or waited_on != self.main_blocker:
             return True
@@ -136,28 +146,28 @@ class Subject:
 
     def unseen(self) -> list[str]:
         command = self.program.command
-        notes = []
+        notes = list(self.problems)
         if self.stacks_problem and not self.stacks:
             notes.append(f"no Python stack of {command}: {self.stacks_problem}")
         if not procfs.read(f"/proc/{self.pid}/io"):
             notes.append(f"the I/O and the waits of {command} are hidden from this user")
         return [] if self.dead else notes
 
-    def judge(self, traffic: dict[int, float]) -> None:
+    def classify_threads(self, traffic: dict[int, float]) -> None:
         """Decide who worked between the last two readings, given each socket's bytes a second."""
-        own = {tid: self.efforts[tid] for tid in self._own_threads()}
-        helpers = {tid: effort for tid, effort in own.items() if tid != self.pid}
-        departed = departed_effort(self._before, self.counters, self.efforts.values())
-        self.total = Effort(*map(sum, zip(departed, *own.values(), strict=True)))
+        own = {tid: self.usages[tid] for tid in self._own_threads()}
+        helpers = {tid: usage for tid, usage in own.items() if tid != self.pid}
+        departed = departed_usage(self._before, self.counters, self.usages.values())
+        self.total = Usage(*map(sum, zip(departed, *own.values(), strict=True)))
 
-        working = {tid for tid, effort in own.items() if _moves_data(effort)}
+        working = {tid for tid, usage in own.items() if _moves_data(usage)}
         if self.pid in own and computes([own[self.pid]], _MAIN_CORES):
             working.add(self.pid)
         if helpers and computes(helpers.values(), _HELPER_CORES):
-            most = max(effort.cpu for effort in helpers.values())
-            working |= {tid for tid, effort in helpers.items() if effort.cpu > most / 100}
+            most = max(usage.cpu for usage in helpers.values())
+            working |= {tid for tid, usage in helpers.items() if usage.cpu > most / 100}
 
-        working |= self._taking_turns(helpers)
+        working |= self._queued_for_gil(helpers)
 
         inodes = {sockets.inode_of(target) or 0 for target in self.counters.opened.values()}
         # Horovod's ranks talk to each other every millisecond, whatever the job does.
@@ -185,23 +195,23 @@ class Subject:
         )
         self._has_worked = self._has_worked or self.working
 
-    def _taking_turns(self, helpers: dict[int, Effort]) -> set[int]:
-        """Threads that queue for the GIL wake as often as pollers, but all on one futex."""
-        restless = {
-            tid for tid, effort in helpers.items() if tid in self.stacks and _is_restless(effort)
+    def _queued_for_gil(self, helpers: dict[int, Usage]) -> set[int]:
+        """Find the threads that queue for the GIL: they wake like pollers, but on one futex."""
+        waking = {
+            tid for tid, usage in helpers.items() if tid in self.stacks and _wakes_often(usage)
         }
-        queues = Counter(self._futexes[tid] for tid in restless & self._futexes.keys())
+        queues = Counter(self._futexes[tid] for tid in waking & self._futexes.keys())
         queued = max(queues.values(), default=0)
         holders = {tid for tid, thread in self.stacks.items() if thread.holds_gil}
-        if holders - restless or not (holders or queued > 1):
+        if holders - waking or not (holders or queued > 1):
             return set()
         # On a crowded node, most of the queue waits for a core instead.
-        looked_at = restless & self.blockers.keys()
+        looked_at = waking & self.blockers.keys()
         runnable = sum(self.blockers[tid] is None for tid in looked_at)
-        return restless if queued + runnable >= max(2, 2 / 3 * len(looked_at)) else set()
+        return waking if queued + runnable >= max(2, 2 / 3 * len(looked_at)) else set()
 
     def _own_threads(self) -> list[int]:
-        """The threads whose effort is the job's, not a framework's or a monitor's."""
+        """List the threads whose usage is the job's, not a framework's or a monitor's."""
         threads = self.counters.threads
         python = [tid for tid in threads if tid in self.stacks and not self._is_monitor(tid)]
         native = [
@@ -219,8 +229,8 @@ class Subject:
             # Horovod's background thread has no name, but no other is switched as often.
             native.remove(max(native, key=lambda t: threads[t].sleeps + threads[t].preemptions))
             # Over Gloo, further threads carry its chatter, which would pass for writing.
-            native = [tid for tid in native if not _chatters(self.efforts.get(tid))]
-        return list({self.pid, *python, *native} & self.efforts.keys())
+            native = [tid for tid in native if not _sends_heartbeats(self.usages.get(tid))]
+        return list({self.pid, *python, *native} & self.usages.keys())
 
     def _is_monitor(self, tid: int) -> bool:
         stack = self.stacks[tid].stack
@@ -241,30 +251,28 @@ class Subject:
 
     def describe(self, parent: int | None) -> Member:
         stat = self.counters.stat
+        member = Member(
+            pid=self.pid, command=self.program.command, parent=parent, python=self.program.python
+        )
         if self.dead:
             status = os.waitstatus_to_exitcode(stat.wait_status or 0)
-            return Member(
-                pid=self.pid,
-                command=self.program.command,
-                parent=parent,
-                state="dead",
-                status=status,
-                python=self.program.python,
-            )
-        blocker = self.main_blocker
-        prompts = has_terminal(self.pid) or (blocker is not None and blocker.kind == "stdin")
-        return Member(
-            pid=self.pid,
-            command=self.program.command,
-            parent=parent,
+            return msgspec.structs.replace(member, state="dead", status=status)
+        fields = {}
+        for field, source in self._sources.items():
+            with guarded(type(source).__module__, f"reading {field}", self.problems):
+                fields[field] = source.read(self.counters, self._main_call)
+        blocker, stdin = self.main_blocker, self.counters.opened.get(0, "")
+        prompts = descriptors.is_terminal(stdin) or (
+            blocker is not None and blocker.kind == "stdin"
+        )
+        return msgspec.structs.replace(
+            member,
             state="stopped" if stat.state == "T" else "traced" if stat.state == "t" else "alive",
-            python=self.program.python,
             console=self.program.console and prompts,
             working=self.working,
-            threads=merge_threads([self._describe_thread(tid) for tid in sorted(self.efforts)]),
+            threads=merge_threads([self._describe_thread(tid) for tid in sorted(self.usages)]),
             thread_count=stat.threads,
-            growth=self._history.growth(),
-            nap_s=self._naps.length_of(self._main_call),
+            **fields,
         )
 
     def _describe_thread(self, tid: int) -> ThreadState:
@@ -272,13 +280,14 @@ class Subject:
         library = ""
         call = self._main_call
         if tid == self.pid and not (python and python.stack) and call and call.stack_pointer:
-            library = calling_library(self.pid, call.stack_pointer)
+            with guarded(calling_library.__module__, "finding its library", self.problems):
+                library = calling_library(self.pid, call.stack_pointer)
         return ThreadState(
             name=(python and python.name) or clip(self.counters.threads[tid].name),
             main=tid == self.pid,
             stack=python.stack if python else None,
-            cpu=self.efforts[tid].cpu,
-            wakes=round(self.efforts[tid].wakes, 1),
+            cpu=self.usages[tid].cpu,
+            wakes=round(self.usages[tid].wakes, 1),
             working=tid in self.working_threads,
             holds_gil=python is not None and python.holds_gil,
             blocker=self.blockers.get(tid),
@@ -286,13 +295,13 @@ class Subject:
         )
 
 
-def _is_restless(effort: Effort) -> bool:
-    return effort.wakes >= RESTLESS_WAKES or effort.ready >= 0.5
+def _wakes_often(usage: Usage) -> bool:
+    return usage.wakes >= POLLING_WAKES or usage.ready >= 0.5
 
 
-def _chatters(effort: Effort | None) -> bool:
-    return bool(effort and effort.polls and 0 < effort.written < effort.wakes * _CHATTER_BYTES)
+def _sends_heartbeats(usage: Usage | None) -> bool:
+    return bool(usage and usage.polls and 0 < usage.written < usage.wakes * _HEARTBEAT_BYTES)
 
 
-def _moves_data(effort: Effort) -> bool:
-    return effort.read >= _READ_PER_S or effort.written >= _WRITTEN_PER_S
+def _moves_data(usage: Usage) -> bool:
+    return usage.read >= _READ_PER_S or usage.written >= _WRITTEN_PER_S

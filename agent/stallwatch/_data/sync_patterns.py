@@ -1,4 +1,4 @@
-"""How a group's collectives fall among the batches of a loop."""
+"""Records how a group's collectives fall among the batches of a loop."""
 
 from __future__ import annotations
 
@@ -15,23 +15,23 @@ if TYPE_CHECKING:
     Counts = tuple[int, ...]
 
 _MOST_GROUPS = 32
-_MOST_RHYTHMS = 4
+_MOST_GROUPS_FOLLOWED = 4
 _MOST_PATTERNS = 128
-_TIMES_ODD = 2
+_TIMES_AN_OUTLIER = 2
 
 
-class _Rhythm:
-    """A sync is a batch that holds collectives. Its pattern is their number and the gap before."""
+class _SyncPattern:
+    """One group's usual number of collectives in a batch, the gap between such, and outliers."""
 
     def __init__(self, meter_cell: int, group: Group) -> None:
-        self._cell = record.allocate(layout.RHYTHM_WORDS)
-        record.define("rhythm", self._cell, {"meter": meter_cell, "group": group.number})
-        self._operations = self._last_sync = self._usual_syncs = self._oddities = 0
+        self._cell = record.allocate(layout.SYNC_WORDS)
+        record.define("sync_pattern", self._cell, {"meter": meter_cell, "group": group.number})
+        self._operations = self._last_sync = self._usual_syncs = self._outliers = 0
         self._usual_gap = self._usual_operations = 0
         self._patterns: dict[tuple[int, ...], int] = {}
 
     def release(self) -> None:
-        record.release("rhythm", self._cell, layout.RHYTHM_WORDS)
+        record.release("sync_pattern", self._cell, layout.SYNC_WORDS)
 
     def _count(self, pattern: tuple[int, ...]) -> int:
         times = self._patterns.get(pattern, 0) + 1
@@ -39,7 +39,7 @@ class _Rhythm:
             self._patterns[pattern] = times
         return times
 
-    def beat(self, batch: int, epoch: int, place: int, before: Counts, after: Counts) -> None:
+    def add_batch(self, batch: int, epoch: int, place: int, before: Counts, after: Counts) -> None:
         words, cell = record.words, self._cell
         operations = sum(after) - sum(before)
         if operations:
@@ -49,11 +49,11 @@ class _Rhythm:
                 self._usual_syncs += 1
             else:
                 self._note_unusual((gap, operations), (batch, epoch, place), before, after)
-            words[cell + layout.RHYTHM_USUAL_SYNCS] = self._usual_syncs
+            words[cell + layout.SYNC_USUAL_SYNCS] = self._usual_syncs
         level = 0 if batch & 1 else (batch & -batch).bit_length() - 1
         if level < layout.MARKS_KEPT:
             mark = (batch & layout.MARK_CHECK) << layout.MARK_BITS | self._operations
-            words[cell + layout.RHYTHM_MARKS + level] = mark
+            words[cell + layout.SYNC_MARKS + level] = mark
         words[cell] = batch
 
     def _note_unusual(
@@ -63,32 +63,32 @@ class _Rhythm:
         if times > self._usual_syncs:
             self._patterns[self._usual_gap, self._usual_operations] = self._usual_syncs
             (self._usual_gap, self._usual_operations), self._usual_syncs = pattern, times
-            record.words[self._cell + layout.RHYTHM_USUAL_GAP] = pattern[0]
-            record.words[self._cell + layout.RHYTHM_USUAL_OPERATIONS] = pattern[1]
+            record.words[self._cell + layout.SYNC_USUAL_GAP] = pattern[0]
+            record.words[self._cell + layout.SYNC_USUAL_OPERATIONS] = pattern[1]
         # A repeated step must not pass for the metric that is reduced every so often.
         pairs = zip_longest(before, after, fillvalue=0)
         calls = [index for index, (old, new) in enumerate(pairs) if old != new]
-        if self._count((*pattern, *calls)) <= _TIMES_ODD:
+        if self._count((*pattern, *calls)) <= _TIMES_AN_OUTLIER:
             self._remember((*moment, *pattern))
 
-    def _remember(self, oddity: tuple[int, ...]) -> None:
-        index = self._oddities % layout.ODDITIES_KEPT
-        self._oddities += 1
-        start = self._cell + layout.RHYTHM_ODDITIES + index * layout.ODDITY_WORDS
+    def _remember(self, outlier: tuple[int, ...]) -> None:
+        index = self._outliers % layout.OUTLIERS_KEPT
+        self._outliers += 1
+        start = self._cell + layout.SYNC_OUTLIERS + index * layout.OUTLIER_WORDS
         record.words[start] = 0
-        for offset in reversed(range(layout.ODDITY_WORDS)):
-            record.words[start + offset] = oddity[offset]
+        for offset in reversed(range(layout.OUTLIER_WORDS)):
+            record.words[start + offset] = outlier[offset]
 
 
-class _Tally:
+class _GroupCounter:
     """How often each collective of one group has been submitted."""
 
-    __slots__ = ("counts", "earlier", "read", "rhythm")
+    __slots__ = ("counts", "earlier", "read", "sync_pattern")
 
     def __init__(self, group: Group) -> None:
         self.counts: Counts = ()
         self.earlier = group.earlier_collectives
-        self.rhythm: _Rhythm | None = None
+        self.sync_pattern: _SyncPattern | None = None
 
     def follow(self, group: Group) -> None:
         cells = tuple(group.collective_cells)
@@ -100,50 +100,50 @@ class _Tally:
             self.counts, self.earlier = (sum(self.counts) - recycled,), group.earlier_collectives
 
 
-class Rhythms:
-    """Those of one meter."""
+class SyncPatterns:
+    """The sync patterns of one meter, by group."""
 
     def __init__(self, meter_cell: int) -> None:
         self._meter_cell = meter_cell
-        self._tallies: dict[Group, _Tally] = {}
-        self._changes_known = self._rhythms = self._batches = 0
+        self._counters: dict[Group, _GroupCounter] = {}
+        self._changes_known = self._followed = self._batches = 0
 
     def _learn_calls(self) -> None:
         self._changes_known = _groups.changes
-        tallies = {g: each for g, each in self._tallies.items() if g.cell or each.rhythm}
-        for group in list(_groups.resident):
-            if group.collective_cells and group not in tallies and len(tallies) < _MOST_GROUPS:
-                tallies[group] = _Tally(group)
-        for group, tally in tallies.items():
-            tally.follow(group)
-        self._tallies = tallies
+        counters = {g: each for g, each in self._counters.items() if g.cell or each.sync_pattern}
+        for group in list(_groups.in_record):
+            if group.collective_cells and group not in counters and len(counters) < _MOST_GROUPS:
+                counters[group] = _GroupCounter(group)
+        for group, counter in counters.items():
+            counter.follow(group)
+        self._counters = counters
 
     def start_counting(self) -> None:
-        """What was submitted until now belongs to no batch."""
+        """Start from the present counts: what was submitted until now belongs to no batch."""
         if _groups.changes != self._changes_known:
             self._learn_calls()
-        for tally in self._tallies.values():
-            tally.counts = tally.read(record.words)
+        for counter in self._counters.values():
+            counter.counts = counter.read(record.words)
 
     def batch_done(self, epoch: int, place: int) -> bool:
-        """Say whether it held a collective."""
+        """Record a finished batch, and say whether it held a collective."""
         if _groups.changes != self._changes_known:
             self._learn_calls()
         self._batches += 1
         has_synced = False
-        for group, tally in self._tallies.items():
-            before = tally.counts
-            tally.counts = after = tally.read(record.words)
+        for group, counter in self._counters.items():
+            before = counter.counts
+            counter.counts = after = counter.read(record.words)
             if after != before and (len(after) == len(before) or sum(after) != sum(before)):
                 has_synced = True
-                if tally.rhythm is None and self._rhythms < _MOST_RHYTHMS:
-                    self._rhythms += 1
-                    tally.rhythm = _Rhythm(self._meter_cell, group)
-            if tally.rhythm is not None:
-                tally.rhythm.beat(self._batches, epoch, place, before, after)
+                if counter.sync_pattern is None and self._followed < _MOST_GROUPS_FOLLOWED:
+                    self._followed += 1
+                    counter.sync_pattern = _SyncPattern(self._meter_cell, group)
+            if counter.sync_pattern is not None:
+                counter.sync_pattern.add_batch(self._batches, epoch, place, before, after)
         return has_synced
 
     def release(self) -> None:
-        for tally in self._tallies.values():
-            if tally.rhythm is not None:
-                tally.rhythm.release()
+        for counter in self._counters.values():
+            if counter.sync_pattern is not None:
+                counter.sync_pattern.release()
