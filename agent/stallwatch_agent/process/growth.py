@@ -16,11 +16,10 @@ _PARTS = 3
 
 
 class ResourceGrowth:
-    def __init__(self, pid: int, counters: Counters) -> None:
+    def __init__(self, pid: int) -> None:
         self._pid = pid
         self._times: list[float] = []
         self._levels: list[dict[Resource, int]] = []
-        self.read(counters, None)
 
     def read(self, counters: Counters, _: object) -> tuple[Growth, ...]:
         """Add a sample, and return what rose in every part of the window. A jump is no leak."""

@@ -32,7 +32,7 @@ from stallwatch_agent.wire.process import Blocker, Member, ThreadState
 _SOURCES: dict[str, Any] = {"growth": ResourceGrowth, "nap_s": SleepLength}
 """For a field of ``Member``, the source that fills it.
 
-Each is made with ``(pid, counters)``, and has ``read(counters, main thread's system call)``.
+Each is made with the pid, and has ``read(counters, main thread's system call)``.
 """
 _MAIN_CORES = 0.05
 _HELPER_CORES = 0.10
@@ -71,10 +71,8 @@ class SampledProcess:
         self._horovod = False
         self.problems: set[str] = set()
         """The sources that have raised since the latest reading."""
-        self._sources: dict[str, Any] = {}
-        for field, source in _SOURCES.items():
-            with guarded(source.__module__, f"reading {field}", self.problems):
-                self._sources[field] = source(pid, counters)
+        self._sources = {field: source(pid) for field, source in _SOURCES.items()}
+        self._read_sources()
 
     @property
     def dead(self) -> bool:
@@ -257,10 +255,6 @@ class SampledProcess:
         if self.dead:
             status = os.waitstatus_to_exitcode(stat.wait_status or 0)
             return msgspec.structs.replace(member, state="dead", status=status)
-        fields = {}
-        for field, source in self._sources.items():
-            with guarded(type(source).__module__, f"reading {field}", self.problems):
-                fields[field] = source.read(self.counters, self._main_call)
         blocker, stdin = self.main_blocker, self.counters.opened.get(0, "")
         prompts = descriptors.is_terminal(stdin) or (
             blocker is not None and blocker.kind == "stdin"
@@ -272,8 +266,15 @@ class SampledProcess:
             working=self.working,
             threads=merge_threads([self._describe_thread(tid) for tid in sorted(self.usages)]),
             thread_count=stat.threads,
-            **fields,
+            **self._read_sources(),
         )
+
+    def _read_sources(self) -> dict[str, Any]:
+        fields = {}
+        for field, source in self._sources.items():
+            with guarded(source.__module__, f"reading {field}", self.problems):
+                fields[field] = source.read(self.counters, self._main_call)
+        return fields
 
     def _describe_thread(self, tid: int) -> ThreadState:
         python = self.stacks.get(tid)

@@ -14,7 +14,7 @@ _LONGEST_S = 1e6
 
 
 class SleepLength:
-    def __init__(self, pid: int, _: Counters) -> None:
+    def __init__(self, pid: int) -> None:
         self._pid = pid
         self._deadline = self._length_s = 0.0
 
