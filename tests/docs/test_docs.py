@@ -7,12 +7,11 @@ are checked.
 import functools
 import re
 import subprocess
-import typing
 
 import httpx2
 import pytest
 
-from stallwatch_server.diagnosis.model import Kind
+from stallwatch_server.diagnosis.kinds import kinds
 from tests.logs.samples import RANK_2_AT_FAULT
 from tests.support import jobs
 from tests.support.receivers import Inbox
@@ -20,7 +19,7 @@ from tests.support.server import Server, free_port
 from tests.support.tools import ROOT, STALLWATCH, wait_for
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-NEEDS_MORE = re.compile(r"srun|horovodrun|apptainer|-hosts|marian|sidecar|secrets/|\[OPTIONS")
+NEEDS_MORE = re.compile(r"srun|horovodrun|apptainer|marian|sidecar|secrets/|\[OPTIONS")
 
 
 def commands_in(page):
@@ -96,14 +95,61 @@ def test_the_commands_run(tmp_path):
             wait_for(lambda: inbox.taken, "the test page")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert not [target for target in targets if not (page.parent / target).exists()]
+def blocks_in(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def steady(output):
+    """Without line breaks, and without the ids, addresses and times that differ between runs."""
+    varying = r"train-\w+|\(\S+, pid \d+\)|http\S+|[\d.]+ (s|min)\b"
+    return " ".join(re.sub(varying, "", output).split())
+
+
+def test_the_walk_through_hangs_as_shown_and_its_fix_works(tmp_path):
+    tutorial = ROOT / "docs/tutorial.md"
+    (script,) = blocks_in(tutorial, "python")
+    session = blocks_in(tutorial, "console")[0]
+    assert session in blocks_in(ROOT / "README.md", "console")
+    typed, _, *diagnosis = session.splitlines()
+    command = typed.removeprefix("$ ").split()
+
+    (tmp_path / "train.py").write_text(script)
+    with jobs.Job(tmp_path / "hung", command, None, cwd=tmp_path) as job:
+        job.await_output("Fix: ")
+        assert steady("\n".join(diagnosis)) in steady(job.stderr)
+
+    bug, fix = re.search(r"Change `(.+?)` to `(.+?)`", tutorial.read_text()).groups()
+    (tmp_path / "train.py").write_text(script.replace(bug, fix))
+    with jobs.Job(tmp_path / "fixed", command, None, cwd=tmp_path) as job:
+        assert job.finish() == 0
+        assert "stallwatch: 10 steps" in job.stderr
+
+
+def test_the_reference_lists_every_command_and_every_option_of_run():
+    reference = (ROOT / "docs/commands.md").read_text()
+    usage = subprocess.run([STALLWATCH, "--help"], capture_output=True, check=True, text=True)
+    commands = re.findall(r"^  ([a-z-]+)  ", usage.stdout, re.M)
+    options = re.findall(r"^  (--(?!help)[a-z-]+)", help_of("run").decode(), re.M)
+    assert "why" in commands
+    assert "--stall-after" in options
+    assert not [name for name in commands + options if not re.search(f"`{name}[` ]", reference)]
+
+
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_in(target), f"{path}#{anchor}"
 
 
 def test_every_page_is_linked_from_the_readme_and_every_kind_has_one():
     readme = PAGES[0].read_text()
-    wanted = {f"docs/kinds/{kind}.md" for kind in typing.get_args(Kind)}
+    wanted = {f"docs/kinds/{kind}.md" for kind in kinds()}
     wanted.update(str(page.relative_to(ROOT)) for page in PAGES[1:])
     assert not [name for name in wanted if f"({name})" not in readme]
