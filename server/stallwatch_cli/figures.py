@@ -1,4 +1,4 @@
-"""The ranks' figures as text: the table of ``why``, and the last lines of ``run``."""
+"""Turns the ranks' figures into text: the table of ``why``, the last lines of ``run``."""
 
 from statistics import median_low
 
@@ -55,7 +55,7 @@ def rank_cells(document: Document) -> tuple[list[list[str]], int]:
 
 
 def summary(document: Document) -> list[str]:
-    """Steps, the time lost in waiting, and for whom. Nothing for a job that made no steps."""
+    """Sum up the steps, the time lost in waiting, and for whom. Nothing without steps."""
     job, rows = document.job, document.ranks
     if not job.steps or not rows:
         return []

@@ -16,14 +16,14 @@ _REST_FACTOR = 4
 
 
 def follow(describe: Callable[[], str], as_log: bool = False) -> None:
-    """Until Ctrl-C. Only the first ``describe`` may end it with an error."""
+    """Show the text until Ctrl-C. Only the first ``describe`` may end it with an error."""
     is_screen = sys.stdout.isatty() and os.environ.get("TERM") != "dumb" and not as_log
     with contextlib.suppress(KeyboardInterrupt):
         (_draw if is_screen else _log)(_readings(describe))
 
 
 def _readings(describe: Callable[[], str]) -> Iterator[tuple[str, str | None]]:
-    """The latest text, and why it is not up to date."""
+    """Yield the latest text, and why it is not up to date."""
     text, problem, took_s = describe(), None, 0.0
     while True:
         yield text, problem

@@ -17,6 +17,7 @@ from stallwatch_server.document.model import (
     Document,
     Incident,
     JobSummary,
+    Version,
     read_document,
 )
 
@@ -43,11 +44,12 @@ def open_incidents(client: Client) -> list[Incident]:
 
 
 def fetch_document(client: Client, job_id: str, ranks: bool = True) -> Document:
-    path = f"jobs/{job_id}?ranks={str(ranks).lower()}"
-    document = client.ask("GET", path, Document.model_validate_json)
-    if document.schema_version > SCHEMA_VERSION:
-        raise UserError(f"{client.url} runs a newer stallwatch than this: upgrade it here")
-    return document
+    def decode(answer: bytes) -> Document:
+        if Version.model_validate_json(answer).schema_version > SCHEMA_VERSION:
+            raise UserError(f"{client.url} runs a newer stallwatch than this: upgrade it here")
+        return Document.model_validate_json(answer)
+
+    return client.ask("GET", f"jobs/{job_id}?ranks={str(ranks).lower()}", decode)
 
 
 def find_on_server(client: Client, name: str | None) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from stallwatch_server.text.words import printable
 
 _log = logging.getLogger(__name__)
+_log.addHandler(logging.NullHandler())  # Or logging would say it again.
 _told: set[str] = set()
 
 

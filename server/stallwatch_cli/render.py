@@ -32,7 +32,7 @@ def paint(text: str, style: str, color: bool) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Aligned columns. One very long cell does not push the other rows apart."""
+    """Align the columns. One very long cell does not push the other rows apart."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [
         max((len(cell) for cell in column if len(cell) <= _WIDEST_PADDING), default=0)
@@ -52,7 +52,7 @@ def _explanation(incident: Incident, color: bool) -> list[str]:
 
 
 def render_incident(document: Document, incident: Incident, color: bool) -> str:
-    """The verdict, the evidence and the fix; one line once resolved. No final newline."""
+    """Show the verdict, the evidence and the fix; or one line, once it is resolved."""
     verdict = headline(document.job, incident)
     if incident.resolved_at:
         return f"stallwatch: {paint(verdict, 'green', color)}"
@@ -72,7 +72,7 @@ def _state_line(job: JobSummary) -> str:
 
 
 def page_link(server: str, job_id: str, token: str) -> str:
-    """The token is in the fragment, which a browser sends to no server or proxy."""
+    """A job's web address. The token is in the fragment, which browsers send to nobody."""
     return printable(f"{server}/#/jobs/{job_id}" + (f"?token={token}" if token else ""))
 
 
@@ -90,7 +90,7 @@ def _footnote(job: JobSummary, incident: Incident) -> str:
 
 
 def _stack_lines(stack: MergedStack) -> list[str]:
-    """The innermost frame, then the user's own."""
+    """Show the innermost frame, then the user's own."""
     times = f" x{stack.count}" if stack.count > 1 else ""
     doing = f": {stack.doing}" if stack.doing else ""
     frames = [frame for depth, frame in enumerate(stack.frames) if frame.user or not depth]
@@ -116,7 +116,7 @@ def _quiet_lines(quiet: Quiet) -> list[str]:
 
 
 def render_document(document: Document, color: bool) -> str:
-    """Open incidents, pages first; with none open, the latest that mattered. No final newline."""
+    """Show the open incidents, pages first; with none open, the latest that mattered."""
     job = document.job
     ranked = sorted(
         document.incidents,
@@ -144,11 +144,9 @@ def render_document(document: Document, color: bool) -> str:
     if cells:
         more = [f"and {counted(left_out, 'more rank')}: see --json"] if left_out else []
         blocks.append("\n".join(f"  {line}" for line in table(cells) + more))
-    if stacks := document.stacks:
-        lines = [line for stack in stacks[:_STACKS_SHOWN] for line in _stack_lines(stack)]
-        blocks.append(
-            "\n".join([f"  {paint('Stacks, the odd one first:', 'bold', color)}", *lines])
-        )
+    if stacks := document.stacks[:_STACKS_SHOWN]:
+        heading = f"  {paint('Stacks, the odd one first:', 'bold', color)}"
+        blocks.append("\n".join([heading, *(line for s in stacks for line in _stack_lines(s))]))
     if earlier:
         rows = [
             (moment(past.opened_at), title(past), format_ranges(past.ranks), past.id)

@@ -2,14 +2,16 @@
 
 import os
 import shlex
+import socket
 
+import psutil
 import pytest
 
 from stallwatch._launch import shared_job_id
 from stallwatch_agent.errors import UserError
 from stallwatch_agent.sidecar.settings import host_name
 from stallwatch_agent.wire.report import VERSION, Ending, JobInfo, RankReport, Report
-from stallwatch_cli.running.addresses import advertised_url, listen_on
+from stallwatch_cli.running.addresses import advertised_url, interface_addresses, listen_on
 from stallwatch_cli.running.launchers import other_nodes, part_of
 from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
@@ -102,6 +104,15 @@ def test_a_wrong_listen_address_is_refused(address):
 def test_a_wrong_advertised_address_is_refused(address):
     with listen_on(None, "127.0.0.1") as listener, pytest.raises(UserError, match="--advertise"):
         advertised_url(listener, address, [])
+
+
+def test_the_interfaces_addresses_are_those_that_psutil_finds():
+    ipv4 = (
+        next((each.address for each in entries if each.family == socket.AF_INET), None)
+        for name, entries in psutil.net_if_addrs().items()
+        if ":" not in name
+    )
+    assert sorted(interface_addresses()) == sorted(filter(None, ipv4))
 
 
 class Reports:

@@ -116,6 +116,12 @@ def test_disabled_it_is_the_command_itself(tmp_path):
         assert (job.stdout, job.stderr) == (f"{job.process.pid} \n", "")
 
 
+def test_disabled_a_missing_command_gets_one_line(tmp_path):
+    with jobs.Job(tmp_path, ["no-such-program"], variables={"STALLWATCH_DISABLE": 1}) as job:
+        assert job.finish() == 127
+        assert job.stderr == "stallwatch: no-such-program: command not found\n"
+
+
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
@@ -134,6 +140,7 @@ def test_disabled_it_is_the_command_itself(tmp_path):
         (["--job"], 2, "--job needs a value"),
         (["--max-restarts", "-1", "true"], 2, "not negative"),
         (["--webhook=http://a/secret", "--webhook-file", "b", "true"], 2, "not both"),
+        (["--server", "https://127.0.0.1:9", "--ca-file", "/no/such", "true"], 2, "--ca-file: "),
         (["--server", "ftp://", "--", "true"], 2, "http"),
     ],
 )
@@ -151,6 +158,14 @@ def test_a_flag_beats_its_variable_and_the_command_keeps_its_own_options(tmp_pat
     command = ["sh", "-c", 'echo $STALLWATCH_JOB $STALLWATCH_GRACE "$@"', "sh", "--help", "--"]
     shown = subprocess.check_output([STALLWATCH, "run", "--job=a=b", *command], env=environment)
     assert shown == b"a=b 4 --help --\n"
+
+
+def test_nothing_slow_to_load_is_imported_before_the_command_starts():
+    slow = {"pydantic", "typer", "httpx2", "fastapi"}
+    modules = "stallwatch_cli.app, stallwatch_cli.commands.run, stallwatch_cli.running.central"
+    script = f"import sys, {modules}, stallwatch_agent.sidecar.loop; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert slow.isdisjoint(loaded)
 
 
 def test_on_another_system_the_command_says_so():

@@ -47,7 +47,7 @@ class Clock:
 class Sidecar:
     def __init__(self, settings: Settings, folder: str, lock: int) -> None:
         self.discovery = Discovery(folder)
-        self.sender = Sender(settings)
+        self._sender = Sender(settings)
         self._settings = settings
         self._lock = lock
         # The folder outlasts a sidecar that is replaced, and differs between containers.
@@ -61,20 +61,17 @@ class Sidecar:
         self._over_at: float | None = None
         self._ranks: list[Watched] = []
 
-    def on_signal(self, number: int, _: object) -> None:
-        """Note that the job is cancelled: a scheduler signals all of its processes."""
-        self._reporter.cancelled_ns = time.monotonic_ns()
-
-    def on_suspension(self, number: int, _: object) -> None:
-        """Note that SLURM is about to stop the job and this process, or has resumed them."""
-        self._reporter.is_suspending = number == signal.SIGTSTP
+    def _on_signal(self, number: int, _: object) -> None:
+        """Note that the scheduler cancels, is about to stop or has resumed all of the job."""
+        if number in (signal.SIGTSTP, signal.SIGCONT):
+            self._reporter.is_suspending = number == signal.SIGTSTP
+        else:
+            self._reporter.cancelled_ns = time.monotonic_ns()
 
     def run(self) -> None:
         _log.info("watching %s in %s", self._settings.job_id, self.discovery.folder)
-        for number in (signal.SIGTSTP, signal.SIGCONT):
-            signal.signal(number, self.on_suspension)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self.on_signal)
+        for number in (signal.SIGTSTP, signal.SIGCONT, signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._on_signal)
         while True:
             now = self._clock.now()
             self._tick(now)
@@ -102,10 +99,10 @@ class Sidecar:
         ):  # Otherwise `run` hears the signal.
             self._scheduler.explain_exits(ranks)
         self._reporter.cancelled_ns = self._scheduler.cancelled_ns or self._reporter.cancelled_ns
-        has_failed = self.sender.failures > 0
-        is_due = self.sender.is_due_to_retry() if has_failed else self._reporter.is_due(ranks, now)
+        has_failed = self._sender.failures > 0
+        is_due = self._sender.is_due_to_retry() if has_failed else self._reporter.is_due(ranks, now)
         if (ranks or self.discovery.commands) and is_due:
-            self.sender.send(self._reporter.make(ranks, now, self.sender.reply.interval_s))
+            self._sender.send(self._reporter.make(ranks, now, self._sender.reply.interval_s))
         if has_failed or self._reporter.is_eventful(ranks, now):
             for command in self.discovery.commands:
                 command.tell_run(alerted_ns=time.monotonic_ns())
@@ -123,7 +120,7 @@ class Sidecar:
             rank.process = None
 
     def _obey(self, now: float) -> None:
-        order = self.sender.reply.end
+        order = self._sender.reply.end
         is_ordered = order and not self._termination and ending.is_allowed(order, self._settings)
         if order and is_ordered and ending.may_begin(order, self.discovery, self._observer.writing):
             self._termination = ending.Termination(order, self.discovery, self._settings, now)
@@ -176,9 +173,9 @@ class Sidecar:
         discovery = self.discovery
         patience_s = max((c.told.patience_s for c in discovery.commands), default=_PATIENCE_S)
         if self._ranks or discovery.commands:
-            self.sender.send(self._reporter.make(self._ranks, self._clock.now(), 0, last=True))
-            self.sender.flush(min(patience_s, 60))
-        order = self.sender.reply.end
+            self._sender.send(self._reporter.make(self._ranks, self._clock.now(), 0, last=True))
+            self._sender.flush(min(patience_s, 60))
+        order = self._sender.reply.end
         if order and ending.is_allowed(order, self._settings):
             ending.tell_runners(order, discovery)  # Another node's sidecar was quicker.
         for watched in [*discovery.processes, *discovery.commands]:

@@ -191,6 +191,7 @@ class Reporter:
             status = next(filter(None, (command.status() for command in commands)), 0)
         if status is None and cancelled_ns is None and not self.was_ended:
             return None
+        _log.info("the job is ending (status %s, cancelled: %s)", status, bool(cancelled_ns))
         return Ending(
             status=status,
             cancelled_s=None if cancelled_ns is None else age(cancelled_ns),

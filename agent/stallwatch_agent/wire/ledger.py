@@ -109,7 +109,7 @@ class Thread(Struct, frozen=True, kw_only=True):
 
 
 class Ledger(Struct, frozen=True, kw_only=True):
-    """It holds nothing of the rank's identity, so ranks that did the same share one."""
+    """A rank's operations and waits, without its identity: ranks that did the same share one."""
 
     groups: Annotated[tuple[Group, ...], Meta(max_length=MAX_GROUPS)] = ()
     calls: Annotated[tuple[Call, ...], Meta(max_length=MAX_CALLS)] = ()

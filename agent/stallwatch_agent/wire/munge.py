@@ -8,7 +8,7 @@ PAYLOAD = "stallwatch"
 
 
 def authorization() -> str:
-    """A header that is good for one request. A ``ValueError`` says why there is none."""
+    """Make a header that is good for one request. A ``ValueError`` says why there is none."""
     command = ["munge", "--string", PAYLOAD]
     if socket := os.environ.get("STALLWATCH_MUNGE_SOCKET"):
         command += ["--socket", socket]

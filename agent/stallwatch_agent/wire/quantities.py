@@ -1,4 +1,4 @@
-"""Durations and shares as users type them."""
+"""Parses durations and shares as users type them."""
 
 import re
 
@@ -16,7 +16,7 @@ def parse_duration(text: str) -> float:
 
 
 def parse_share(text: str) -> float:
-    """``0.1`` or ``10%``."""
+    """A fraction from ``0.1`` or ``10%``."""
     try:
         return float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
     except ValueError:

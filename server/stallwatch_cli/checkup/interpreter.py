@@ -1,4 +1,4 @@
-"""The job's Python, tried with the real probe and read from outside as a sidecar would."""
+"""Tries the job's Python with the real probe, and reads it from outside as a sidecar would."""
 
 import contextlib
 import json
@@ -78,7 +78,7 @@ def _trial(
 
 
 def _answer_of(process: subprocess.Popen[bytes]) -> dict[str, str] | None:
-    """A site's own start-up code may print first."""
+    """Read the versions that it prints, after whatever a site's start-up code prints."""
     assert process.stdout is not None
     for _ in range(100):
         if not select.select([process.stdout], [], [], _START_AWAITED_S)[0]:

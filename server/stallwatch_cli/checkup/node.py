@@ -1,4 +1,4 @@
-"""The launcher, and the node's shared memory."""
+"""Checks the launcher, the sidecar's Python and the node's shared memory."""
 
 import os
 import tempfile

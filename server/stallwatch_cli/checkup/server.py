@@ -1,4 +1,4 @@
-"""Whether this node's reports would be taken."""
+"""Checks whether this node's reports would be taken."""
 
 import time
 

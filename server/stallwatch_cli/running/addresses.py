@@ -1,14 +1,16 @@
 """Decides where the embedded server listens, and by which address the ranks reach it."""
 
 import contextlib
+import fcntl
 import ipaddress
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from urllib.parse import urlsplit
 
 from stallwatch_agent.errors import UserError
 
 _HOSTS_TRIED = 2
+_SIOCGIFADDR = 0x8915
 
 
 def is_loopback(host: str) -> bool:
@@ -62,8 +64,11 @@ def _own_address(hosts: Sequence[str]) -> str:
     with contextlib.suppress(OSError, ValueError):
         socket.gethostbyname(name)
         return name
-    import psutil
+    return next((each for each in interface_addresses() if not is_loopback(each)), "127.0.0.1")
 
-    interfaces = (each for entries in psutil.net_if_addrs().values() for each in entries)
-    addresses = (each.address for each in interfaces if each.family == socket.AF_INET)
-    return next((address for address in addresses if not is_loopback(address)), "127.0.0.1")
+
+def interface_addresses() -> Iterator[str]:
+    for _, name in socket.if_nameindex():
+        with contextlib.suppress(OSError), socket.socket() as asker:
+            answer = fcntl.ioctl(asker, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
+            yield socket.inet_ntoa(answer[20:24])

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from stallwatch_agent import mount
+from stallwatch_agent.process import procfs
 from stallwatch_cli.messages import tell
 
 CANCELLING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
@@ -99,9 +100,7 @@ class _Bystander:
         if self._process is None:
             return False
         time.sleep(_BYSTANDER_DELAY_S)
-        pending = 0
-        with contextlib.suppress(OSError), open(f"/proc/{self._process.pid}/status") as status:
-            pending = next(int(line.split()[1], 16) for line in status if line[:7] == "ShdPnd:")
+        pending = int(procfs.fields(f"/proc/{self._process.pid}/status").get("ShdPnd", "0"), 16)
         if pending and not signal.sigpending() & _FORWARDED:
             self.close()
             self._process = self._start()

@@ -118,7 +118,8 @@ class Console:
         self._stop.set()
         if self.is_reachable:
             self.catch_up(final=True)
-            for line in figures.summary(self.document) if self.document else ():
+        if self.is_reachable and self.document:
+            for line in figures.summary(self.document):
                 tell(line)
 
     def _on_error(self, error: ServerError, final: bool) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from stallwatch import _launch
 from stallwatch_agent.process import procfs
 from stallwatch_agent.sidecar.settings import read_settings
-from stallwatch_agent.wire.log_file import start_log
+from stallwatch_agent.wire.log_file import start_log, swallowing
 from stallwatch_cli.messages import tell, tell_once
 from stallwatch_cli.running import child, launchers, link, nesting, requeue
 from stallwatch_cli.running.attempt import Attempt, Outcome
@@ -132,10 +132,11 @@ class _Session:
             attempt.start(self._plan)
             if self._leads and not self._console:
                 # The document's models are slow to load, and by now the job is not kept waiting.
-                from stallwatch_cli.running import console
+                with swallowing(Exception, "cannot follow the job"):
+                    from stallwatch_cli.running import console
 
-                job_id = environment["STALLWATCH_JOB_ID"]
-                self._console = console.Console(self._link, job_id, self._plan.options.save)
+                    job_id = environment["STALLWATCH_JOB_ID"]
+                    self._console = console.Console(self._link, job_id, self._plan.options.save)
             outcome = attempt.finish(self._grace_s, self._patience_s)
             self._await_other_ranks(outcome)
             if outcome.ended_to != "restart" or supervisor.is_cancelled():

@@ -84,7 +84,7 @@ def name_hosts(hosts: list[str], limit: int = 8) -> str:
 
 
 def facts(job: JobSummary, incident: Incident) -> list[tuple[str, str]]:
-    """What someone who was paged needs before they can act."""
+    """List what someone who was paged needs to know before they can act."""
     checkpoint = job.checkpoint_age_seconds
     wasted = incident.wasted_rank_hours
     found = [

@@ -3,7 +3,6 @@
 It is a stored format. Add fields with defaults; never rename or remove one.
 """
 
-import json
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Literal
@@ -207,6 +206,12 @@ class RankRow(Model):
     """The first and the latest epochs of its loaders. Left out in a large job."""
 
 
+class Version(Model):
+    """All that can be read of a document of any version."""
+
+    schema_version: int
+
+
 class Document(Model):
     schema_version: int = SCHEMA_VERSION
     job: JobSummary
@@ -226,24 +231,22 @@ class Document(Model):
 
 
 def read_document(path: Path) -> Document:
-    """A saved document. A ``ValueError`` says what is wrong with the file."""
+    """Read a saved document. A ``ValueError`` says what is wrong with the file."""
     text = read_text(path, _LARGEST_FILE)
-    advice = "It should be a file written by --save."
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON ({error}). {advice}") from None
-    version = value.get("schema_version") if isinstance(value, dict) else None
-    if not isinstance(version, int):
-        raise ValueError(f"{path} has no schema_version. {advice}")
-    if version > SCHEMA_VERSION:
-        raise ValueError(
-            f"{path} was saved by a newer stallwatch (schema {version}; this one reads up to "
-            f"{SCHEMA_VERSION}). Upgrade stallwatch to read it."
-        )
-    try:
-        return Document.model_validate(value)
+        if (version := Version.model_validate_json(text).schema_version) <= SCHEMA_VERSION:
+            return Document.model_validate_json(text)
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
-        raise ValueError(f"{path} is damaged at {field}: {first['msg']}. {advice}") from None
+        if first["type"] == "json_invalid":
+            problem = f"is not JSON ({first['ctx']['error']})"
+        elif field in ("", "schema_version"):
+            problem = "has no schema_version"
+        else:
+            problem = f"is damaged at {field}: {first['msg']}"
+        raise ValueError(f"{path} {problem}. It should be a file written by --save.") from None
+    raise ValueError(
+        f"{path} was saved by a newer stallwatch (schema {version}; this one reads up to "
+        f"{SCHEMA_VERSION}). Upgrade stallwatch to read it."
+    )

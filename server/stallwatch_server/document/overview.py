@@ -1,4 +1,4 @@
-"""Jobs with their open incidents, the worst first, for ``status`` and the web page alike."""
+"""Lists jobs with their open incidents, the worst first, for ``status`` and the web page."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The documents of a user's jobs that had an embedded server, kept for ``status`` and ``why``."""
+"""Keeps the documents of a user's jobs with an embedded server, for ``status`` and ``why``."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ def folder() -> Path:
 
 
 def write_atomically(path: Path | str, text: str) -> None:
-    """Readers see the old text or the new, in a file of mode 0600. Raises ``OSError``."""
+    """Replace a file in one step, with one of mode 0600. Raises ``OSError``."""
     if os.path.exists(path) and not os.path.isfile(path):
         # /dev/stdout or a pipe must be written to, never replaced.
         Path(path).write_text(text, encoding="utf-8")
@@ -47,7 +47,7 @@ def _dated(pattern: str) -> list[tuple[float, Path]]:
 
 
 def document_paths() -> list[Path]:
-    """Newest first."""
+    """The saved documents, newest first."""
     return [path for _, path in _dated("*.json")]
 
 

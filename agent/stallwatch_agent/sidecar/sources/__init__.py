@@ -10,6 +10,7 @@ import msgspec
 
 from stallwatch_agent.wire.base import MAX_TEXT, clip
 from stallwatch_agent.wire.evidence import Evidence
+from stallwatch_agent.wire.log_file import swallowing
 
 _log = logging.getLogger(__name__)
 _AWAITED_S = 0.05
@@ -34,7 +35,8 @@ class _Source:
         if not self.thread.is_alive():
             self._asked_at = time.monotonic()
             self.thread = threading.Thread(target=self._observe, daemon=True)
-            self.thread.start()
+            with swallowing(RuntimeError, f"no thread is left for the source {self.name}"):
+                self.thread.start()
 
     def _observe(self) -> None:
         try:
@@ -64,5 +66,6 @@ class Sources:
             source.ask()
         until = time.monotonic() + _AWAITED_S
         for source in self._sources:
-            source.thread.join(max(until - time.monotonic(), 0))
+            if source.thread.is_alive():
+                source.thread.join(max(until - time.monotonic(), 0))
         return {source.name: source.latest(time.monotonic()) for source in self._sources}
