@@ -1,8 +1,8 @@
 """A real server whose clocks jump, and a node whose clock does."""
 
 import base64
-import signal
-import struct
+import contextlib
+import http.client
 import time
 from datetime import timedelta
 from types import SimpleNamespace
@@ -13,39 +13,12 @@ import standardwebhooks
 
 from stallwatch_server.config import clock
 from stallwatch_server.jobs.state import JobState
-from tests.support.server import Server
+from tests.support.server import ShiftableServer
 from tests.support.simulation import SimulatedJob
 from tests.support.tools import wait_for
 
 DAY, YEAR = 86400, 365 * 86400
 SECRET = "whsec_" + base64.b64encode(bytes(range(32))).decode()
-SHIFTED_CLOCKS = """
-import mmap, os, struct, time
-
-with open(os.path.join(os.path.dirname(__file__), "shifts"), "r+b") as file:
-    shifts = mmap.mmap(file.fileno(), 0)
-wall, monotonic = time.time, time.monotonic
-time.time = lambda: wall() + struct.unpack("dd", shifts)[0]
-time.time_ns = lambda: int(time.time() * 1e9)
-time.monotonic = lambda: monotonic() + struct.unpack("dd", shifts)[1]
-"""
-
-
-class ShiftableServer(Server):
-    def __init__(self, folder, config):
-        super().__init__(folder, config, PYTHONPATH=str(folder))
-        (folder / "sitecustomize.py").write_text(SHIFTED_CLOCKS)
-        (folder / "shifts").write_bytes(bytes(16))
-
-    def shift(self, wall, monotonic=0):
-        with open(self.folder / "shifts", "r+b") as file:
-            file.write(struct.pack("dd", wall, monotonic))
-
-    def freeze_for(self, seconds):
-        self.process.send_signal(signal.SIGSTOP)
-        self.shift(seconds, seconds)
-        self.process.send_signal(signal.SIGCONT)
-        wait_for(lambda: "s behind" in self.log(), "the server to notice")
 
 
 def check_signature(post):
@@ -102,15 +75,26 @@ def test_a_server_that_was_frozen_for_days_carries_on(tmp_path, inbox):
         assert server.incidents(healthy.id) == []
 
 
+def test_a_freeze_does_not_count_as_the_silence_of_a_connection(tmp_path):
+    with ShiftableServer(tmp_path, "") as server:
+        address = server.url.removeprefix("http://")
+        with contextlib.closing(http.client.HTTPConnection(address, timeout=120)) as connection:
+            connection.request("GET", "/healthz")
+            connection.getresponse().read()
+            server.freeze_for(DAY)
+            connection.request("GET", "/healthz")
+            assert connection.getresponse().status == 200
+
+
 def test_retention_believes_a_jump_that_lasts(monkeypatch):
     shown = {"wall": 0.0, "monotonic": 0.0}
     fake = SimpleNamespace(time=lambda: shown["wall"], monotonic=lambda: shown["monotonic"])
     monkeypatch.setattr(clock, "time", fake)
-    wary = clock.WaryClock()
+    cautious = clock.RetentionClock()
     shown.update(wall=YEAR + 600, monotonic=600)
-    assert clock.utc_now() - wary.now() == timedelta(seconds=YEAR)
+    assert clock.utc_now() - cautious.now() == timedelta(seconds=YEAR)
     shown.update(wall=YEAR + 2 * DAY, monotonic=2 * DAY)
-    assert wary.now() == clock.utc_now()
+    assert cautious.now() == clock.utc_now()
 
 
 def test_a_sidecar_that_starts_after_its_clock_was_set_back_is_heard():

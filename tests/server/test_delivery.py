@@ -7,7 +7,7 @@ from email.utils import format_datetime
 
 import pytest
 
-from stallwatch_server.paging.posting import parse_retry_after
+from stallwatch_server.paging.receivers._http import parse_retry_after
 from tests.support.receivers import Inbox
 from tests.support.server import Server, command
 from tests.support.simulation import SimulatedJob

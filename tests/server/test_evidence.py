@@ -7,7 +7,7 @@ import pytest
 
 from stallwatch_agent.wire.report import Ending, JobOptions
 from stallwatch_server.document.model import Incident
-from stallwatch_server.incidents.book import gist
+from stallwatch_server.incidents.record import gist
 from tests.support.receivers import Inbox
 from tests.support.server import Server
 from tests.support.simulation import SimulatedJob

@@ -1,11 +1,11 @@
-"""A respite from the cycle collector must not keep real garbage for good."""
+"""A freeze of the cycle collector must not keep real garbage for good."""
 
 import gc
 import weakref
 
 import pytest
 
-from stallwatch_server.monitor.gc_freeze import Respite
+from stallwatch_server.monitor.gc_freeze import GcFreeze
 
 
 class Cycle:
@@ -20,9 +20,9 @@ def only_collections_asked_for():
     gc.enable()
 
 
-def outlives_a_young_collection(respite, now):
+def outlives_a_young_collection(freeze, now):
     garbage = weakref.ref(Cycle())
-    respite.grant(now)
+    freeze.skip_young_objects(now)
     gc.collect(1)
     has_survived = garbage() is not None
     gc.collect()
@@ -30,7 +30,7 @@ def outlives_a_young_collection(respite, now):
     return has_survived
 
 
-def test_a_respite_is_short_and_rare():
-    respite = Respite()
-    spared = [now for now in (0, 59, 61, 599, 601) if outlives_a_young_collection(respite, now)]
+def test_a_freeze_is_short_and_rare():
+    freeze = GcFreeze()
+    spared = [now for now in (0, 59, 61, 599, 601) if outlives_a_young_collection(freeze, now)]
     assert spared == [0, 59, 601]

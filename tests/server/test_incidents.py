@@ -7,12 +7,13 @@ import msgspec
 import pytest
 
 from stallwatch_agent.wire.report import Ending, JobOptions
-from stallwatch_server.config.settings import Settings
+from stallwatch_server.config.settings import ServerSettings
 from stallwatch_server.diagnosis.model import Diagnosis, Finding
+from stallwatch_server.document.listings import Silence
+from stallwatch_server.monitor.documents import brief_document
+from stallwatch_server.monitor.job import WatchedJob
 from stallwatch_server.monitor.monitor import Monitor
-from stallwatch_server.monitor.watched import WatchedJob
-from stallwatch_server.paging.silences import Silence
-from stallwatch_server.store.journal import Journal
+from stallwatch_server.store.base import Store
 from tests.support.simulation import SimulatedJob
 
 BLOCKED = Finding(
@@ -48,7 +49,7 @@ class Bench:
         self.job = SimulatedJob()
         self._diagnosis = None
         self.monitor = Monitor(
-            Settings(receivers=receivers, **settings), Journal(), diagnose=self._diagnose
+            ServerSettings(receivers=receivers, **settings), Store(), diagnose=self._diagnose
         )
 
     def _diagnose(self, *_):
@@ -66,25 +67,25 @@ class Bench:
         else:
             job.recover()
         if job.id not in self.monitor.jobs:
-            self.monitor.jobs[job.id] = WatchedJob.new(job.id, "shared", 0, datetime.now(UTC))
+            self.monitor.jobs[job.id] = WatchedJob(job.id, "shared", 0)
         watched = self.monitor.jobs[job.id]
         for report in [report for _ in range(rounds) for report in job.reports()]:
             report = msgspec.structs.replace(report, ending=ending)
             watched.take(report, 1, self.monitor.settings.limits, self.now)
         state = state or ("stalled" if is_stalled else "running")
         self._diagnosis = Diagnosis(state, findings, **more)
-        self.monitor.examine(watched, self.now)
-        assert watched.failure is None
+        self.monitor.scheduler.diagnose(watched, self.now)
+        assert not watched.errors
         return watched
 
     def messages(self, receiver="hook"):
-        return [entry.message for entry in self.monitor.outbox.lanes[receiver].entries()]
+        return [entry.message for entry in self.monitor.outbox.queues[receiver].entries()]
 
     def events(self, receiver="hook"):
         return [message.event for message in self.messages(receiver)]
 
     def incidents(self):
-        return self.monitor.jobs[self.job.id].document().incidents
+        return brief_document(self.monitor.jobs[self.job.id]).incidents
 
     def silence(self, **scope):
         until = datetime.now(UTC) + timedelta(hours=1)
@@ -311,9 +312,9 @@ def test_after_the_server_was_deaf_it_waits_for_the_nodes():
     bench.now += 300
     watched.deaf_at = bench.now
     bench._diagnosis = Diagnosis("stalled", (finding(kind="node_lost"),))
-    bench.monitor.examine(watched, bench.now + 1)
+    bench.monitor.scheduler.diagnose(watched, bench.now + 1)
     assert bench.events() == []
-    bench.monitor.examine(watched, bench.now + 10)
+    bench.monitor.scheduler.diagnose(watched, bench.now + 10)
     assert bench.events() == ["firing"]
 
 
@@ -327,9 +328,9 @@ def test_a_stall_that_began_unheard_is_judged_by_two_reports():
 def test_a_job_that_never_reports_again_is_resolved_as_lost():
     bench = Bench()
     bench.see(BLOCKED)
-    bench.monitor.tidy(bench.now + 3500)
+    bench.monitor.table.release_silent(bench.now + 3500)
     assert bench.events() == ["firing"]
-    bench.monitor.tidy(bench.now + 3700)
+    bench.monitor.table.release_silent(bench.now + 3700)
     assert bench.messages()[-1].incident.resolution == "lost"
 
 
@@ -337,6 +338,6 @@ def test_a_fault_in_diagnosis_is_counted_and_shown():
     bench = Bench()
     watched = bench.see()
     bench._diagnosis = None
-    bench.monitor.examine(watched, bench.now)
-    assert bench.monitor.counts["diagnosis_errors"] == 1
-    assert "failed to diagnose" in watched.document().job.not_watched[0]
+    bench.monitor.scheduler.diagnose(watched, bench.now)
+    assert bench.monitor.scheduler.diagnosis_errors == 1
+    assert "failed to diagnose" in brief_document(watched).job.not_watched[0]

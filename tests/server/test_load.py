@@ -2,21 +2,19 @@
 
 import asyncio
 import threading
-import time
 
 import msgspec
 import pytest
 
 from stallwatch_server.config.errors import Refusal
-from stallwatch_server.config.settings import Limits, Settings
+from stallwatch_server.config.settings import Limits, ServerSettings
 from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
 from stallwatch_server.jobs.ledgers import LedgerPool
 from stallwatch_server.jobs.state import JobState
 from stallwatch_server.monitor.monitor import Monitor
 from stallwatch_server.monitor.pacing import Pacing
-from stallwatch_server.monitor.schedule import running
-from stallwatch_server.store.journal import Journal
+from stallwatch_server.store.base import Store
 from tests.support.server import Server
 from tests.support.simulation import SimulatedJob
 from tests.support.tools import wait_for
@@ -39,8 +37,8 @@ def test_a_long_diagnosis_holds_up_no_other_job(inbox):
             await monitor.receive(job.id, "shared", report, 1)
 
     async def play():
-        monitor = Monitor(Settings(webhook=inbox.url), Journal(), diagnose=held_diagnose)
-        async with running(monitor):
+        monitor = Monitor(ServerSettings(webhook=inbox.url), Store(), diagnose=held_diagnose)
+        async with monitor.running():
             await hang(monitor, large)
             await asyncio.to_thread(entered.wait, 120)
             await hang(monitor, small)
@@ -54,7 +52,7 @@ def test_a_long_diagnosis_holds_up_no_other_job(inbox):
 
 def test_a_job_has_its_name_before_its_first_diagnosis():
     async def summary(job):
-        monitor = Monitor(Settings(), Journal())
+        monitor = Monitor(ServerSettings(), Store())
         await monitor.claim(job.id, "shared")
         await monitor.receive(job.id, "shared", job.reports()[0], 1)
         return monitor.jobs[job.id].summary
@@ -63,10 +61,10 @@ def test_a_job_has_its_name_before_its_first_diagnosis():
     assert (listed.name, listed.user, listed.scheduler_id) == ("early", "alice", "42")
 
 
-def costly_pacing(**stances):
+def costly_pacing(**states):
     pacing = Pacing()
-    for node, stance in stances.items():
-        pacing.hear(node, stance, now=0)
+    for node, state in states.items():
+        pacing.hear(node, state, now=0)
     pacing.begin(0)
     pacing.cost_s = 1
     return pacing
@@ -105,11 +103,10 @@ def test_a_proof_takes_one_steady_report_from_each_node_or_two_equal_ones(steady
 
 def test_the_nodes_of_a_huge_job_that_hangs_are_asked_to_repeat_themselves_seldom():
     async def intervals(job):
-        monitor = Monitor(Settings(), Journal())
+        monitor = Monitor(ServerSettings(), Store())
         for report in job.reports():
             await monitor.receive(job.id, "shared", report, 1)
-        monitor.lag_s = 40  # It counts as 16,000 more nodes would.
-        monitor.tidy(time.monotonic())
+        monitor.scheduler.lag_s = 40  # It counts as 16,000 more nodes would.
         healthy = await monitor.receive(job.id, "shared", job.reports()[0], 1)
         job.deadlock()
         hung = await monitor.receive(job.id, "shared", job.reports()[0], 1)
@@ -140,7 +137,7 @@ def test_a_slow_answer_about_one_job_delays_no_other(tmp_path, inbox):
 
 def test_a_ledger_that_all_nodes_share_counts_once():
     async def report(job, limits):
-        monitor = Monitor(Settings(limits=limits), Journal())
+        monitor = Monitor(ServerSettings(limits=limits), Store())
         for each in job.reports():
             await monitor.receive(job.id, "shared", each, len(msgspec.json.encode(each)))
 

@@ -20,9 +20,10 @@ from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
 from stallwatch_server.config import clock
-from stallwatch_server.config.settings import Settings
+from stallwatch_server.config.settings import ServerSettings
 from stallwatch_server.document.model import EvidenceLine, Incident, JobSummary
-from stallwatch_server.paging.receiver import Message, attempt, make_receivers
+from stallwatch_server.paging.message import PageMessage
+from stallwatch_server.paging.receiver import make_receivers
 from tests.support import receivers
 from tests.support.server import Server, command, free_port
 from tests.support.simulation import SimulatedJob
@@ -52,17 +53,12 @@ def hostile_message(event="firing", user="alice"):
         evidence=[EvidenceLine(ranks=[rank], what=text, where=text) for rank in range(100)],
         opened_at=now,
     )
-    return Message.of("it", event, event, job, incident, now)
+    return PageMessage.of("it", event, event, job, incident)
 
 
 def send(message, **settings):
-    async def once():
-        receiver = make_receivers(Settings(receivers={"it": settings}))["it"]
-        error = await attempt(receiver, message)
-        await receiver.close()
-        return error
-
-    return asyncio.run(once())
+    receiver = make_receivers(ServerSettings(receivers={"it": settings}))["it"]
+    return asyncio.run(receiver.attempt(message))
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,6 @@ import msgspec
 import psutil
 import pytest
 
-from stallwatch_cli.client import Client
 from tests.support.server import Server
 from tests.support.simulation import SimulatedJob
 from tests.support.tools import wait_for
@@ -167,10 +166,10 @@ def test_a_large_job_has_few_series_and_the_culprit_is_among_them(server):
 
 def test_a_server_with_many_jobs_asks_for_fewer_polls(tmp_path):
     with Server(tmp_path) as server:
-        client, pauses = Client(server.url), []
+        pauses = []
         for _ in range(100):
             job = SimulatedJob(hosts=["node-a"])
             job.send(server)
-            client.get(f"/api/v1/jobs/{job.id}?ranks=false")
-            pauses.append(client.poll_after_s)
+            answer = server.request("GET", f"/api/v1/jobs/{job.id}?ranks=false")
+            pauses.append(int(answer.headers["Poll-After"]))
     assert (pauses[0], pauses[-1]) == (0, 1)

@@ -2,14 +2,14 @@
 
 import re
 import socket
-import typing
 
 import pytest
 
 from stallwatch_server.config.errors import SetupError
 from stallwatch_server.config.loading import load_settings
-from stallwatch_server.config.settings import Limits, ReceiverSettings, Settings
+from stallwatch_server.config.settings import Limits, ServerSettings
 from stallwatch_server.metrics import scrape as metrics
+from stallwatch_server.paging.receiver import TYPES, make_receivers, receiver_class
 from tests.support.server import Server, command
 from tests.support.tools import ROOT
 
@@ -19,7 +19,9 @@ TOKEN = "0123456789abcdef-secret"
 def load(tmp_path, text="", environ=None, **flags):
     config = tmp_path / "site.toml"
     config.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return load_settings(config, environ or {}, flags)
+    settings = load_settings(config, environ or {}, flags)
+    make_receivers(settings)
+    return settings
 
 
 def test_flags_override_variables_which_override_the_file(tmp_path):
@@ -34,13 +36,12 @@ def test_secrets_come_from_files_beside_the_settings(tmp_path):
     text = 'read_token_file = "token"\n[receivers.duty]\ntype="pagerduty"\nrouting_key_file="token"'
     settings = load(tmp_path, text)
     assert settings.read_token.get_secret_value() == TOKEN
-    assert settings.receivers["duty"].routing_key.get_secret_value() == TOKEN
+    assert make_receivers(settings)["duty"].routing_key.get_secret_value() == TOKEN
     assert TOKEN not in repr(settings)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows(tmp_path, encoding):
-    assert load(tmp_path, "# é\r\nshadow = true\r\n".encode(encoding)).shadow
+def test_a_file_saved_on_windows(tmp_path):
+    assert load(tmp_path, "# é\r\nshadow = true\r\n".encode("utf-8-sig")).shadow
 
 
 @pytest.mark.parametrize(
@@ -63,6 +64,9 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
         (f'webhook_secret = "{TOKEN}"', "webhook_secret: should be whsec_"),
         ('tls_cert = "a"', "tls_cert and tls_key go together"),
         ("receivers = 5", "receivers: should be a valid dictionary"),
+        ('config = "other.toml"', "there is no setting config"),
+        ('[receivers.a]\ntype = "slack"\nulr = "a"', "receivers.a.ulr. Did you mean url?"),
+        ('[receivers.a]\ntype = "slack"\nurl = "http://a"\nca_file = "b"', "a.ca_file: No such"),
         ('listen = "8642"', "listen: should be HOST:PORT"),
     ],
 )
@@ -101,8 +105,9 @@ def test_a_server_that_cannot_start_says_why(tmp_path):
 
 def test_the_manual_lists_every_setting():
     manual = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("settings", "limits"))
-    for model in (Settings, Limits, *typing.get_args(ReceiverSettings)):
-        assert [key for key in model.model_fields if f"`{key}`" not in manual] == []
+    for model in (ServerSettings, Limits, *map(receiver_class, TYPES)):
+        keys = model.model_fields.keys() - {"config"}
+        assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
 def test_the_manuals_examples_are_valid(tmp_path):

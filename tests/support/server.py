@@ -2,7 +2,9 @@
 
 import os
 import re
+import signal
 import socket
+import struct
 import subprocess
 
 import httpx2
@@ -163,3 +165,34 @@ class Server:
         """Until nothing waits to be sent or written."""
         waiting = ("outbox_messages", "database_backlog_rows")
         wait_for(lambda: not any(map(self.metric, waiting)), "the outbox and the backlog to empty")
+
+
+_SHIFTED_CLOCKS = """
+import mmap, os, struct, time
+
+with open(os.path.join(os.path.dirname(__file__), "shifts"), "r+b") as file:
+    shifts = mmap.mmap(file.fileno(), 0)
+wall, monotonic = time.time, time.monotonic
+time.time = lambda: wall() + struct.unpack("dd", shifts)[0]
+time.time_ns = lambda: int(time.time() * 1e9)
+time.monotonic = lambda: monotonic() + struct.unpack("dd", shifts)[1]
+"""
+
+
+class ShiftableServer(Server):
+    """Its wall clock and its monotonic clock can be set off."""
+
+    def __init__(self, folder, config):
+        super().__init__(folder, config, PYTHONPATH=str(folder))
+        (folder / "sitecustomize.py").write_text(_SHIFTED_CLOCKS)
+        (folder / "shifts").write_bytes(bytes(16))
+
+    def shift(self, wall, monotonic=0):
+        with open(self.folder / "shifts", "r+b") as file:
+            file.write(struct.pack("dd", wall, monotonic))
+
+    def freeze_for(self, seconds):
+        self.process.send_signal(signal.SIGSTOP)
+        self.shift(seconds, seconds)
+        self.process.send_signal(signal.SIGCONT)
+        wait_for(lambda: "s behind" in self.log(), "the server to notice")

@@ -196,3 +196,16 @@ def test_only_the_page_s_own_files_are_served(server):
     assert unchanged.status_code == 304
     for path in ("/static/..%2Ffiles.py", "/static/files.py", "/static/"):
         assert server.request("GET", path).status_code == 404
+
+
+def test_a_quiet_job_says_why_it_has_not_paged(page, tmp_path):
+    job = SimulatedJob()
+    job.block()
+    with Server(tmp_path, 'stall_after = "1h"') as server, job.reporting(server):
+        page.goto(f"{server.url}/#/jobs/{job.id}")
+        reasons = page.get_by_role("article").filter(has_text="Why it has not paged")
+        expect(reasons).to_contain_text("rank 2")
+        expect(reasons).to_contain_text(re.compile(r"It pages in about \d+ min"))
+        job.recover()
+        expect(reasons).to_have_count(0)
+        expect(page.locator(".verdict")).to_contain_text("The job advances")

@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
-from typing import Any
+from collections.abc import AsyncIterator
+
+from starlette.types import Receive
 
 from stallwatch_server.config.errors import Refusal
-
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
 
 SMALL_BODY = 64 * 1024
 """One of this size is always taken, so that large ones cannot shut out ordinary reports."""
@@ -25,27 +23,28 @@ class Bodies:
 
     @contextlib.asynccontextmanager
     async def reading(
-        self, declared: int, receive: Receive, limit: int, setting: str = "", owner: str = ""
+        self, headers: dict[str, str], receive: Receive, limit: int, owner: str = ""
     ) -> AsyncIterator[bytes]:
-        """Refuses a body by its declared length, or else as soon as it has grown too long."""
-        body, counted = bytearray(), 0
+        """Read a body, and refuse it by its declared length or as soon as it has grown too long."""
+        body, counted, has_more = bytearray(), 0, True
+        declared = int(headers.get("content-length", 0))
         try:
-            try:
+            with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_BODY_AWAITED_S):
-                    message: Message = {"more_body": True}
-                    while max(len(body), declared) <= limit and message.get("more_body"):
-                        message = await receive()
-                        if message["type"] != "http.request":
-                            raise TimeoutError
+                    while has_more and max(len(body), declared) <= limit:
+                        if (message := await receive())["type"] != "http.request":
+                            break
                         body += message.get("body", b"")
+                        has_more = message.get("more_body", False)
                         if len(body) > SMALL_BODY:
                             self._held[owner] += len(body) - counted
                             counted = len(body)
                             self._check_room(owner)
-            except TimeoutError:
-                raise Refusal(400, "the request was cut short") from None
             if max(len(body), declared) > limit:
+                setting = " (limits.report_bytes)" if owner else ""
                 raise Refusal(413, f"the body may be {limit} bytes long{setting}")
+            if has_more:
+                raise Refusal(400, "the request was cut short")
             whole = bytes(body)
             body.clear()
             yield whole

@@ -7,12 +7,13 @@ from fastapi import Depends, Path, Query, Request
 from fastapi.security import HTTPBearer
 
 from stallwatch_agent.wire.report import JOB_ID_PATTERN
-from stallwatch_server.api.gate import Gate
+from stallwatch_server.api.authenticator import Authenticator
 from stallwatch_server.auth.access import Caller
 from stallwatch_server.document.model import Model
+from stallwatch_server.monitor.job import WatchedJob
 from stallwatch_server.monitor.monitor import Monitor
-from stallwatch_server.monitor.watched import WatchedJob
-from stallwatch_server.store.journal import Unavailable
+from stallwatch_server.store.base import Unavailable
+from stallwatch_server.store.queries import ListWindow
 from stallwatch_server.store.rows import Position
 
 T = TypeVar("T")
@@ -26,18 +27,11 @@ def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": Problem} for status in statuses}
 
 
-async def _gate(request: Request) -> Gate:
-    gate: Gate = request.app.state.gate
-    return gate
-
-
-TheGate = Annotated[Gate, Depends(_gate)]
-
-
 async def _caller(
-    request: Request, gate: TheGate, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]
+    request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]
 ) -> Caller:
-    return await gate.admit(request.scope, request.headers)
+    auth: Authenticator = request.app.state.auth
+    return await auth.admit(request.scope, request.headers)
 
 
 async def _reader(caller: Annotated[Caller, Depends(_caller)]) -> Caller:
@@ -45,8 +39,9 @@ async def _reader(caller: Annotated[Caller, Depends(_caller)]) -> Caller:
     return caller
 
 
-async def _monitor(gate: TheGate) -> Monitor:
-    return gate.monitor
+async def _monitor(request: Request) -> Monitor:
+    auth: Authenticator = request.app.state.auth
+    return auth.monitor
 
 
 AnyCaller = Annotated[Caller, Depends(_caller)]
@@ -54,13 +49,8 @@ Reader = Annotated[Caller, Depends(_reader)]
 TheMonitor = Annotated[Monitor, Depends(_monitor)]
 JobId = Annotated[str, Path(pattern=JOB_ID_PATTERN)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
-Cursor = Annotated[
-    str | None,
-    Query(
-        pattern=r"^[0-9]{1,18}-[A-Za-z0-9._-]{1,128}$",
-        description="The `next` of the page before.",
-    ),
-]
+_CURSOR = r"^[0-9]{1,18}-[A-Za-z0-9._-]{1,128}$"
+Cursor = Annotated[str | None, Query(pattern=_CURSOR, description="The `next` of the page before.")]
 
 
 def visible_jobs(monitor: Monitor, caller: Caller) -> list[WatchedJob]:
@@ -68,25 +58,25 @@ def visible_jobs(monitor: Monitor, caller: Caller) -> list[WatchedJob]:
 
 
 def scope(caller: Caller, job_column: str) -> dict[str, str | None]:
-    """The columns that confine a query to what the caller sees."""
+    """Name the columns that confine a query to what the caller sees."""
     if caller.job is not None:
         return {job_column: caller.job, "owner": caller.owner}
     return {"user_name": caller.only_user}
 
 
-def position_of(cursor: str | None) -> Position | None:
+def window(cursor: str | None, limit: int) -> ListWindow:
     moment, _, key = (cursor or "").partition("-")
-    return (int(moment), key) if cursor else None
+    return ListWindow((int(moment), key) if cursor else None, limit)
 
 
 async def merged_page(
     in_memory: Iterable[T],
     stored: Awaitable[list[T] | None] | None,
     position: Callable[[T], Position],
-    after: Position | None,
-    limit: int,
+    wanted: ListWindow,
 ) -> tuple[list[T], str | None, bool]:
-    """Newest first, with the next cursor and whether the database was heard. Memory is fresher."""
+    """Merge memory over the database, newest first. With the next cursor, and whether it is all."""
+    after, limit = wanted
     try:
         rows, is_complete = (stored and await stored) or [], True
     except Unavailable:
@@ -99,8 +89,8 @@ async def merged_page(
 
 
 async def confirm_stored(monitor: Monitor) -> None:
-    """A change is confirmed only once it would survive a crash."""
-    if not await monitor.journal.flushed(5.0):
+    """Wait until a change would survive a crash. Raises ``Unavailable``."""
+    if not await monitor.store.flushed(5.0):
         raise Unavailable(
             "this is in effect, but the database is unavailable: "
             "it is lost if the server restarts before the database is back"

@@ -2,54 +2,25 @@
 
 import time
 from collections import Counter, defaultdict
-from datetime import datetime, timedelta
-from functools import partial
+from datetime import timedelta
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query
 
 from stallwatch_agent.wire.report import JOB_ID_PATTERN
 from stallwatch_server.api import common
-from stallwatch_server.api.common import (
-    AnyCaller,
-    Cursor,
-    JobId,
-    Limit,
-    Reader,
-    TheMonitor,
-    problems,
-)
+from stallwatch_server.api.common import AnyCaller, Cursor, JobId, Limit, Reader, TheMonitor
 from stallwatch_server.api.jobs import find_document
 from stallwatch_server.config.clock import utc_now
 from stallwatch_server.config.errors import Refusal
 from stallwatch_server.diagnosis.model import Severity
-from stallwatch_server.document.model import Incident, Kind, Model
-from stallwatch_server.paging.routing import PROGRAM_KINDS
+from stallwatch_server.document.listings import Host, HostList, IncidentPage
+from stallwatch_server.document.model import Incident, Kind
+from stallwatch_server.paging.routing import may_be_the_host
 from stallwatch_server.store import queries, rows
-from stallwatch_server.store.journal import Unavailable
+from stallwatch_server.store.base import Unavailable
 
 router = APIRouter(tags=["incidents"])
-
-
-class IncidentPage(Model):
-    incidents: list[Incident]
-    next: str | None
-    complete: bool
-    """False where the database was away, so that past incidents are missing."""
-
-
-class Host(Model):
-    host: str
-    incidents: int
-    suspect: int
-    """Those of them that the host itself may have caused."""
-    jobs: int
-    kinds: dict[str, int]
-    last_at: datetime
-
-
-class HostList(Model):
-    nodes: list[Host]
 
 
 @router.get("/api/v1/incidents")
@@ -64,35 +35,28 @@ async def list_incidents(
     cursor: Cursor = None,
 ) -> IncidentPage:
     """Newest first."""
-    after = common.position_of(cursor)
     in_memory = (
         record.incident
         for watched in common.visible_jobs(monitor, caller)
         if job in (None, watched.id)
-        for record in (watched.book.open_records() if only_open else watched.book.records.values())
+        for record in watched.incidents.records.values()
+        if record.is_open or not only_open
         if kind in (None, record.incident.kind) and severity in (None, record.incident.severity)
     )
     columns = {"job_id": job, "kind": kind, "severity": severity} | common.scope(caller, "job_id")
-    replica = monitor.journal.replica
-    stored = partial(
-        queries.list_incidents,
-        after=after,
-        limit=limit + 1,
-        open_beside=replica if only_open else None,
-        columns=columns,
-    )
-    is_all_in_memory = (only_open and not replica) or job not in (None, columns["job_id"])
+    store, window = monitor.store, common.window(cursor, limit)
+    is_all_in_memory = (only_open and not store.replica) or job not in (None, columns["job_id"])
+    beside = store.replica if only_open else ""
     incidents, following, is_complete = await common.merged_page(
         in_memory,
-        None if is_all_in_memory else monitor.journal.query(stored),
+        None if is_all_in_memory else store.query(queries.list_incidents, window, columns, beside),
         lambda incident: (rows.microseconds(incident.opened_at), incident.id),
-        after,
-        limit,
+        window,
     )
     return IncidentPage(incidents=incidents, next=following, complete=is_complete)
 
 
-@router.post("/api/v1/jobs/{job_id}/incidents/{incident_id}/ack", responses=problems(404))
+@router.post("/api/v1/jobs/{job_id}/incidents/{incident_id}/ack", responses=common.problems(404))
 async def acknowledge(
     monitor: TheMonitor,
     caller: AnyCaller,
@@ -107,15 +71,15 @@ async def acknowledge(
     job = monitor.jobs.get(job_id)
     if job is None:
         # A job that a replica has inherited and that no longer reports: take it from there.
-        stored = await monitor.journal.query(partial(queries.load_job, job_id=job_id))
+        stored = await monitor.store.query(queries.load_job, job_id)
         job = await monitor.claim(job_id, stored.owner if stored else caller.owner)
-    record = job.book.records.get(incident_id)
+    record = job.incidents.records.get(incident_id)
     if record is None:
         raise Unavailable
     if record.incident.acknowledged_at is None:
         record.incident.acknowledged_at = utc_now()
         record.incident.acknowledged_by = caller.name
-        monitor.review(job, [record], time.monotonic())
+        monitor.responder.review(job, [record], time.monotonic())
     await common.confirm_stored(monitor)
     return record.incident
 
@@ -129,25 +93,25 @@ async def rank_hosts(
 ) -> HostList:
     """Hosts by the pages that blamed them, the most suspect first."""
     since = utc_now() - timedelta(seconds=seconds)
-    stored = partial(queries.blamed_hosts, since=since, columns=common.scope(caller, "job_id"))
-    pages = await monitor.journal.query(stored) or {}
+    columns = common.scope(caller, "job_id")
+    pages = await monitor.store.query(queries.list_blame, since, columns) or {}
     for job in common.visible_jobs(monitor, caller):
-        for record in job.book.records.values():
-            one = record.incident
+        for record in job.incidents.records.values():
+            one, is_own = record.incident, record.is_own_fault
             if record.is_page and one.opened_at >= since:
-                pages[one.id] = one.hosts, one.kind, job.id, one.opened_at, record.is_own_fault
-    by_host: dict[str, list[tuple[str, str, datetime, bool]]] = defaultdict(list)
-    for blamed, kind, job_id, opened_at, is_own_fault in pages.values():
-        for host in blamed:
-            by_host[host].append((kind, job_id, opened_at, is_own_fault or kind in PROGRAM_KINDS))
+                pages[one.id] = queries.Blame(one.hosts, one.kind, job.id, one.opened_at, is_own)
+    by_host = defaultdict(list)
+    for page in pages.values():
+        for host in page.hosts:
+            by_host[host].append(page)
     hosts = [
         Host(
             host=host,
             incidents=len(found),
-            suspect=sum(not is_own for *_, is_own in found),
-            jobs=len({job_id for _, job_id, *_ in found}),
-            kinds=dict(Counter(kind for kind, *_ in found).most_common()),
-            last_at=max(opened_at for _, _, opened_at, _ in found),
+            suspect=sum(may_be_the_host(page.kind, page.is_own_fault) for page in found),
+            jobs=len({page.job_id for page in found}),
+            kinds=dict(Counter(page.kind for page in found).most_common()),
+            last_at=max(page.opened_at for page in found),
         )
         for host, found in by_host.items()
     ]

@@ -1,36 +1,28 @@
 """Listing, reading and claiming jobs."""
 
-import time
-from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from stallwatch_server.api import common
-from stallwatch_server.api.common import Cursor, JobId, Limit, Reader, TheGate, TheMonitor, problems
+from stallwatch_server.api.authenticator import Authenticator
+from stallwatch_server.api.common import Cursor, JobId, Limit, Reader, TheMonitor, problems
 from stallwatch_server.auth.access import Caller, unseen
 from stallwatch_server.auth.leases import LEASE_PATTERN
 from stallwatch_server.config.errors import Refusal
-from stallwatch_server.document.model import Document, JobSummary, Model
+from stallwatch_server.document.listings import JobPage
+from stallwatch_server.document.model import Document, Model
+from stallwatch_server.monitor.documents import document_of, undelivered
 from stallwatch_server.monitor.monitor import Monitor
-from stallwatch_server.monitor.watched import undelivered
 from stallwatch_server.store import queries, rows
 
 router = APIRouter(tags=["jobs"])
 
-
-class JobPage(Model):
-    jobs: list[JobSummary]
-    next: str | None
-    complete: bool
-    """False where the database was away, so that past jobs are missing."""
-
-
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
-class Claim(Model):
+class TokenRequest(Model):
     promised: dict[Literal["report", "read"], Digest] = Field(
         default_factory=dict,
         description="The SHA-256 of tokens that start with `swp.`, which the job was given "
@@ -51,8 +43,8 @@ class JobTokens(Model):
 async def find_document(monitor: Monitor, caller: Caller, job_id: str, ranks: bool) -> Document:
     if job := monitor.jobs.get(job_id):
         caller.need_to_see(job_id, job.owner, job.user)
-        return await job.whole_document() if ranks else job.document()
-    stored = await monitor.journal.query(partial(queries.load_job, job_id=job_id))
+        return await document_of(job, ranks)
+    stored = await monitor.store.query(queries.load_job, job_id)
     if stored is None:
         raise unseen(job_id)
     document = stored.document
@@ -74,23 +66,14 @@ async def list_jobs(
     cursor: Cursor = None,
 ) -> JobPage:
     """Newest first."""
-    after = common.position_of(cursor)
+    store, window = monitor.store, common.window(cursor, limit)
     summaries = (job.summary for job in common.visible_jobs(monitor, caller))
-    past = partial(
-        queries.list_jobs,
-        replica=monitor.journal.replica,
-        only_active=active,
-        after=after,
-        limit=limit + 1,
-        known_as=name,
-        columns=common.scope(caller, "id"),
-    )
+    wanted = window, common.scope(caller, "id"), name, store.replica, active
     jobs, following, is_complete = await common.merged_page(
         (job for job in summaries if name is None or name in (job.id, job.name, job.scheduler_id)),
-        None if active and not monitor.journal.replica else monitor.journal.query(past),
+        None if active and not store.replica else store.query(queries.list_jobs, *wanted),
         lambda job: (rows.microseconds(job.started_at), job.id),
-        after,
-        limit,
+        window,
     )
     return JobPage(jobs=jobs, next=following, complete=is_complete)
 
@@ -109,29 +92,30 @@ async def get_job(
 
 @router.post("/api/v1/jobs/{job_id}/token", openapi_extra={"security": [{"HTTPBearer": []}]})
 async def claim_job(
-    request: Request, gate: TheGate, job_id: JobId, claim: Claim | None = None
+    request: Request, job_id: JobId, claim: TokenRequest | None = None
 ) -> JobTokens:
     """Claim a job id, and get tokens that are good for that job alone."""
+    auth: Authenticator = request.app.state.auth
     # Not counted against the caller's rate: under srun, every task of a job asks at once.
-    caller = await gate.identify(request.scope, request.headers)
+    caller = await auth.identify(request.scope, request.headers)
     caller.need("report")
     if caller.job is not None:
         raise Refusal(403, "a job's token cannot be exchanged for others")
-    if gate.access.is_open:
+    if auth.access.is_open:
         # Its sidecars need no token, and the job is theirs: they may run as another user.
         return JobTokens(report_token="", read_token="")
-    job = await gate.monitor.claim(job_id, caller.owner)
-    claim = claim or Claim()
+    job = await auth.monitor.claim(job_id, caller.owner)
+    claim = claim or TokenRequest()
     if claim.lease:
-        gate.leases.renew((caller.owner, job_id, claim.lease), time.monotonic())
+        auth.renew_lease(caller.owner, job_id, claim.lease)
     if claim.promised:
-        job.promises += 1
-        if job.promises > gate.monitor.settings.limits.ranks_per_job:
+        job.provisional_claims += 1
+        if job.provisional_claims > auth.monitor.settings.limits.ranks_per_job:
             raise Refusal(429, "this job has more tokens than it may have ranks")
         for right, digest in claim.promised.items():
-            gate.promises.add(digest, right, caller.owner, job_id)
-    await gate.monitor.journal.flushed(1.0)
+            auth.add_provisional(digest, right, caller.owner, job_id)
+    await auth.monitor.store.flushed(1.0)
     return JobTokens(
-        report_token=gate.access.job_token("report", caller.owner, job_id, claim.lease),
-        read_token=gate.access.job_token("read", caller.owner, job_id),
+        report_token=auth.access.job_token("report", caller.owner, job_id, claim.lease),
+        read_token=auth.access.job_token("read", caller.owner, job_id),
     )

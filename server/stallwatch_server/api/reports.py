@@ -1,4 +1,4 @@
-"""Reading a report off the wire, and saying in OpenAPI what one looks like."""
+"""Reads a report off the wire, and says in OpenAPI what one looks like."""
 
 import contextlib
 import zlib
@@ -18,7 +18,7 @@ class _Versioned(msgspec.Struct):
 
 
 def read_report(body: bytes, encoding: str, limit: int) -> tuple[Report, int]:
-    """With its unpacked size. Raises ``Refusal``."""
+    """Decode a report, and give its unpacked size too. Raises ``Refusal``."""
     plain = _unpack(body, encoding, limit)
     return _parse(plain), len(plain)
 

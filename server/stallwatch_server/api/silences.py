@@ -13,9 +13,9 @@ from stallwatch_server.api.jobs import find_document
 from stallwatch_server.auth.access import Caller
 from stallwatch_server.config.clock import utc_now
 from stallwatch_server.config.errors import Refusal
+from stallwatch_server.document.listings import Silence, SilenceList
 from stallwatch_server.document.model import Kind, Model
 from stallwatch_server.monitor.monitor import Monitor
-from stallwatch_server.paging.silences import Silence
 
 router = APIRouter(tags=["silences"], responses=problems(404))
 
@@ -35,14 +35,10 @@ class NewSilence(Model):
     reason: Annotated[str, Field(max_length=1024)] = ""
 
 
-class SilenceList(Model):
-    silences: list[Silence]
-
-
 def _visible(monitor: Monitor, caller: Caller) -> list[Silence]:
     return [
         silence
-        for silence in monitor.silences.current(utc_now())
+        for silence in monitor.silences.current()
         if caller.only_user in (None, silence.user) and caller.job in (None, silence.job)
     ]
 

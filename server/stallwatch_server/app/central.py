@@ -10,21 +10,23 @@ import signal
 import socket
 from pathlib import Path
 
-from stallwatch_server.app.serving import HttpServer, prepare_process
+from stallwatch_server.api.authenticator import Authenticator
+from stallwatch_server.app.http_server import HttpServer
 from stallwatch_server.auth.access import Access
 from stallwatch_server.config.errors import SetupError
-from stallwatch_server.config.settings import Settings, split_listen
-from stallwatch_server.monitor import retention as upkeep
+from stallwatch_server.config.log import open_log
+from stallwatch_server.config.settings import ServerSettings, split_listen
+from stallwatch_server.monitor.maintenance import maintain, restore
 from stallwatch_server.monitor.monitor import Monitor
-from stallwatch_server.monitor.schedule import running
 from stallwatch_server.store.database import Database
-from stallwatch_server.store.durable import DurableJournal
+from stallwatch_server.store.durable import DurableStore
 
 _log = logging.getLogger(__name__)
 
 
-def serve(settings: Settings) -> None:
-    """Until SIGINT or SIGTERM. Raises ``SetupError``."""
+def serve(settings: ServerSettings) -> None:
+    """Serve until SIGINT or SIGTERM. Raises ``SetupError``."""
+    open_log(settings.log_file)
     listener = _listen(settings)
     _take_data_dir(settings.data_dir)
     host, _ = split_listen(settings.listen)
@@ -37,30 +39,28 @@ def serve(settings: Settings) -> None:
     asyncio.run(_serve(settings, listener, url))
 
 
-async def _serve(settings: Settings, listener: socket.socket, url: str) -> None:
+async def _serve(settings: ServerSettings, listener: socket.socket, url: str) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     database = settings.database.get_secret_value() if settings.database else None
-    journal = DurableJournal(Database(database, settings.data_dir))
-    monitor = Monitor(settings, journal)
-    server = HttpServer(monitor, Access(settings))
-    server.front.load_api()
-    await upkeep.restore(monitor, journal)
-    prepare_process()
-    async with running(monitor, upkeep.keep_up(monitor, journal)):
+    store = DurableStore(Database(database, settings.data_dir))
+    monitor = Monitor(settings, store)
+    server = HttpServer(Authenticator(monitor, Access(settings)))
+    await restore(monitor, store)
+    async with monitor.running(maintain(monitor, store)):
         _log.info("listening on %s", url)
         if settings.shadow:
             _log.info("shadow mode: pages are recorded and not sent")
-        elif not settings.all_receivers:
+        elif not monitor.outbox.queues:
             _log.info("no receiver is set, so nobody will be paged: pass --webhook or --config")
         await server.serve_until(stop, listener)
-    journal.close()
+    store.close()
     if waiting := len(monitor.outbox.waiting()):
         _log.warning("%d messages are undelivered, and will be sent after the next start", waiting)
 
 
-def _listen(settings: Settings) -> socket.socket:
+def _listen(settings: ServerSettings) -> socket.socket:
     host, port = split_listen(settings.listen)
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -81,7 +81,7 @@ def _listen(settings: Settings) -> socket.socket:
 
 
 def _take_data_dir(folder: Path) -> None:
-    """Two servers on one database would each deliver the other's pages."""
+    """Make and lock the folder: two servers on one database would deliver each other's pages."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)

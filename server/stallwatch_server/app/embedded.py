@@ -7,7 +7,6 @@ long as the job or a page needs it.
 """
 
 import gc
-import json
 import signal
 import sys
 
@@ -22,7 +21,7 @@ def main() -> None:
     from stallwatch_server.app.one_job import serve_one_job
 
     gc.enable()
-    serve_one_job(json.loads(line))
+    serve_one_job(line)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The monitor as the embedded server runs it: for one job, beside its ``run`` and after it."""
+"""Runs the monitor for one job, beside its ``run`` and after it."""
 
 import asyncio
 import contextlib
@@ -7,22 +7,25 @@ import logging
 import os
 import socket
 import sys
-import threading
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import ConfigDict, ValidationError
 
+from stallwatch_agent.wire.log_file import swallowing
+from stallwatch_server.api.authenticator import Authenticator
 from stallwatch_server.auth.access import SHARED, Access, Caller
-from stallwatch_server.config.settings import Limits, Settings
+from stallwatch_server.config.log import open_log
+from stallwatch_server.config.settings import Limits, ServerSettings
 from stallwatch_server.document import saved
-from stallwatch_server.document.headlines import Json
-from stallwatch_server.document.model import read_document
+from stallwatch_server.document.model import Model, read_document
+from stallwatch_server.monitor.documents import brief_document, document_of, undelivered
+from stallwatch_server.monitor.job import WatchedJob
 from stallwatch_server.monitor.monitor import Monitor
-from stallwatch_server.monitor.schedule import running
-from stallwatch_server.monitor.watched import WatchedJob, undelivered
-from stallwatch_server.store.journal import Journal
+from stallwatch_server.store.base import Store
+
+_log = logging.getLogger(__name__)
 
 _REPORTS_PER_NODE_SECOND = 200
 _FIRST_TRIES_S = 5.0
@@ -30,62 +33,68 @@ _RETRIES_S = 600.0
 _SILENCE_BORNE_S = 30.0
 
 
-def serve_one_job(order: Json) -> None:
-    logging.getLogger().addHandler(logging.NullHandler())
-    logging.captureWarnings(True)
-    settings, problems = _settings(order)
-    asyncio.run(_OneJob(settings, order, problems).serve())
+class Upstream(Model):
+    """The central server that watches the job, whose pages this one only relays."""
+
+    url: str
+    token: str
+    ca_file: str | None = None
 
 
-def _settings(order: Json) -> tuple[Settings, list[str]]:
-    """A webhook that cannot be used must not cost the job its diagnosis."""
-    basics = {
-        "public_url": (order.get("upstream") or order).get("url"),
-        "limits": Limits(reports_per_node_second=_REPORTS_PER_NODE_SECOND),
-    }
-    paging = {key: order.get(key) or None for key in ("webhook", "webhook_secret")}
+class Assignment(Model):
+    """What ``run`` tells its server at the start."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    job_id: str
+    url: str
+    report_token: str
+    read_token: str
+    listen_fd: int | None = None
+    upstream: Upstream | None = None
+    webhook: str | None = None
+    webhook_secret: str | None = None
+    save: Path | None = None
+
+
+def serve_one_job(line: bytes) -> None:
+    open_log(os.environ.get("STALLWATCH_LOG_FILE"))
+    with swallowing(Exception, "the server has failed"):
+        asyncio.new_event_loop().run_until_complete(_OneJob(line).serve())
+    os._exit(1)  # A thread may still wait for `run`.
+
+
+def _settings(given: Assignment) -> tuple[ServerSettings, list[str]]:
+    """Make the settings. A webhook that cannot be used is left out, and the reasons are given."""
+    limits = Limits(reports_per_node_second=_REPORTS_PER_NODE_SECOND)
+    basics = {"public_url": given.url, "limits": limits}
+    paging = {"webhook": given.webhook or None, "webhook_secret": given.webhook_secret or None}
     try:
-        return Settings.model_validate(basics | paging), []
+        return ServerSettings.model_validate(basics | paging), []
     except ValidationError as error:
-        reasons = [
+        reasons = (
             f"{e['loc'][0]} {e['msg'].removeprefix('Value error, ')}" for e in error.errors()
-        ]
-        return Settings.model_validate(basics), reasons
-
-
-def _questions() -> asyncio.Queue[Json | None]:
-    """Those of ``run``, and ``None`` once it has gone."""
-    queue: asyncio.Queue[Json | None] = asyncio.Queue()
-    loop = asyncio.get_running_loop()
-
-    def listen() -> None:
-        with contextlib.suppress(OSError, ValueError, RuntimeError):
-            try:
-                for line in sys.stdin.buffer:
-                    loop.call_soon_threadsafe(queue.put_nowait, json.loads(line))
-            finally:
-                loop.call_soon_threadsafe(queue.put_nowait, None)
-
-    threading.Thread(target=listen, daemon=True).start()
-    return queue
+        )
+        return ServerSettings.model_validate(basics), list(reasons)
 
 
 class _OneJob:
     job: WatchedJob
 
-    def __init__(self, settings: Settings, order: Json, problems: list[str]) -> None:
-        self._order = order
-        self._problems = problems
-        self._monitor = Monitor(settings, Journal(), is_central=False)
+    def __init__(self, line: bytes) -> None:
+        self._given = Assignment.model_validate_json(line)
+        settings, self._problems = _settings(self._given)
+        self._monitor = Monitor(settings, Store(), is_central=False)
         self._catch_up: Callable[[], Awaitable[None]] = self._diagnose
 
     async def serve(self) -> None:
         monitor, stop = self._monitor, asyncio.Event()
-        async with running(monitor), asyncio.TaskGroup() as group:
-            self.job = await monitor.claim(self._order["job_id"], SHARED)
+        async with monitor.running(), asyncio.TaskGroup() as group:
+            self.job = await monitor.claim(self._given.job_id, SHARED)
             listening = group.create_task(self._listen(stop))
             has_taken_leave = await self._answer_run()
             if not has_taken_leave:
+                _log.debug("run has gone, and %s is watched without it", self.job.id)
                 await self._watch_without_run()
             stop.set()
             await listening
@@ -100,52 +109,52 @@ class _OneJob:
             os._exit(0)  # The job's user may be waiting, and nothing is left to tidy.
 
     async def _listen(self, stop: asyncio.Event) -> None:
-        order, monitor = self._order, self._monitor
-        if order.get("upstream"):
+        given, monitor = self._given, self._monitor
+        if upstream := given.upstream:
             from stallwatch_server.app.relay import Relay
 
-            relay = Relay(monitor, self.job, order["upstream"])
+            relay = Relay(monitor, self.job, upstream.url, upstream.token, upstream.ca_file)
             self._catch_up = relay.poll
             await relay.follow(stop)
             return
-        from stallwatch_server.app.serving import HttpServer, prepare_process
+        from stallwatch_server.app.http_server import HttpServer
 
         callers = {
-            order["report_token"]: Caller("the job", frozenset(["report"]), job=self.job.id),
-            order["read_token"]: Caller("its owner", frozenset(["read", "admin"]), job=self.job.id),
+            given.report_token: Caller("the job", frozenset(["report"]), job=self.job.id),
+            given.read_token: Caller("its owner", frozenset(["read", "admin"]), job=self.job.id),
         }
-        server = HttpServer(monitor, Access(monitor.settings, callers))
-        prepare_process()
-        await server.serve_until(stop, socket.socket(fileno=order["listen_fd"]))
+        server = HttpServer(Authenticator(monitor, Access(monitor.settings, callers)))
+        await server.serve_until(stop, socket.socket(fileno=given.listen_fd))
 
     async def _diagnose(self) -> None:
-        self._monitor.examine(self.job, time.monotonic())
+        self._monitor.scheduler.diagnose(self.job, time.monotonic())
 
     async def _answer_run(self) -> bool:
-        """Until it leaves. False if it was killed."""
-        questions = _questions()
-        while (question := await questions.get()) and not question["is_leaving"]:
+        """Answer the questions of ``run`` until it leaves. False if it was killed."""
+        while line := await asyncio.to_thread(sys.stdin.buffer.readline):
+            if json.loads(line)["is_leaving"]:
+                return True
             await self._catch_up()
             await self._answer()
-        return question is not None
+        return False
 
     async def _answer(self) -> bool:
         """Tell ``run`` how the pages fare, and say whether some are still waiting."""
         outbox = self._monitor.outbox
         await outbox.try_each(_FIRST_TRIES_S)
-        reasons = undelivered(record.incident for record in self.job.book.records.values())
-        silent = sorted({message.receiver for message, _ in outbox.waiting()})
+        silent = sorted({message.receiver for message in outbox.waiting()})
+        reasons = undelivered(record.incident for record in self.job.incidents.records.values())
         reasons = reasons or [f"{receiver}: it did not answer in time" for receiver in silent]
         answer = {"undelivered": self._problems + reasons, "is_retrying": bool(silent)}
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(BrokenPipeError):
             os.write(1, json.dumps(answer).encode() + b"\n")
         return bool(silent)
 
     async def _watch_without_run(self) -> None:
-        """The job may go on, and deserves its pages and its document all the same."""
+        """Keep saving the job's document for as long as the job goes on."""
         job, told = self.job, None
         while not job.is_over and time.monotonic() - job.heard_at < _SILENCE_BORNE_S:
-            document = job.document()
+            document = brief_document(job)
             incidents = [(each.id, each.kind, each.paged_at) for each in document.incidents]
             if (news := (document.job.state, incidents, len(document.stacks))) != told:
                 told = news
@@ -153,19 +162,15 @@ class _OneJob:
             await asyncio.sleep(0.5)
 
     async def _save(self, only_over_its_own: bool = False) -> None:
-        """What ``run`` would have saved. A later job may have taken the same place meanwhile."""
-        if self._order.get("upstream"):
+        """Save what ``run`` would have. A later job may have taken the same place meanwhile."""
+        if self._given.upstream:
             return
-        document = await self.job.whole_document()
-        paths = [saved.folder() / f"{self.job.id}.json", *filter(None, [self._order["save"]])]
-        for path in map(Path, paths):
-            with contextlib.suppress(OSError, ValueError):
+        document, started_at = await document_of(self.job), self.job.summary.started_at
+        for path in filter(None, [saved.folder() / f"{self.job.id}.json", self._given.save]):
+            with swallowing(Exception, f"{path} could not be saved"):
                 if path.exists() and not path.is_file():
                     continue
-                if (
-                    only_over_its_own
-                    and read_document(path).job.started_at != document.job.started_at
-                ):
+                if only_over_its_own and read_document(path).job.started_at != started_at:
                     continue
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 saved.write_atomically(path, document.model_dump_json(indent=1) + "\n")

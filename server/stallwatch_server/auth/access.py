@@ -1,4 +1,4 @@
-"""Who is asking, and what they may do."""
+"""Turns a credential into a caller, and says what that caller may do."""
 
 import base64
 import hmac
@@ -16,7 +16,7 @@ from stallwatch_server.auth.local_users import user_name
 from stallwatch_server.auth.munge import Munge
 from stallwatch_server.config.errors import Refusal
 from stallwatch_server.config.network import digest_of
-from stallwatch_server.config.settings import Right, Settings
+from stallwatch_server.config.settings import Right, ServerSettings
 
 _log = logging.getLogger(__name__)
 _KEY_BYTES = 32
@@ -24,6 +24,8 @@ _JOB_TOKEN = re.compile(
     rf"swj\.(report|read)\.([A-Za-z0-9_-]*)\.([A-Za-z0-9._-]+)(?:~{LEASE_PATTERN})?\.[0-9a-f]{{64}}"
 )
 _PERSONAL = "user:"
+_RIGHTS = frozenset[Right](["report", "read"])
+_ALL_RIGHTS = frozenset[Right](["report", "read", "admin"])
 
 SHARED = "shared"
 """The owner of jobs that were reported with the site's token, or by an administrator with none."""
@@ -58,18 +60,22 @@ class Caller:
 
     def need(self, right: Right) -> None:
         if right not in self.rights and not (right == "read" and "admin" in self.rights):
-            raise Refusal(
-                403, f"this token lacks the right to {right.replace('admin', 'administer')}"
-            )
+            action = "administer" if right == "admin" else right
+            raise Refusal(403, f"this token lacks the right to {action}")
+
+    @property
+    def may_manage(self) -> bool:
+        """Whether it may acknowledge and silence, as users who run jobs may for their own."""
+        is_user = self.job is None and self.only_user is not None and "report" in self.rights
+        return is_user or "admin" in self.rights
 
     def need_to_manage(self) -> None:
-        """Users who may run jobs may also acknowledge and silence their own."""
-        if self.job is not None or self.only_user is None or "report" not in self.rights:
+        if not self.may_manage:
             self.need("admin")
 
 
 def unseen(job_id: str) -> Refusal:
-    """Another's job is not told from one that does not exist."""
+    """Refuse another's job in the same words as one that does not exist."""
     return Refusal(404, f"there is no job {job_id} that you may see")
 
 
@@ -78,7 +84,7 @@ def proven_user(owner: str) -> str | None:
 
 
 def _load_key(path: Path) -> bytes:
-    """The key that signs job tokens, made on first use."""
+    """Read the key that signs job tokens, or make it."""
     key = secrets.token_bytes(_KEY_BYTES)
     try:
         if path.exists() and len(kept := path.read_bytes()) == _KEY_BYTES:
@@ -94,16 +100,8 @@ def _load_key(path: Path) -> bytes:
     return key
 
 
-def _signing_key(settings: Settings) -> bytes | None:
-    if not settings.is_guarded:
-        return None
-    if settings.job_token_key:
-        return settings.job_token_key.get_secret_value().encode()
-    return _load_key(settings.data_dir / "token.key")
-
-
 class Access:
-    def __init__(self, settings: Settings, more: dict[str, Caller] | None = None) -> None:
+    def __init__(self, settings: ServerSettings, more: dict[str, Caller] | None = None) -> None:
         callers = dict(more or {})
         shared: dict[Right, SecretStr | None] = {
             "report": settings.report_token,
@@ -119,37 +117,32 @@ class Access:
         self._callers = {digest_of(token): caller for token, caller in callers.items()}
         self._munge = Munge(settings.munge_socket) if settings.munge else None
         self._admins = settings.admins
-        self._key = _signing_key(settings)
+        self._key = b""
+        if settings.is_guarded:
+            given = settings.job_token_key and settings.job_token_key.get_secret_value().encode()
+            self._key = given or _load_key(settings.data_dir / "token.key")
         self.is_open = not self._callers and not self._munge
 
     def local_caller(self, uid: int | None, path: str) -> Caller:
-        """Without tokens, the kernel says who calls. Those who administer may name any user."""
+        """Identify a user of this host, where there are no tokens. Administrators name any user."""
         if path == "/metrics":
             return Caller("a scraper", frozenset(["read"]))
         if uid is None:
             raise Refusal(403, "the kernel does not say which user of this host is calling")
         user = user_name(uid)
         if uid in (0, os.geteuid()) or user in self._admins:
-            return Caller(user, frozenset(["report", "read", "admin"]))
-        return Caller(user, frozenset(["report", "read"]), _PERSONAL + user)
+            return Caller(user, _ALL_RIGHTS)
+        return Caller(user, _RIGHTS, _PERSONAL + user)
 
-    @staticmethod
-    def need_to_be_owner(uid: int | None) -> None:
-        if uid not in (None, 0, os.geteuid()):
-            raise Refusal(403, "this token is another user's")
-
-    async def identify(self, authorization: str | None) -> Caller:
-        scheme, _, credential = (authorization or "").partition(" ")
+    async def identify(self, authorization: str) -> Caller:
+        scheme, _, credential = authorization.partition(" ")
         scheme, credential = scheme.lower(), credential.strip()
         if scheme == "munge" and self._munge:
             try:
                 user = await self._munge.user_of(credential)
             except ValueError as error:
                 raise self._unknown(str(error)) from None
-            rights: list[Right] = ["report", "read"]
-            if user in self._admins:
-                rights.append("admin")
-            return Caller(user, frozenset(rights), _PERSONAL + user)
+            return Caller(user, _ALL_RIGHTS if user in self._admins else _RIGHTS, _PERSONAL + user)
         if scheme != "bearer":
             raise self._unknown("this server needs a token")
         caller = self._callers.get(digest_of(credential)) or self._job_caller(credential)
@@ -158,19 +151,16 @@ class Access:
         return caller
 
     def job_token(self, right: Right, owner: str, job_id: str, lease: str | None = None) -> str:
-        """Signed rather than stored, so it needs no database. Empty where none is needed."""
-        if self._key is None:
-            return ""
+        """Sign a token for one job, so that checking it needs no database."""
         encoded_owner = base64.urlsafe_b64encode(owner.encode()).decode().rstrip("=")
         return self._sign(under_lease(f"swj.{right}.{encoded_owner}.{job_id}", lease))
 
     def _sign(self, claim: str) -> str:
-        assert self._key is not None
         return f"{claim}.{hmac.digest(self._key, claim.encode(), 'sha256').hex()}"
 
     def _job_caller(self, token: str) -> Caller | None:
         match = _JOB_TOKEN.fullmatch(token)
-        if match is None or self._key is None:
+        if match is None or not self._key:
             return None
         if not hmac.compare_digest(token, self._sign(token.rpartition(".")[0])):
             return None

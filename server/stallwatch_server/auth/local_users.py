@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import ipaddress
 import pwd
 import socket
 import struct
@@ -19,7 +20,9 @@ _ALL = 2**32 - 1
 
 
 def uid_of(client: Address, server: Address) -> int | None:
-    """``None`` where that end is on another host, or has been closed."""
+    """Find the client's user, or ``None`` where it is on another host or has hung up."""
+    if client[0] != server[0] and not ipaddress.ip_address(client[0]).is_loopback:
+        return None
     family = socket.AF_INET6 if ":" in client[0] else socket.AF_INET
     hosts = [socket.inet_pton(family, end[0].partition("%")[0]) for end in (client, server)]
     ports = struct.pack("!HH", client[1], server[1])

@@ -25,7 +25,7 @@ class Munge:
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
     async def user_of(self, credential: str) -> str:
-        """Raises ``ValueError`` for one that is forged, expired, used or meant for another."""
+        """Name its maker. Raises ``ValueError`` if it is forged, expired, used or not for us."""
         if not _CREDENTIAL.fullmatch(credential):
             raise ValueError("that is not a MUNGE credential")
         async with self._turns:

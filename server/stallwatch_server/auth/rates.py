@@ -1,5 +1,6 @@
-"""How often something may be asked."""
+"""Limits how often something may be asked."""
 
+import time
 from collections import Counter
 
 from stallwatch_server.config.errors import Refusal
@@ -15,8 +16,8 @@ class RateLimit:
         self._window_ends = float("-inf")
         self._counts: Counter[str] = Counter()
 
-    def spend(self, key: str, per_second: int, now: float) -> None:
-        if now >= self._window_ends:
+    def spend(self, key: str, per_second: int) -> None:
+        if (now := time.monotonic()) >= self._window_ends:
             self._window_ends = now + _WINDOW_S
             self._counts.clear()
         self._counts[key] += 1

@@ -11,8 +11,8 @@ def utc_now() -> datetime:
     return datetime.fromtimestamp(time.time(), UTC)
 
 
-class WaryClock:
-    """For what cannot be undone: a jump forwards counts only once it has lasted for a day."""
+class RetentionClock:
+    """Reads the wall clock, but believes a jump forwards only once it has lasted for a day."""
 
     def __init__(self) -> None:
         self._offsets: deque[tuple[float, float]] = deque()

@@ -1,4 +1,4 @@
-"""The two ways in which the server says no."""
+"""The errors that reach users: at start, and in answer to a request."""
 
 
 class SetupError(Exception):

@@ -5,16 +5,16 @@ import ipaddress
 import socket
 
 PROMISED_PREFIX = "swp."
-"""Marks a token that ``run`` made up itself."""
+"""Marks a provisional token, which ``run`` made up while the server was away."""
 
 
 def digest_of(token: str) -> str:
-    """Tokens are looked up by digest, so the time that a lookup takes tells nothing of them."""
+    """Hash a token for looking it up, so that the time of a lookup tells nothing of it."""
     return hashlib.sha256(token.encode()).hexdigest()
 
 
 def is_local(host: str) -> bool:
-    """A cluster's proxy leads to the internet, and would swallow a request to a neighbour."""
+    """Whether a host is inside the cluster, where a proxy to the internet cannot reach it."""
     if "." not in host and ":" not in host:
         return True
     try:

@@ -1,11 +1,10 @@
-"""What a server can be told. ``configuration`` reads it from a file, variables and flags."""
+"""The server's settings. Each is a key of the file and a variable, and some are flags too."""
 
 import base64
-import binascii
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -20,27 +19,11 @@ from pydantic import (
 )
 
 from stallwatch_agent.wire.quantities import parse_duration, parse_share
-from stallwatch_server.diagnosis.model import Options, Severity
-from stallwatch_server.document.model import Kind
 
+T = TypeVar("T")
 Right = Literal["report", "read", "admin"]
-MAIL_ADDRESS = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._+-]*@[A-Za-z0-9][A-Za-z0-9.-]*")
-
-
-def _check_url(url: str) -> str:
-    try:
-        parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        is_valid = False
-    if not is_valid or not url.isprintable() or " " in url:
-        raise ValueError("should be an address that starts with http:// or https://")
-    return url
-
-
-def _check_secret_url(url: SecretStr) -> SecretStr:
-    _check_url(url.get_secret_value())
-    return url
+Table = dict[str, Any]
+"""Keys and values as the user gave them."""
 
 
 def _check_token(token: SecretStr) -> SecretStr:
@@ -49,21 +32,24 @@ def _check_token(token: SecretStr) -> SecretStr:
     return token
 
 
-def _check_signing_secret(secret: SecretStr) -> SecretStr:
-    encoded = secret.get_secret_value().removeprefix("whsec_").rstrip("=")
+def _check_url(value: str | SecretStr) -> str | SecretStr:
+    url = value if isinstance(value, str) else value.get_secret_value()
     try:
-        length = len(base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True))
-    except (binascii.Error, ValueError):
-        length = 0
-    if not 24 <= length <= 64:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not url.isprintable() or " " in url:
+        raise ValueError("should be an address that starts with http:// or https://")
+    return value
+
+
+def signing_key(secret: SecretStr) -> bytes:
+    """Decode a secret of Standard Webhooks. Raises ``ValueError``."""
+    encoded = secret.get_secret_value().removeprefix("whsec_").rstrip("=")
+    if not re.fullmatch(r"[A-Za-z0-9+/]{32,86}", encoded) or len(encoded) % 4 == 1:
         raise ValueError("should be whsec_ followed by the output of openssl rand -base64 32")
-    return secret
-
-
-def _check_address(address: str) -> str:
-    if not MAIL_ADDRESS.fullmatch(address.replace("{user}", "user")):
-        raise ValueError("should be a mail address such as ops@example.org or {user}@example.org")
-    return address
+    return base64.b64decode(encoded + "==")
 
 
 def split_listen(listen: str) -> tuple[str, int]:
@@ -73,15 +59,6 @@ def split_listen(listen: str) -> tuple[str, int]:
     return match[1] or match[2], int(match[3])
 
 
-def _check_listen(listen: str) -> str:
-    split_listen(listen)
-    return listen
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
 def _default_data_dir() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(state, "stallwatch", "server")
@@ -89,12 +66,20 @@ def _default_data_dir() -> Path:
 
 Duration = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
 Share = Annotated[float, BeforeValidator(lambda value: parse_share(str(value)))]
+Listen = Annotated[str, AfterValidator(lambda listen: split_listen(listen) and listen)]
 Url = Annotated[str, AfterValidator(_check_url)]
-SecretUrl = Annotated[SecretStr, AfterValidator(_check_secret_url)]
+SecretUrl = Annotated[SecretStr, AfterValidator(_check_url)]
+SigningSecret = Annotated[SecretStr, AfterValidator(lambda secret: signing_key(secret) and secret)]
 Token = Annotated[SecretStr, AfterValidator(_check_token)]
-SigningSecret = Annotated[SecretStr, AfterValidator(_check_signing_secret)]
-Address = Annotated[str, AfterValidator(_check_address)]
-OneOrMore = BeforeValidator(_as_list)
+OneOrMore = Annotated[list[T], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+ReceiverName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+
+
+class Flag(NamedTuple):
+    """Makes a setting a flag of ``serve``. A secret whose metavar is FILE has only its twin."""
+
+    help: str
+    metavar: str | None = None
 
 
 class Section(BaseModel):
@@ -103,61 +88,10 @@ class Section(BaseModel):
     )
 
 
-class Route(Section):
-    """Which incidents a receiver gets. An empty list matches all; names are shell patterns."""
-
-    audience: Literal["all", "owner", "operators"] = "all"
-    jobs: Annotated[list[str], OneOrMore] = []
-    users: Annotated[list[str], OneOrMore] = []
-    partitions: Annotated[list[str], OneOrMore] = []
-    accounts: Annotated[list[str], OneOrMore] = []
-    kinds: Annotated[list[Kind], OneOrMore] = []
-    severities: Annotated[list[Severity], OneOrMore] = ["page"]
-    ca_file: Path | None = None
-
-
-class WebhookSettings(Route):
-    type: Literal["webhook"] = "webhook"
-    url: SecretUrl
-    secret: SigningSecret | None = None
-
-
-class AlertmanagerSettings(Route):
-    type: Literal["alertmanager"] = "alertmanager"
-    urls: Annotated[list[SecretUrl], OneOrMore, Field(min_length=1)]
-
-
-class SlackSettings(Route):
-    type: Literal["slack"] = "slack"
-    url: SecretUrl
-
-
-class PagerDutySettings(Route):
-    type: Literal["pagerduty"] = "pagerduty"
-    routing_key: SecretStr
-    url: Url = "https://events.pagerduty.com/v2/enqueue"
-
-
-class EmailSettings(Route):
-    type: Literal["email"] = "email"
-    to: Annotated[list[Address], OneOrMore, Field(min_length=1)]
-    sender: Address
-    host: str = "localhost"
-    port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    tls: Literal["starttls", "implicit", "none"] = "starttls"
-    username: str | None = None
-    password: SecretStr | None = None
-
-
-ReceiverSettings = (
-    WebhookSettings | AlertmanagerSettings | SlackSettings | PagerDutySettings | EmailSettings
-)
-
-
 class UserToken(Section):
     user: Annotated[str, Field(min_length=1, max_length=256)]
     token: Token
-    rights: Annotated[list[Right], OneOrMore] = ["report", "read"]
+    rights: OneOrMore[Right] = ["report", "read"]
 
 
 class Limits(Section):
@@ -174,43 +108,46 @@ class Limits(Section):
     metric_ranks: PositiveInt = 4_096
 
 
-class Settings(Section):
-    listen: Annotated[str, AfterValidator(_check_listen)] = "127.0.0.1:8642"
-    public_url: Url | None = None
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
+class ServerSettings(Section):
+    listen: Annotated[Listen, Flag("Default: 127.0.0.1:8642.", "HOST:PORT")] = "127.0.0.1:8642"
+    public_url: Annotated[Url | None, Flag("Where pages link to.", "URL")] = None
+    tls_cert: Annotated[Path | None, Flag("Serve HTTPS with this chain.", "FILE")] = None
+    tls_key: Annotated[Path | None, Flag("Its private key.", "FILE")] = None
+    log_file: Annotated[Path | None, Flag("Log every decision and error here.", "FILE")] = None
 
-    data_dir: Path = Field(default_factory=_default_data_dir)
-    database: SecretStr | None = None
-    retention: Duration = 90 * 86400.0
+    data_dir: Annotated[Path, Flag("Where its state is kept.", "DIR")] = _default_data_dir()
+    database: Annotated[SecretStr | None, Flag("PostgreSQL instead of SQLite.", "URL")] = None
+    retention: Annotated[Duration, Flag("How long history is kept.", "D")] = 90 * 86400.0
     linger: Duration = 300.0
     forget_after: Duration = 3600.0
 
-    stall_after: Duration = Options().stall_after
-    busy_after: Duration = Options().busy_after
-    imbalance: Annotated[Share, Field(gt=0, le=1000)] = Options().imbalance
-    straggler_cost: Annotated[Share, Field(gt=0, le=1)] = Options().straggler_cost
+    # Where one of these is not set, the diagnosis has its default.
+    stall_after: Annotated[Duration | None, Flag("Page for an idle stall.", "D")] = None
+    busy_after: Annotated[Duration | None, Flag("Page for a busy one.", "D")] = None
+    imbalance: Annotated[Share, Field(gt=0, le=1000)] | None = None
+    straggler_cost: Annotated[Share, Field(gt=0, le=1)] | None = None
 
-    webhook: SecretUrl | None = None
-    webhook_secret: SigningSecret | None = None
-    notices: bool = False
-    shadow: bool = False
+    webhook: Annotated[SecretUrl | None, Flag("Post every page here.", "URL")] = None
+    webhook_secret: Annotated[SigningSecret | None, Flag("Sign it with this.", "FILE")] = None
+    notices: Annotated[bool, Flag("Post notices to it too.")] = False
+    shadow: Annotated[bool, Flag("Record pages, and send none.")] = False
     operator_rank_hours: Annotated[float, Field(gt=0)] = 100.0
-    receivers: dict[
-        Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")],
-        Annotated[ReceiverSettings, Field(discriminator="type")],
-    ] = {}
+    receivers: Annotated[dict[ReceiverName, Table], Field(repr=False)] = {}
+    """Each type of receiver checks its own table, in ``paging.receiver.make_receivers``."""
 
-    report_token: Token | None = None
-    read_token: Token | None = None
-    admin_token: Token | None = None
+    report_token: Annotated[Token | None, Flag("The token that may report jobs.", "FILE")] = None
+    read_token: Annotated[Token | None, Flag("The token that may read them.", "FILE")] = None
+    admin_token: Annotated[Token | None, Flag("The token that may manage them.", "FILE")] = None
     tokens: list[UserToken] = []
     job_token_key: Token | None = None
-    munge: bool = False
+    munge: Annotated[bool, Flag("Accept MUNGE credentials.")] = False
     munge_socket: Path | None = None
-    admins: Annotated[list[str], OneOrMore] = []
+    admins: OneOrMore[str] = []
 
     limits: Limits = Field(default_factory=Limits)
+
+    config: Path = Path()
+    """The file that was read, which names errors and is the base of paths. It is no key."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -218,30 +155,14 @@ class Settings(Section):
             raise ValueError("tls_cert and tls_key go together: set both")
         if self.webhook and "webhook" in self.receivers:
             raise ValueError("the receiver name 'webhook' is taken by the webhook setting")
-        if len(set(self.all_tokens)) < len(self.all_tokens):
+        if len(set(self._tokens())) < len(self._tokens()):
             raise ValueError("two tokens are equal, so their rights cannot be told apart")
         return self
 
-    @property
-    def all_tokens(self) -> list[SecretStr]:
-        shared = (self.report_token, self.read_token, self.admin_token)
-        return [token for token in shared if token] + [entry.token for entry in self.tokens]
+    def _tokens(self) -> list[SecretStr]:
+        shared = filter(None, (self.report_token, self.read_token, self.admin_token))
+        return [*shared, *(entry.token for entry in self.tokens)]
 
     @property
     def is_guarded(self) -> bool:
-        return self.munge or bool(self.all_tokens)
-
-    @property
-    def options(self) -> Options:
-        return Options(self.stall_after, self.busy_after, self.imbalance, self.straggler_cost)
-
-    @property
-    def all_receivers(self) -> dict[str, ReceiverSettings]:
-        receivers = dict(self.receivers)
-        if self.webhook:
-            receivers["webhook"] = WebhookSettings(
-                url=self.webhook,
-                secret=self.webhook_secret,
-                severities=["page", "notice"] if self.notices else ["page"],
-            )
-        return receivers
+        return self.munge or bool(self._tokens())

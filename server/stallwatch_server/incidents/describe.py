@@ -1,25 +1,14 @@
-"""From a job and its diagnosis to the document, as pure functions."""
+"""Turns a job and its findings into the models of the document."""
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Any
 
-from stallwatch_agent.wire.ledger import Ledger
-from stallwatch_agent.wire.report import JobInfo, RankReport
-from stallwatch_server.diagnosis.model import Diagnosis, Evidence, Finding, Job, Rank, State
+from stallwatch_server.diagnosis.model import Diagnosis, Evidence, Finding, Job, State
 from stallwatch_server.document.headlines import name_hosts
-from stallwatch_server.document.model import (
-    Document,
-    EvidenceLine,
-    Incident,
-    JobSummary,
-    MergedStack,
-    RankRow,
-    RankState,
-)
-from stallwatch_server.incidents.figures import RANKS_WITH_PASSES, data_columns
+from stallwatch_server.document.model import Document, EvidenceLine, Incident, JobSummary
+from stallwatch_server.incidents.ranks import rank_row
 from stallwatch_server.incidents.stacks import merge_stacks
 from stallwatch_server.text.words import counted, name_ranks
 
@@ -29,13 +18,13 @@ _UNSEEN_NAMED = 65536
 
 
 def incident_id(finding: Finding, job: Job, occurrence: int = 0) -> str:
-    """From the evidence alone, so that a restarted server or a second one arrives at the same."""
+    """Derive an id from the evidence, so that a restarted or second server arrives at the same."""
     parts = (job.id, job.attempt, finding.topic, finding.fingerprint, occurrence)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def incident_from(finding: Finding, job: Job, at: datetime) -> Incident:
-    """A newly opened incident. ``paged_at`` is left for whoever pages."""
+    """Open an incident. ``paged_at`` is left for whoever pages."""
     return Incident(
         id=incident_id(finding, job),
         job_id=job.id,
@@ -55,24 +44,12 @@ def incident_from(finding: Finding, job: Job, at: datetime) -> Incident:
     )
 
 
-def build_document(
-    job: Job,
-    diagnosis: Diagnosis,
-    incidents: Iterable[Incident],
-    *,
-    ranks: bool = True,
-    started_at: datetime | None = None,
-) -> Document:
-    """With ``ranks`` false, whatever grows with the number of ranks is left out."""
-    document = Document(job=summarize(job, diagnosis.state, started_at), incidents=list(incidents))
-    document.stacks = stalled_stacks(job, diagnosis)
-    if ranks:
-        document.ranks = rank_table(job, job.ranks, document.job.steps)
+def build_document(job: Job, diagnosis: Diagnosis, incidents: Iterable[Incident]) -> Document:
+    """Describe a job that was looked at once."""
+    document = Document(job=summarize(job, diagnosis.state), incidents=list(incidents))
+    document.stacks = merge_stacks(job, diagnosis.stall.ranks) if diagnosis.stall else []
+    document.ranks = [rank_row(job.ranks[n], document.job.steps) for n in sorted(job.ranks)]
     return document
-
-
-def stalled_stacks(job: Job, diagnosis: Diagnosis) -> list[MergedStack]:
-    return merge_stacks(job, diagnosis.stall.ranks) if diagnosis.stall else []
 
 
 def summarize(job: Job, state: State, started_at: datetime | None = None) -> JobSummary:
@@ -86,72 +63,19 @@ def summarize(job: Job, state: State, started_at: datetime | None = None) -> Job
         world_size=job.world_size,
         watched=len(reports),
         frameworks=sorted({report.framework for report in reports if report.framework}),
-        steps=furthest_step(job),
+        steps=max((report.steps for report in reports), default=0),
         step_seconds=step_lengths[len(step_lengths) // 2] if step_lengths else None,
         checkpoint_age_seconds=min((a for a in checkpoint_ages if a is not None), default=None),
         nodes=len({rank.node.id for rank in job.ranks.values()}),
         hosts=sorted({rank.node.host for rank in job.ranks.values()})[:_HOSTS_LISTED],
         not_watched=_not_watched(job, state),
         started_at=started_at,
-        **identity_of(job.info),
+        name=job.info.name,
+        user=job.info.user,
+        scheduler_id=job.info.scheduler_id,
+        partition=job.info.partition,
+        account=job.info.account,
     )
-
-
-def identity_of(info: JobInfo) -> dict[str, Any]:
-    """The part of a summary that any one report gives."""
-    fields = ("name", "user", "scheduler_id", "partition", "account")
-    return {field: getattr(info, field) for field in fields}
-
-
-def furthest_step(job: Job) -> int:
-    return max((rank.report.steps for rank in job.ranks.values()), default=0)
-
-
-def rank_table(job: Job, numbers: Iterable[int], furthest: int) -> list[RankRow]:
-    return [rank_row(job.ranks[number], furthest) for number in sorted(numbers)]
-
-
-def rank_state(report: RankReport) -> RankState:
-    if report.failure or report.status:
-        return "failed"
-    if report.stage == "exited":
-        return "exited"
-    if report.stopped:
-        return "stopped"
-    if report.stage in ("starting", "joining"):
-        return "starting"
-    if report.stage != "running":
-        return "exiting"
-    return "waiting" if report.waiting else "running"
-
-
-def rank_row(rank: Rank, furthest: int) -> RankRow:
-    report = rank.report
-    waits_in, where = _first_wait(rank.ledger)
-    return RankRow(
-        rank=report.rank,
-        host=rank.node.host,
-        pid=report.pid,
-        state=rank_state(report),
-        steps=report.steps,
-        lag=furthest - report.steps,
-        waited_seconds=round(report.waited_s, 3),
-        quiet_seconds=round(report.quiet_s, 1),
-        waits_in=waits_in,
-        where=where,
-        phase=report.phase,
-        **data_columns(report, with_passes=report.world_size <= RANKS_WITH_PASSES),
-    )
-
-
-def _first_wait(ledger: Ledger | None) -> tuple[str | None, str | None]:
-    if ledger is None:
-        return None, None
-    for thread in sorted(ledger.threads, key=lambda thread: not thread.main):
-        for wait in thread.waits:
-            call = ledger.calls[wait.call]
-            return f'{call.op} "{wait.name}"' if wait.name else call.op, call.site.where
-    return None, None
 
 
 def _evidence_line(evidence: Evidence, job: Job) -> EvidenceLine:

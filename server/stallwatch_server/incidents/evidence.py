@@ -1,62 +1,63 @@
-"""The stacks and histories of a job's stalls, which outlast the processes that they are of."""
+"""Keeps the stacks and histories of a job's stalls, which outlast its processes."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from stallwatch_server.diagnosis.model import Diagnosis, Job
+from stallwatch_server.diagnosis.model import Finding, Job
 from stallwatch_server.document.model import Document, History, MergedStack
-from stallwatch_server.incidents.cache import Thrifty
-from stallwatch_server.incidents.describe import stalled_stacks
 from stallwatch_server.incidents.histories import compare_histories
+from stallwatch_server.incidents.stacks import merge_stacks
 
 
 @dataclass(slots=True)
 class _OfOneStall:
-    """Merged only if someone asks."""
+    """Each part is a function until someone asks for it, since merging takes time."""
 
-    stacks: Thrifty[MergedStack] = field(default_factory=Thrifty)
-    histories: Thrifty[History] = field(default_factory=Thrifty)
+    stacks: list[MergedStack] | Callable[[], list[MergedStack]] | None = None
+    histories: list[History] | Callable[[], list[History]] | None = None
     ranks_seen: int = 0
     """How many the stacks are of."""
 
 
-class Evidence:
+class StallEvidence:
     def __init__(self) -> None:
-        self._current = _OfOneStall()
+        self._current: _OfOneStall | None = None
         self._last_paged = _OfOneStall()
-        self._is_over = True
 
     def restore(self, stored: Document) -> None:
-        if not self._last_paged.stacks.is_set:
-            self._last_paged.stacks.set(lambda: stored.stacks)
-            self._last_paged.histories.set(lambda: stored.histories)
+        if not self._last_paged.stacks:
+            self._last_paged.stacks, self._last_paged.histories = stored.stacks, stored.histories
 
-    def gather(self, view: Job, diagnosis: Diagnosis) -> bool:
-        """Say whether a page's stacks have become more complete."""
-        stall = diagnosis.stall
-        if stall is None:
-            return False
-        if self._is_over:
-            self._current, self._is_over = _OfOneStall(), False
-        current = self._current
-        if stall.stalled_s is not None or not current.histories.is_set:
-            current.histories.set(lambda: compare_histories(view, stall.ranks))
+    def gather(self, view: Job, stall: Finding) -> bool:
+        """Take a stall's evidence, and say whether a page's stacks have become more complete."""
+        current = self._current = self._current or _OfOneStall()
+        if stall.stalled_s is not None or not current.histories:
+            current.histories = lambda: compare_histories(view, stall.ranks)
         seen = sum(rank.report.process is not None for rank in view.ranks.values())
         before = current.ranks_seen if current is self._last_paged else 0
         # As a job is ended, fewer and fewer of its ranks are left to be seen.
         if stall.stalled_s is not None and seen >= max(before, 1):
-            current.stacks.set(lambda: stalled_stacks(view, diagnosis))
-            current.ranks_seen = seen
+            current.stacks, current.ranks_seen = lambda: merge_stacks(view, stall.ranks), seen
         if stall.severity == "page":
             self._last_paged = current
         return current is self._last_paged and current.ranks_seen > before
 
     def note_recovery(self) -> None:
-        """What a notice showed is forgotten, and what a page showed is kept."""
-        if not self._is_over:
-            self._current, self._is_over = _OfOneStall(), True
+        """Forget what a notice showed. What a page showed is kept."""
+        self._current = None
 
-    def stacks(self, is_final: bool = False) -> list[MergedStack]:
-        return self._current.stacks.get(is_final) or self._last_paged.stacks.get(is_final)
+    def stacks(self) -> list[MergedStack]:
+        for stall in filter(None, (self._current, self._last_paged)):
+            if callable(stall.stacks):
+                stall.stacks = stall.stacks()
+            if stall.stacks:
+                return stall.stacks
+        return []
 
-    def histories(self, is_final: bool = False) -> list[History]:
-        return self._current.histories.get(is_final) or self._last_paged.histories.get(is_final)
+    def histories(self) -> list[History]:
+        for stall in filter(None, (self._current, self._last_paged)):
+            if callable(stall.histories):
+                stall.histories = stall.histories()
+            if stall.histories:
+                return stall.histories
+        return []

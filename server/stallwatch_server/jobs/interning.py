@@ -8,13 +8,13 @@ from stallwatch_agent.wire.report import RankReport
 _STACKS_KEPT = 256
 
 
-class Sharer:
-    """It only ever puts an equal value in the place of another, so reports stay as frozen."""
+class Interner:
+    """Replaces parts of a report by equal ones, so that it stays as good as frozen."""
 
     def __init__(self) -> None:
         self._stacks: dict[Stack, Stack] = {}
 
-    def share(self, report: RankReport, earlier: RankReport) -> None:
+    def intern(self, report: RankReport, earlier: RankReport) -> None:
         if report.progress == earlier.progress and report.data == earlier.data:
             force_setattr(report, "data", earlier.data)
         if process := report.process:

@@ -24,7 +24,7 @@ class LedgerPool:
         self._size = 0
 
     def hold(self, node: str, ledgers: Iterable[msgspec.Raw]) -> list[Ledger]:
-        """In place of the node's earlier ones. Raises ``DecodeError`` with nothing changed."""
+        """Replace a node's ledgers. Raises ``DecodeError`` with nothing changed."""
         encodings = list(map(bytes, ledgers))
         found = {one: self._shared.get(one) or _Shared(one, _decode(one)) for one in encodings}
         for shared in found.values():
@@ -41,6 +41,6 @@ class LedgerPool:
         return [found[one].ledger for one in encodings]
 
     def size_without(self, node: str) -> int:
-        """The encoded bytes that the other nodes hold."""
+        """Count the encoded bytes that the other nodes hold."""
         own = (shared for shared in self._held.get(node, ()) if shared.holders == 1)
         return self._size - sum(len(shared.encoded) for shared in own)

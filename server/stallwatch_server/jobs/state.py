@@ -7,7 +7,7 @@ from collections.abc import Collection
 from stallwatch_agent.wire.report import JobInfo, Report
 from stallwatch_server.diagnosis.model import Job, Node, Rank
 from stallwatch_server.diagnosis.policy import has_settled
-from stallwatch_server.jobs.interning import Sharer
+from stallwatch_server.jobs.interning import Interner
 from stallwatch_server.jobs.ledgers import LedgerPool
 
 Identity = tuple[str, int, int]
@@ -28,7 +28,7 @@ def _is_lone_world(rank: Rank) -> bool:
 
 
 def _without_the_left_behind(processes: list[Rank], silent: set[Node]) -> list[Rank]:
-    """An elastic job goes on without a lost node, whose last report says that all is well."""
+    """Drop the ranks of silent nodes that an elastic job has gone on without."""
     heard = [rank.report for rank in processes if rank.node not in silent]
     joined = [report for report in heard if report.framework and report.stage != "exited"]
     numbers = {report.rank for report in joined}
@@ -43,7 +43,7 @@ def _without_the_left_behind(processes: list[Rank], silent: set[Node]) -> list[R
 
 
 def _without_the_probe(ranks: Collection[Rank], silent: set[Node]) -> set[int]:
-    """Those that were never seen to join a world which has got going all the same."""
+    """Find the ranks that were never seen to join a world which has got going all the same."""
     unjoined = [
         rank
         for rank in ranks
@@ -92,7 +92,7 @@ class JobState:
         self._positions: dict[str, tuple[int, int]] = {}
         self._processes: dict[str, dict[Identity, Rank]] = {}
         self.ledgers = LedgerPool()
-        self._sharer = Sharer()
+        self._interner = Interner()
         self._heard_at = float("-inf")
         self._heard_interval = 0.0
         self._heard_since = 0.0
@@ -104,12 +104,12 @@ class JobState:
         self._view: Job | None = None
 
     def carry_on_from(self, attempt: int) -> None:
-        """The job had got to that attempt before this server heard of it."""
+        """Note the attempt that the job had got to before this server heard of it."""
         self._launches.known = max(self._launches.known, attempt - self.info.restarts)
         self._view = None
 
     def begins_anew(self, report: Report, now: float) -> bool:
-        """It was restarted, or a later job has arrived at the same id."""
+        """Whether the job was restarted, or a later job has arrived at the same id."""
         if report.job.restarts != self.info.restarts:
             return report.job.restarts > self.info.restarts
         if report.sidecar <= self._positions.get(report.node, (-1, -1))[0] or not self._nodes:
@@ -137,7 +137,9 @@ class JobState:
             known = self._launches.count() + (report.job.restarts == self.info.restarts)
             self._launches = _Launches()
             self._launches.known = known
-            self._forget_attempt()
+            for table in (self._nodes, self._positions, self._processes, self._first_seen):
+                table.clear()
+            self._superseded.clear()
         self.info = report.job
         self._positions[report.node] = report.sidecar, report.number
         if now - self._heard_at > self._heard_interval + 3:
@@ -168,7 +170,7 @@ class JobState:
                     self._launches.found_ended.add(identity)
             else:
                 rank.confirmed |= ledger is not None and ledger is earlier.ledger
-                self._sharer.share(entry, earlier.report)
+                self._interner.intern(entry, earlier.report)
                 if self._is_paused and earlier.report.stopped and not entry.stopped:
                     self._resumed_at = now
             processes[identity] = rank
@@ -195,13 +197,6 @@ class JobState:
             return report.number <= number
         # Sidecars are numbered by their node's wall clock, which may have been set back.
         return report.sidecar < sidecar and not self._nodes[report.node].is_overdue(now)
-
-    def _forget_attempt(self) -> None:
-        self._nodes.clear()
-        self._positions.clear()
-        self._processes.clear()
-        self._first_seen.clear()
-        self._superseded.clear()
 
     def _build_view(self, lag_s: float) -> Job:
         processes = [rank for node in self._processes.values() for rank in node.values()]
@@ -244,7 +239,7 @@ class JobState:
             self._superseded.add(_identity(rank))
 
     def _latest_launch(self, processes: list[Rank]) -> tuple[list[Rank], list[str]]:
-        """A command may call launchers several times. Ranks of two launches never mix."""
+        """Keep the ranks of the latest launch, since a command may call launchers several times."""
         # A launcher passes for a rank, or for a world of one, until ranks show up on its node.
         ranks = [rank for rank in processes if rank.report.framework]
         ranks = ranks or [rank for rank in processes if rank.report.launch]

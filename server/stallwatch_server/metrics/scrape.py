@@ -1,18 +1,18 @@
-"""``/metrics``: the jobs, a bounded choice of their ranks, and the server's own health."""
+"""Writes ``/metrics``: the jobs, a bounded choice of their ranks, and the server's own health."""
 
 import typing
 from collections import Counter
+from functools import partial
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client.registry import Collector
 
-from stallwatch_server.config.clock import utc_now
 from stallwatch_server.diagnosis.kinds import kinds
 from stallwatch_server.diagnosis.model import State
 from stallwatch_server.document.model import RankState
-from stallwatch_server.incidents.describe import rank_table
-from stallwatch_server.metrics.exposition import Exposition, labelled
+from stallwatch_server.incidents.ranks import rank_row
+from stallwatch_server.monitor.job import WatchedJob
 from stallwatch_server.monitor.monitor import Monitor
-from stallwatch_server.monitor.watched import WatchedJob
 from stallwatch_server.text.words import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -63,119 +63,121 @@ _HELP = {
 }
 
 
+class _Scrape(Collector):
+    def __init__(self) -> None:
+        self._families = {
+            name: Metric(
+                f"stallwatch_{name.removesuffix('_total')}",
+                description,
+                "counter" if name.endswith("_total") else "gauge",
+            )
+            for name, description in _HELP.items()
+        }
+
+    def add(self, name: str, value: float | None, /, **labels: str) -> None:
+        if value is not None:
+            self._families[name].add_sample(f"stallwatch_{name}", labels, value)
+
+    def collect(self) -> list[Metric]:
+        process = ProcessCollector(namespace="stallwatch", registry=None)
+        return [family for family in self._families.values() if family.samples] + [
+            *process.collect()
+        ]
+
+
 def scrape(monitor: Monitor, jobs: list[WatchedJob]) -> bytes:
-    text, limits = Exposition("stallwatch_", _HELP), monitor.settings.limits
-    _add_totals(text, jobs)
-    live = [job for job in jobs if not job.is_over or job.book.open_records()]
+    out, limits = _Scrape(), monitor.settings.limits
+    _add_totals(out, jobs)
+    live = [job for job in jobs if not job.is_over or job.incidents.open_records()]
     shown = sorted(live, key=_urgency)[: limits.metric_jobs]
-    text.add("jobs_omitted", len(live) - len(shown))
+    out.add("jobs_omitted", len(live) - len(shown))
     room = limits.metric_ranks
     for job in shown:
-        _add_job(text, job)
-        allowed = min(limits.metric_ranks_per_job, max(room, _LEAST_RANKS * _is_paged(job)))
-        room -= _add_ranks(text, job, allowed)
-    _add_health(text, monitor)
-    registry = CollectorRegistry(auto_describe=False)
-    ProcessCollector(namespace="stallwatch", registry=registry)
-    return text.encoded() + generate_latest(registry)
-
-
-def _is_paged(job: WatchedJob) -> bool:
-    return any(record.is_page for record in job.book.open_records())
+        _add_job(out, job)
+        allowed = min(limits.metric_ranks_per_job, max(room, _LEAST_RANKS * job.has_open_page))
+        room -= _add_ranks(out, job, allowed)
+    _add_health(out, monitor)
+    return generate_latest(out)
 
 
 def _urgency(job: WatchedJob) -> tuple[bool, bool, int, str]:
-    return not _is_paged(job), not job.book.open_records(), -job.summary.world_size, job.id
+    return not job.has_open_page, not job.incidents.open_records(), -job.summary.world_size, job.id
 
 
-def _add_totals(text: Exposition, jobs: list[WatchedJob]) -> None:
+def _add_totals(out: _Scrape, jobs: list[WatchedJob]) -> None:
     states = Counter(job.diagnosis.state for job in jobs)
     for state in typing.get_args(State):
-        text.add("jobs", states[state], labelled(state=state))
-    incidents = Counter(
-        (record.incident.kind, record.incident.severity)
-        for job in jobs
-        for record in job.book.open_records()
-    )
+        out.add("jobs", states[state], state=state)
+    incidents = (record.incident for job in jobs for record in job.incidents.open_records())
+    alike = Counter((incident.kind, incident.severity) for incident in incidents)
     for kind in kinds():
         for severity in ("page", "notice"):
-            text.add(
-                "open_incidents", incidents[kind, severity], labelled(kind=kind, severity=severity)
-            )
+            out.add("open_incidents", alike[kind, severity], kind=kind, severity=severity)
 
 
-def _add_job(text: Exposition, job: WatchedJob) -> None:
-    summary, own = job.summary, labelled(training_job=job.id)
-    names = {
-        name: printable(getattr(summary, name) or "")
-        for name in ("name", "user", "scheduler_id", "partition", "account")
-    }
-    text.add("job_info", 1, labelled(training_job=job.id, **names))
+def _add_job(out: _Scrape, job: WatchedJob) -> None:
+    summary, add = job.summary, partial(out.add, training_job=job.id)
+    names = ("name", "user", "scheduler_id", "partition", "account")
+    add("job_info", 1, **{name: printable(getattr(summary, name) or "") for name in names})
     for state in typing.get_args(State):
-        text.add("job_state", state == summary.state, labelled(training_job=job.id, state=state))
-    text.add("job_world_size", summary.world_size, own)
-    text.add("job_steps", summary.steps, own)
-    text.add("job_step_seconds", summary.step_seconds, own)
-    text.add("job_checkpoint_age_seconds", summary.checkpoint_age_seconds, own)
-    incidents = [record.incident for record in job.book.open_records()]
-    stalled = max((incident.stalled_seconds or 0 for incident in incidents), default=0)
-    text.add("job_stalled_seconds", stalled, own)
+        add("job_state", state == summary.state, state=state)
+    add("job_world_size", summary.world_size)
+    add("job_steps", summary.steps)
+    add("job_step_seconds", summary.step_seconds)
+    add("job_checkpoint_age_seconds", summary.checkpoint_age_seconds)
+    incidents = [record.incident for record in job.incidents.open_records()]
+    add("job_stalled_seconds", max((one.stalled_seconds or 0 for one in incidents), default=0))
     wasted = max((incident.wasted_rank_hours for incident in incidents), default=0)
-    text.add("job_wasted_rank_seconds", round(wasted * 3600, 1), own)
+    add("job_wasted_rank_seconds", round(wasted * 3600, 1))
     alike = Counter((one.kind, one.severity, one.certainty) for one in incidents)
     for (kind, severity, certainty), count in alike.items():
-        text.add(
-            "job_incident",
-            count,
-            labelled(training_job=job.id, kind=kind, severity=severity, certainty=certainty),
-        )
-    if (tally := job.tally) and tally.states:
-        text.add("job_lag_steps", summary.steps - tally.fewest_steps, own)
+        add("job_incident", count, kind=kind, severity=severity, certainty=certainty)
+    if (stats := job.rank_stats) and stats.states:
+        add("job_lag_steps", summary.steps - stats.fewest_steps)
         for state in typing.get_args(RankState):
-            text.add("job_ranks", tally.states[state], labelled(training_job=job.id, state=state))
+            add("job_ranks", stats.states[state], state=state)
 
 
-def _add_ranks(text: Exposition, job: WatchedJob, allowed: int) -> int:
-    if job.view is None or job.tally is None:
+def _add_ranks(out: _Scrape, job: WatchedJob, allowed: int) -> int:
+    if job.view is None or job.rank_stats is None:
         return 0
-    pages_first = sorted(job.book.open_records(), key=lambda record: not record.is_page)
-    blamed = [rank for record in pages_first for rank in record.incident.ranks]
-    rows = rank_table(job.view, job.tally.ranks_that_matter(blamed, allowed), job.summary.steps)
-    text.add("job_ranks_omitted", len(job.view.ranks) - len(rows), labelled(training_job=job.id))
-    suspects = set(blamed)
-    for row in rows:
-        own = labelled(training_job=job.id, rank=str(row.rank), host=printable(row.host))
-        text.add("rank_steps", row.steps, own)
-        text.add("rank_lag_steps", row.lag, own)
-        text.add("rank_waiting", row.state == "waiting", own)
-        text.add("rank_wait_seconds_total", row.waited_seconds, own)
-        text.add("rank_batches", row.batches, own)
-        text.add("rank_samples_total", row.samples, own)
-        text.add("rank_loader_length", row.length, own)
-        text.add("rank_epoch", row.epoch, own)
-        text.add("rank_tokens_total", row.tokens, own)
-        text.add("rank_elements_total", row.elements, own)
-        text.add("rank_input_seconds_total", row.input_seconds, own)
-        text.add("rank_compute_seconds_total", row.compute_seconds, own)
-        text.add("rank_blamed", row.rank in suspects, own)
-    return len(rows)
+    pages_first = sorted(job.incidents.open_records(), key=lambda record: not record.is_page)
+    blamed = dict.fromkeys(rank for record in pages_first for rank in record.incident.ranks)
+    numbers = sorted(job.rank_stats.ranks_that_matter(blamed, allowed))
+    out.add("job_ranks_omitted", len(job.view.ranks) - len(numbers), training_job=job.id)
+    for number in numbers:
+        row = rank_row(job.view.ranks[number], job.summary.steps)
+        add = partial(out.add, training_job=job.id, rank=str(number), host=printable(row.host))
+        add("rank_steps", row.steps)
+        add("rank_lag_steps", row.lag)
+        add("rank_waiting", row.state == "waiting")
+        add("rank_wait_seconds_total", row.waited_seconds)
+        add("rank_batches", row.batches)
+        add("rank_samples_total", row.samples)
+        add("rank_loader_length", row.length)
+        add("rank_epoch", row.epoch)
+        add("rank_tokens_total", row.tokens)
+        add("rank_elements_total", row.elements)
+        add("rank_input_seconds_total", row.input_seconds)
+        add("rank_compute_seconds_total", row.compute_seconds)
+        add("rank_blamed", number in blamed)
+    return len(numbers)
 
 
-def _add_health(text: Exposition, monitor: Monitor) -> None:
+def _add_health(out: _Scrape, monitor: Monitor) -> None:
+    scheduler, store = monitor.scheduler, monitor.store
     for result in _REPORT_RESULTS:
-        text.add("reports_total", monitor.counts[result], labelled(result=result))
-    text.add("report_interval_seconds", monitor.interval_s)
-    text.add("lag_seconds", monitor.lag_s)
-    text.add("diagnoses_total", monitor.counts["diagnoses"])
-    text.add("diagnosis_seconds_total", monitor.diagnosis_s)
-    text.add("diagnosis_errors_total", monitor.counts["diagnosis_errors"])
-    for name, lane in monitor.outbox.lanes.items():
+        out.add("reports_total", monitor.reports[result], result=result)
+    out.add("report_interval_seconds", scheduler.interval_s(is_waiting=False))
+    out.add("lag_seconds", scheduler.lag_s)
+    out.add("diagnoses_total", scheduler.diagnoses)
+    out.add("diagnosis_seconds_total", scheduler.diagnosis_s)
+    out.add("diagnosis_errors_total", scheduler.diagnosis_errors)
+    for name, queue in monitor.outbox.queues.items():
         for result in ("delivered", "retried", "failed", "shadow"):
-            text.add(
-                "deliveries_total", lane.outcomes[result], labelled(receiver=name, result=result)
-            )
-        text.add("outbox_messages", sum(map(len, lane.queues.values())), labelled(receiver=name))
-    text.add("database_up", monitor.journal.fault is None)
-    text.add("database_errors_total", monitor.journal.failures)
-    text.add("database_backlog_rows", monitor.journal.backlog)
-    text.add("silences", len(monitor.silences.current(utc_now())))
+            out.add("deliveries_total", queue.outcomes[result], receiver=name, result=result)
+        out.add("outbox_messages", len(queue.entries()), receiver=name)
+    out.add("database_up", store.fault is None)
+    out.add("database_errors_total", store.failures)
+    out.add("database_backlog_rows", store.backlog)
+    out.add("silences", len(monitor.silences.current()))

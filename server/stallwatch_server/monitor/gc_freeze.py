@@ -3,22 +3,19 @@
 import gc
 import math
 
-_RESPITE_S, _RESPITE_EVERY_S = 60.0, 600.0
+_LASTS_S, _AT_MOST_EVERY_S = 60.0, 600.0
 
 
-class Respite:
-    """Reports hold no cycles, yet looking for some in them takes a sixth of such a burst."""
+class GcFreeze:
+    began_at = -math.inf
 
-    def __init__(self) -> None:
-        self._began_at = -math.inf
+    def skip_young_objects(self, now: float) -> None:
+        """Move all objects to the oldest generation, unexamined. Reports hold no cycles.
 
-    def grant(self, now: float) -> None:
-        """Move all objects to the oldest generation, unexamined, which takes no time.
-
-        That also puts off the collection of real garbage, so a respite is short and rare.
+        That also puts off the collection of real garbage, so a freeze is short and rare.
         """
-        if now - self._began_at > _RESPITE_EVERY_S:
-            self._began_at = now
-        if now - self._began_at < _RESPITE_S:
+        if now - self.began_at > _AT_MOST_EVERY_S:
+            self.began_at = now
+        if now - self.began_at < _LASTS_S:
             gc.freeze()
             gc.unfreeze()

@@ -1,1 +1,1 @@
-"""Who hears of an incident, and getting the message there. One module per receiver."""
+"""Who hears of an incident, and getting the message there."""

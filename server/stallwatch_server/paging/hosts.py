@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from stallwatch_server.diagnosis.model import CONTACT
-from stallwatch_server.incidents.book import Record
-from stallwatch_server.paging.routing import PROGRAM_KINDS
+from stallwatch_server.incidents.record import IncidentRecord
+from stallwatch_server.paging.routing import may_be_the_host
 
 _HOSTS_GROUPED = 16
 """A page that blames more hosts than this says nothing about any of them."""
@@ -13,17 +13,18 @@ _HOSTS_GROUPED = 16
 class HostIndex:
     def __init__(self) -> None:
         self._hosts: dict[str, list[str]] = {}
-        self._records: dict[str, dict[str, Record]] = defaultdict(dict)
+        self._records: dict[str, dict[str, IncidentRecord]] = defaultdict(dict)
 
-    def neighbours(self, record: Record) -> list[Record]:
+    def neighbours(self, record: IncidentRecord) -> list[IncidentRecord]:
         """Enter an open incident, and return other jobs' pages that blame one of its hosts."""
         incident = record.incident
         self.remove(incident.id)
-        is_telling = incident.kind not in PROGRAM_KINDS and len(incident.hosts) <= _HOSTS_GROUPED
-        if not (record.is_page and is_telling) or record.is_own_fault or CONTACT in record.topics:
+        is_telling = record.is_page and len(incident.hosts) <= _HOSTS_GROUPED
+        is_suspect = may_be_the_host(incident.kind, record.is_own_fault)
+        if not (is_telling and is_suspect) or CONTACT in record.topics:
             return []
         self._hosts[incident.id] = incident.hosts
-        found: dict[str, Record] = {}
+        found: dict[str, IncidentRecord] = {}
         for host in incident.hosts:
             self._records[host][incident.id] = record
             found |= self._records[host]

@@ -1,20 +1,20 @@
-"""Jobs that fall silent together, as when a switch fails, make one page for each receiver."""
+"""Groups jobs that fall silent together, as when a switch fails, into one page per receiver."""
 
 from dataclasses import dataclass
 from datetime import timedelta
 
-from stallwatch_server.incidents.book import Record
+from stallwatch_server.incidents.record import IncidentRecord
 
 TOGETHER_S = 60.0
 
 
 @dataclass(slots=True)
 class _Outage:
-    first: Record
+    first: IncidentRecord
     ended_at: float | None = None
 
     def holds(self, now: float) -> bool:
-        """Jobs come back one by one, and the last of them must not page for itself."""
+        """Whether it still covers other jobs: they come back one by one, and must not page."""
         if not self.first.is_open and self.ended_at is None:
             self.ended_at = now
         return self.ended_at is None or now - self.ended_at < TOGETHER_S
@@ -24,11 +24,13 @@ class Outages:
     def __init__(self) -> None:
         self._told: dict[tuple[str, str | None], list[_Outage]] = {}
 
-    def note_paged(self, receiver: str, user: str | None, record: Record) -> None:
-        """``user`` is given where each user's pages go to another person."""
+    def note_paged(self, receiver: str, user: str | None, record: IncidentRecord) -> None:
+        """Remember a page. ``user`` is given where each user's pages go to another person."""
         self._told.setdefault((receiver, user), []).append(_Outage(record))
 
-    def is_covered(self, receiver: str, user: str | None, record: Record, now: float) -> bool:
+    def is_covered(
+        self, receiver: str, user: str | None, record: IncidentRecord, now: float
+    ) -> bool:
         outages = [each for each in self._told.get((receiver, user), ()) if each.holds(now)]
         self._told[receiver, user] = outages
         began = record.incident.opened_at

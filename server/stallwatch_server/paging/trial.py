@@ -1,11 +1,12 @@
-"""A made-up page, to see that a receiver is set up right."""
+"""Sends a made-up page and its resolution, to see that receivers are set up right."""
 
 import asyncio
 import secrets
 
 from stallwatch_server.config.clock import utc_now
-from stallwatch_server.document.model import Event, Incident, JobSummary
-from stallwatch_server.paging.receiver import DeliveryError, Message, Receiver, attempt
+from stallwatch_server.document.model import Incident, JobSummary
+from stallwatch_server.paging.message import PageMessage
+from stallwatch_server.paging.receivers import DeliveryError, Receiver
 
 _PAGE_STANDS_S = 1.0
 
@@ -31,17 +32,14 @@ async def send_trial(receivers: dict[str, Receiver], user: str) -> dict[str, Del
     )
     resolved = incident.model_copy(update={"resolved_at": now, "resolution": "ended"})
 
-    async def send(name: str, event: Event, about: Incident) -> DeliveryError | None:
-        suffix = "page" if event == "firing" else event
-        return await attempt(receivers[name], Message.of(name, event, suffix, job, about, now))
-
     async def try_out(name: str) -> DeliveryError | None:
-        try:
-            if error := await send(name, "firing", incident):
-                return error
-            await asyncio.sleep(_PAGE_STANDS_S)
-            return await send(name, "resolved", resolved)
-        finally:
-            await receivers[name].close()
+        if error := await receivers[name].attempt(
+            PageMessage.of(name, "firing", "page", job, incident)
+        ):
+            return error
+        await asyncio.sleep(_PAGE_STANDS_S)
+        return await receivers[name].attempt(
+            PageMessage.of(name, "resolved", "resolved", job, resolved)
+        )
 
     return dict(zip(receivers, await asyncio.gather(*map(try_out, receivers)), strict=True))

@@ -1,8 +1,7 @@
-"""Connecting to SQLite or PostgreSQL, migrating, and writing. Everything here blocks."""
+"""Connects to SQLite or PostgreSQL, migrates it and writes to it. Everything here blocks."""
 
 import contextlib
 import hashlib
-import importlib
 import os
 import socket
 from collections import defaultdict
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sql
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from stallwatch_server.config.errors import SetupError
@@ -37,7 +37,7 @@ def _tune_sqlite(connection: Any, _: object) -> None:
 
 
 def _make_private(path: str) -> None:
-    """SQLite gives its two other files the mode of this one. It reports what cannot be opened."""
+    """Give SQLite's files the mode 0600. SQLite itself reports what cannot be opened."""
     with contextlib.suppress(OSError):
         if path != ":memory:" and not os.path.exists(path):
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
@@ -72,7 +72,7 @@ def _engine(url: str | None, data_dir: Path) -> sql.Engine:
 
 
 def migrate(connection: sql.Connection, revision: str = "head") -> None:
-    """Raises ``SetupError`` for a revision that this release has never heard of."""
+    """Upgrade the schema. Raises ``SetupError`` for a revision that this release does not know."""
     from alembic import command, util
     from alembic.config import Config
 
@@ -93,7 +93,7 @@ def _job_of(table: TableName, key: str, row: Row) -> str:
 
 
 def _holders(connection: sql.Connection, changes: Changes) -> dict[str, tuple[str, str]]:
-    """The owner and the replica of each stored job that the changes touch."""
+    """Look up the owner and the replica of each stored job that the changes touch."""
     ids = list({_job_of(name, key, row) for (name, key), row in changes.items() if row})
     query = sql.select(*schema.jobs.c["id", "owner", "replica"])
     return {
@@ -136,8 +136,8 @@ class Database:
             raise
 
     def write(self, changes: Changes) -> None:
-        """All or nothing. It leaves alone the jobs of another owner or another replica."""
-        dialect = importlib.import_module(f"sqlalchemy.dialects.{self.engine.dialect.name}")
+        """Write in one transaction, leaving alone the jobs of another owner or replica."""
+        insert_into = postgresql.insert if self.replica else sqlite.insert
         rows: defaultdict[TableName, list[Row]] = defaultdict(list)
         deleted: defaultdict[TableName, list[Row]] = defaultdict(list)
         with self.engine.begin() as connection:
@@ -155,7 +155,7 @@ class Database:
                 connection.execute(table.delete().where(table.c.id == sql.bindparam("key")), keys)
             documents = rows.pop("documents", [])
             for name, values in rows.items():
-                insert = dialect.insert(schema.metadata.tables[name])
+                insert = insert_into(schema.metadata.tables[name])
                 fresh = {c: insert.excluded[c] for c in values[0].keys() - {"id", "replica"}}
                 upsert = insert.on_conflict_do_update(index_elements=["id"], set_=fresh)
                 connection.execute(upsert, values)
@@ -164,7 +164,7 @@ class Database:
                 connection.execute(job.values(document=row["document"]))
 
     def explain(self, error: Exception) -> str:
-        """One line, without the password."""
+        """Word an error in one line, without the password."""
         reason = str(error.orig if isinstance(error, DBAPIError) else error).partition("\n")[0]
         password = self.engine.url.password
         return printable(reason.replace(password, "***") if password else reason)

@@ -1,33 +1,31 @@
-"""Writes behind the server's back, so that a slow, full or absent database holds up no page."""
+"""Writes in the background, so that a slow, full or absent database holds up no page."""
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import TypeVar
 
 import sqlalchemy as sql
 from pydantic import ValidationError
 from sqlalchemy.exc import SQLAlchemyError
 
+from stallwatch_server.auth.access import Caller
 from stallwatch_server.config.errors import SetupError
-from stallwatch_server.config.settings import Right
+from stallwatch_server.config.log import is_news
 from stallwatch_server.store import queries
+from stallwatch_server.store.base import Store, T, Ts, Unavailable
 from stallwatch_server.store.database import Database
-from stallwatch_server.store.journal import Journal, Unavailable
-from stallwatch_server.store.rows import Row, Snapshot, StoredJob, TableName
-
-T = TypeVar("T")
+from stallwatch_server.store.rows import Row, StoredJob, TableName
 
 _log = logging.getLogger(__name__)
 _RETRY_S = 1.0
-_TAKE_TIMEOUT_S = 2.0
+_LOOKUP_S = 2.0
 _BACKLOG = 100_000
 
 
-class DurableJournal(Journal):
+class DurableStore(Store):
     def __init__(self, database: Database) -> None:
         self._database = database
         self._writer = ThreadPoolExecutor(1, "database-writer")
@@ -38,7 +36,7 @@ class DurableJournal(Journal):
         self._has_work = asyncio.Event()
         self._has_tried = asyncio.Event()
         self.is_open = False
-        self.replica = database.replica or None
+        self.replica = database.replica
 
     @property
     def backlog(self) -> int:
@@ -59,12 +57,12 @@ class DurableJournal(Journal):
                     await self._has_tried.wait()
         return self._committed >= goal
 
-    async def open(self) -> Snapshot | None:
+    async def open(self) -> queries.Snapshot | None:
         """Migrate and load, or return ``None`` if the database is away. Raises ``SetupError``."""
-        load = partial(queries.load_snapshot, replica=self._database.replica)
+        load = functools.partial(self._transact, queries.load_snapshot, self.replica)
         try:
             await asyncio.wrap_future(self._writer.submit(self._database.prepare))
-            loaded = await asyncio.wrap_future(self._writer.submit(self._transact, load))
+            loaded = await asyncio.wrap_future(self._writer.submit(load))
         except SQLAlchemyError as error:
             self.note_fault(error)
             return None
@@ -75,23 +73,24 @@ class DurableJournal(Journal):
     async def take_job(self, job_id: str, owner: str) -> StoredJob | None:
         if self.fault:
             raise Unavailable
-        replica = self._database.replica
-        take = partial(queries.take_job, job_id=job_id, owner=owner, replica=replica)
-        return await self.query(take, _TAKE_TIMEOUT_S)
+        return await self.query(queries.take_job, job_id, owner, self.replica, timeout=_LOOKUP_S)
 
-    async def find_promise(self, digest: str) -> tuple[Right, str, str] | None:
-        return await self.query(partial(queries.find_promise, digest=digest), _TAKE_TIMEOUT_S)
+    async def find_provisional(self, digest: str) -> Caller | None:
+        return await self.query(queries.find_provisional, digest, timeout=_LOOKUP_S)
 
-    async def query(self, statement: Callable[[sql.Connection], T], timeout: float = 5.0) -> T:
+    async def query(
+        self, statement: Callable[[sql.Connection, *Ts], T], *values: *Ts, timeout: float = 5.0
+    ) -> T:
         if not self.is_open:
             raise Unavailable
         try:
             async with asyncio.timeout(timeout):
-                return await asyncio.wrap_future(self._readers.submit(self._transact, statement))
-        except (SQLAlchemyError, TimeoutError):
-            raise Unavailable from None
-        except SetupError as error:
-            raise Unavailable(str(error)) from None
+                reading = self._readers.submit(lambda: self._transact(statement, *values))
+                return await asyncio.wrap_future(reading)
+        except (SQLAlchemyError, TimeoutError, SetupError) as error:
+            if is_news(reason := self._database.explain(error) or "it timed out"):
+                _log.debug("the query %s failed: %s", statement.__name__, reason)
+            raise Unavailable(reason) if isinstance(error, SetupError) else Unavailable() from None
 
     async def run(self) -> None:
         while True:
@@ -129,10 +128,10 @@ class DurableJournal(Journal):
             _log.info("the database works again")
         self.fault = None
 
-    def _transact(self, statement: Callable[[sql.Connection], T]) -> T:
+    def _transact(self, statement: Callable[[sql.Connection, *Ts], T], *values: *Ts) -> T:
         with self._database.engine.begin() as connection:
             try:
-                return statement(connection)
+                return statement(connection, *values)
             except ValidationError as error:
                 raise SetupError(
                     f"the database holds a {error.title} that this release cannot read. "

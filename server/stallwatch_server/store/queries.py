@@ -1,22 +1,47 @@
 """Reading jobs and incidents back from the database. Everything here blocks."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sql
 
-from stallwatch_server.config.settings import Right
+from stallwatch_server.auth.access import Caller
+from stallwatch_server.document.listings import Silence
 from stallwatch_server.document.model import Document, Incident, JobSummary
-from stallwatch_server.incidents.book import HISTORY, Record
-from stallwatch_server.store.rows import EPOCH, Position, Snapshot, StoredJob, microseconds
-from stallwatch_server.store.schema import incidents, jobs, outbox, promises, silences
+from stallwatch_server.incidents.record import HISTORY, IncidentRecord
+from stallwatch_server.store.rows import EPOCH, Position, StoredJob, microseconds
+from stallwatch_server.store.schema import incidents, jobs, outbox, provisional_tokens, silences
 from stallwatch_server.text.words import printable
 
 Query = TypeVar("Query", bound=sql.Select[*tuple[Any, ...]])
 Columns = Mapping[str, str | None]
 """The values that rows must have. ``None`` matches any."""
+
+
+class Snapshot(NamedTuple):
+    """What a server carries on with, after a restart or from another replica."""
+
+    jobs: list[StoredJob]
+    silences: list[Silence]
+
+
+class ListWindow(NamedTuple):
+    """The part of a list that is asked for."""
+
+    after: Position | None
+    limit: int
+
+
+class Blame(NamedTuple):
+    """A page, and the hosts that it names."""
+
+    hosts: list[str]
+    kind: str
+    job_id: str
+    opened_at: datetime
+    is_own_fault: bool
 
 
 def load_job(connection: sql.Connection, job_id: str) -> StoredJob | None:
@@ -33,7 +58,7 @@ def load_job(connection: sql.Connection, job_id: str) -> StoredJob | None:
         .limit(HISTORY)
     )
     records = [
-        Record.model_validate_json(body)
+        IncidentRecord.model_validate_json(body)
         for severity in ("page", "notice")
         for body in connection.scalars(latest.where(incidents.c.severity == severity))
     ]
@@ -51,22 +76,27 @@ def take_job(connection: sql.Connection, job_id: str, owner: str, replica: str) 
 
 def load_snapshot(connection: sql.Connection, replica: str) -> Snapshot:
     own = sql.select(jobs.c.id).where(jobs.c.active, jobs.c.replica == replica)
+    return load_jobs(connection, connection.scalars(own).all())
+
+
+def load_jobs(connection: sql.Connection, job_ids: Iterable[str]) -> Snapshot:
     return Snapshot(
-        [job for job_id in connection.scalars(own).all() if (job := load_job(connection, job_id))],
-        list(connection.scalars(sql.select(silences.c.body))),
+        [job for job_id in job_ids if (job := load_job(connection, job_id))],
+        list(map(Silence.model_validate_json, connection.scalars(sql.select(silences.c.body)))),
     )
 
 
-def find_promise(connection: sql.Connection, digest: str) -> tuple[Right, str, str] | None:
-    row = connection.execute(promises.select().where(promises.c.id == digest)).first()
-    return (row.may, row.owner, row.job_id) if row else None
+def find_provisional(connection: sql.Connection, digest: str) -> Caller | None:
+    row = connection.execute(provisional_tokens.select().filter_by(id=digest)).first()
+    return Caller.for_job(row.may, row.owner, row.job_id) if row else None
 
 
 def delete_older(connection: sql.Connection, cutoff: datetime) -> None:
     oldest = microseconds(cutoff)
     connection.execute(incidents.delete().where(incidents.c.resolved_us < oldest))
     connection.execute(jobs.delete().where(~jobs.c.active, jobs.c.updated_us < oldest))
-    connection.execute(promises.delete().where(promises.c.job_id.not_in(sql.select(jobs.c.id))))
+    is_orphan = provisional_tokens.c.job_id.not_in(sql.select(jobs.c.id))
+    connection.execute(provisional_tokens.delete().where(is_orphan))
 
 
 def _matching(query: Query, table: sql.Table, columns: Columns) -> Query:
@@ -76,60 +106,53 @@ def _matching(query: Query, table: sql.Table, columns: Columns) -> Query:
     return query
 
 
-def _page(query: Query, time: sql.Column[int], after: Position | None, limit: int) -> Query:
+def _page(query: Query, time: sql.Column[int], window: ListWindow) -> Query:
+    """Select one row more than is asked for, which tells whether another page follows."""
     key = time.table.c.id
-    if after:
+    if after := window.after:
         query = query.where((time < after[0]) | ((time == after[0]) & (key < after[1])))
-    return query.order_by(time.desc(), key.desc()).limit(limit)
+    return query.order_by(time.desc(), key.desc()).limit(window.limit + 1)
 
 
 def list_jobs(
     connection: sql.Connection,
-    after: Position | None,
-    limit: int,
-    known_as: str | None,
-    replica: str | None,
-    only_active: bool,
+    window: ListWindow,
     columns: Columns,
+    known_as: str | None,
+    replica: str,
+    only_active: bool,
 ) -> list[JobSummary]:
-    """Those that are not in this server's memory."""
-    elsewhere = jobs.c.active & (jobs.c.replica != (replica or ""))
+    """List the jobs that are not in this server's memory."""
+    elsewhere = jobs.c.active & (jobs.c.replica != replica)
     wanted = elsewhere if only_active else elsewhere | ~jobs.c.active
     query = _matching(sql.select(jobs.c.summary).where(wanted), jobs, columns)
     if known_as is not None:
         names = (jobs.c.id, jobs.c.name, jobs.c.scheduler_id)
         query = query.where(sql.or_(*(name == printable(known_as) for name in names)))
-    bodies = connection.scalars(_page(query, jobs.c.started_us, after, limit))
+    bodies = connection.scalars(_page(query, jobs.c.started_us, window))
     return [JobSummary.model_validate_json(body) for body in bodies]
 
 
 def list_incidents(
-    connection: sql.Connection,
-    after: Position | None,
-    limit: int,
-    open_beside: str | None,
-    columns: Columns,
+    connection: sql.Connection, window: ListWindow, columns: Columns, open_beside: str
 ) -> list[Incident]:
-    """With ``open_beside``, only the open ones of the other replicas."""
+    """List incidents. With ``open_beside``, only the open ones of the other replicas."""
     query = _matching(sql.select(incidents.c.body), incidents, columns)
     if open_beside:
         elsewhere = sql.select(jobs.c.id).where(jobs.c.active, jobs.c.replica != open_beside)
         query = query.where(incidents.c.resolved_us.is_(None), incidents.c.job_id.in_(elsewhere))
-    bodies = connection.scalars(_page(query, incidents.c.opened_us, after, limit))
-    return [Record.model_validate_json(body).incident for body in bodies]
+    bodies = connection.scalars(_page(query, incidents.c.opened_us, window))
+    return [IncidentRecord.model_validate_json(body).incident for body in bodies]
 
 
-def blamed_hosts(
-    connection: sql.Connection, since: datetime, columns: Columns
-) -> dict[str, tuple[list[str], str, str, datetime, bool]]:
-    """Of each page, by its id: hosts, kind, job, time, and whether the job itself was at fault."""
-    is_own = incidents.c.body.contains('"is_own_fault":true', autoescape=True)
+def list_blame(connection: sql.Connection, since: datetime, columns: Columns) -> dict[str, Blame]:
+    """List what each page since then has blamed, by its id."""
     each = incidents.c
+    is_own = each.body.contains('"is_own_fault":true', autoescape=True)
     query = sql.select(each.id, each.hosts, each.kind, each.job_id, each.opened_us, is_own)
-    query = query.where(each.opened_us >= microseconds(since))
+    query = query.where(each.opened_us >= microseconds(since), each.severity == "page")
+    found = connection.execute(_matching(query, incidents, columns))
     return {
-        key: (json.loads(hosts), kind, job_id, EPOCH + timedelta(microseconds=opened), own)
-        for key, hosts, kind, job_id, opened, own in connection.execute(
-            _matching(query, incidents, {**columns, "severity": "page"})
-        )
+        key: Blame(json.loads(hosts), kind, job_id, EPOCH + timedelta(microseconds=opened), own)
+        for key, hosts, kind, job_id, opened, own in found
     }

@@ -1,26 +1,23 @@
 """What servers that share one PostgreSQL tell each other through it. Everything here blocks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql
 
 from stallwatch_server.store import queries
-from stallwatch_server.store.rows import StoredJob
-from stallwatch_server.store.schema import jobs, replicas, silences
+from stallwatch_server.store.schema import jobs, replicas
 
 _INHERITED_AT_ONCE = 200
 
 
-@dataclass(slots=True)
-class News:
+class ReplicaNews(NamedTuple):
     beats: dict[str, int]
     """Of the other replicas. A count rather than a time, so that no clocks are compared."""
     moved: list[str]
     """Jobs in memory here that another replica has taken."""
-    inherited: list[StoredJob]
-    silences: list[str]
+    inherited: queries.Snapshot
 
 
 def beat(connection: sql.Connection, replica: str) -> None:
@@ -33,7 +30,7 @@ def beat(connection: sql.Connection, replica: str) -> None:
 
 def exchange(
     connection: sql.Connection, replica: str, in_memory: list[str], dead: Mapping[str, int]
-) -> News:
+) -> ReplicaNews:
     """Show that this replica lives, and take over the jobs of those that do not."""
     beat(connection, replica)
     for name, beats in dead.items():
@@ -52,9 +49,8 @@ def exchange(
         connection.execute(jobs.update().where(jobs.c.id.in_(orphans)).values(replica=replica))
     others = connection.execute(replicas.select().where(replicas.c.id != replica))
     moved = sql.select(jobs.c.id).where(is_here, jobs.c.replica != replica)
-    return News(
+    return ReplicaNews(
         beats={row.id: row.beats for row in others},
         moved=list(connection.scalars(moved)),
-        inherited=[job for job_id in orphans if (job := queries.load_job(connection, job_id))],
-        silences=list(connection.scalars(sql.select(silences.c.body))),
+        inherited=queries.load_jobs(connection, orphans),
     )

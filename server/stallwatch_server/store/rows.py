@@ -1,4 +1,4 @@
-"""Jobs and incidents as rows, and as they come back."""
+"""Turns jobs and incidents into rows."""
 
 import json
 from collections.abc import Iterable
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
+from stallwatch_server.config.clock import utc_now
 from stallwatch_server.document.model import Document, JobSummary, RankRow
-from stallwatch_server.incidents.book import Record
+from stallwatch_server.incidents.record import IncidentRecord
 from stallwatch_server.text.words import printable
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -24,49 +25,36 @@ Position = tuple[int, str]
 class StoredJob:
     owner: str
     document: Document
-    records: list[Record]
+    records: list[IncidentRecord]
     messages: list[str]
     """Not yet delivered, in their order."""
-
-
-@dataclass(slots=True)
-class Snapshot:
-    """What a restarted server carries on with."""
-
-    jobs: list[StoredJob]
-    silences: list[str]
 
 
 def microseconds(moment: datetime | None) -> int:
     return ((moment or EPOCH) - EPOCH) // timedelta(microseconds=1)
 
 
-def job_row(owner: str, job: JobSummary, at: datetime, is_in_memory: bool = True) -> Row:
-    """PostgreSQL's text holds no NUL, hence ``printable``."""
+def job_row(owner: str, job: JobSummary, is_in_memory: bool = True) -> Row:
     return {
         "owner": owner,
-        "user_name": printable(job.user),
+        "user_name": printable(job.user),  # PostgreSQL's text holds no NUL.
         "name": printable(job.name),
         "scheduler_id": job.scheduler_id and printable(job.scheduler_id),
         "active": is_in_memory,
         "started_us": microseconds(job.started_at),
-        "updated_us": microseconds(at),
+        "updated_us": microseconds(utc_now()),
         "summary": job.model_dump_json(),
     }
 
 
-def encode_ranks(ranks: list[RankRow]) -> str:
-    """A large job's rows take ten times the memory of their text, so they are never all made."""
-    return ",".join(row.model_dump_json() for row in ranks)
-
-
-def document_row(owner: str, document: Document, encoded_ranks: Iterable[str]) -> Row:
-    rest = document.model_dump_json(exclude={"incidents", "undelivered", "ranks"})
-    text = f'{{"ranks":[{",".join(encoded_ranks)}],{rest.removeprefix("{")}'
+def document_row(owner: str, document: Document, ranks: Iterable[RankRow]) -> Row:
+    """Encode the ranks one by one, since as models they take ten times the memory."""
+    rest = document.model_dump_json(exclude={"incidents", "undelivered", "quiet", "ranks"})
+    text = f'{{"ranks":[{",".join(row.model_dump_json() for row in ranks)}],{rest[1:]}'
     return {"job_id": document.job.id, "owner": owner, "document": text}
 
 
-def incident_row(owner: str, job: JobSummary, record: Record) -> Row:
+def incident_row(owner: str, job: JobSummary, record: IncidentRecord) -> Row:
     incident = record.incident
     return {
         "owner": owner,

@@ -64,7 +64,7 @@ replicas = Table(
     Column("beats", BigInteger, nullable=False),
 )
 
-promises = Table(
+provisional_tokens = Table(
     "promises",
     metadata,
     Column("id", String, primary_key=True),

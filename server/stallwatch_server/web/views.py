@@ -11,10 +11,7 @@ from fastapi import APIRouter, Query, Response
 from stallwatch_server.api.common import JobId, Reader, TheMonitor
 from stallwatch_server.api.incidents import list_incidents
 from stallwatch_server.api.jobs import find_document, list_jobs
-from stallwatch_server.auth.access import Caller
-from stallwatch_server.config.errors import Refusal
 from stallwatch_server.document import headlines, overview
-from stallwatch_server.document.headlines import Json
 from stallwatch_server.document.model import Incident
 from stallwatch_server.document.overview import JobStatus
 
@@ -25,17 +22,17 @@ _JOBS_LISTED = 200
 _PAGES_LISTED = 15
 
 
-def _answer(view: Json) -> Response:
+def _answer(view: dict[str, object]) -> Response:
     headers = {"Cache-Control": "no-store"}
     return Response(msgspec.json.encode(view), headers=headers, media_type="application/json")
 
 
-def _brief(incident: Incident) -> Json:
+def _brief(incident: Incident) -> dict[str, object]:
     kept = {"id", "job_id", "severity", "opened_at", "resolved_at", "resolution", "stalled_seconds"}
     return incident.model_dump(mode="json", include=kept) | {"cause": overview.cause(incident)}
 
 
-def _row(status: JobStatus) -> Json:
+def _row(status: JobStatus) -> dict[str, object]:
     return status.job.model_dump(mode="json") | {
         "incidents": [_brief(incident) for incident in status.incidents],
         "wasted_rank_hours": status.wasted_rank_hours,
@@ -72,22 +69,14 @@ async def cluster_view(
     )
 
 
-def _may_acknowledge(caller: Caller) -> bool:
-    try:
-        caller.need_to_manage()
-    except Refusal:
-        return False
-    return True
-
-
 @router.get("/api/v1/jobs/{job_id}/view")
 async def job_view(monitor: TheMonitor, caller: Reader, job_id: JobId) -> Response:
     """Under the job's own path, by which a proxy finds the replica that has it."""
     document = await find_document(monitor, caller, job_id, ranks=False)
-    view = document.model_dump(mode="json", include={"job", "incidents", "undelivered", "stacks"})
+    view = document.model_dump(mode="json", exclude={"ranks", "histories"})
     for incident, shown in zip(document.incidents, view["incidents"], strict=True):
         shown["cause"] = overview.cause(incident)
         shown["headline"] = headlines.headline(document.job, incident)
         shown["rows"] = headlines.evidence_rows(incident)
         shown["facts"] = headlines.facts(document.job, incident)
-    return _answer(view | {"may_acknowledge": _may_acknowledge(caller)})
+    return _answer(view | {"may_acknowledge": caller.may_manage})

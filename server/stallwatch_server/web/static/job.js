@@ -7,7 +7,7 @@ import { RankGrid } from "./grid.js";
 import { histories } from "./histories.js";
 import { facts, incidentTable, section, stateBadge } from "./parts.js";
 import { stacks } from "./stacks.js";
-import { allClear, verdict } from "./verdict.js";
+import { allClear, verdict, whyQuiet } from "./verdict.js";
 import { counted, duration, moment, number } from "./words.js";
 
 // The rank table of a large job is dear, so it is fetched less often than the verdict.
@@ -95,7 +95,7 @@ export class JobView {
   }
 
   draw(width) {
-    const { job, incidents, undelivered, may_acknowledge: mayAcknowledge } = this.#view;
+    const { job, incidents, undelivered, quiet, may_acknowledge: mayAcknowledge } = this.#view;
     const { ranks } = this.#details;
     const featured = this.#featured();
     const acknowledge = mayAcknowledge && ((incident) => this.#acknowledge(incident));
@@ -112,7 +112,8 @@ export class JobView {
     const coverage = `${number(job.watched)} of ${counted(job.world_size, "rank")} watched`;
     return [
       summary(job),
-      featured.length ? featured.map((incident) => verdict(incident, acknowledge)) : allClear(job),
+      featured.map((incident) => verdict(incident, acknowledge)),
+      quiet ? whyQuiet(quiet) : !featured.length && allClear(job),
       h(
         "div",
         { key: "warnings" },

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { facts, scrolling } from "./parts.js";
-import { moment } from "./words.js";
+import { duration, moment } from "./words.js";
 
 const ALL_CLEAR = {
   running: "No open incident. The job advances.",
@@ -21,6 +21,18 @@ export const allClear = ({ state }) =>
     { key: "all-clear" },
     ALL_CLEAR[state],
   );
+
+/** What a job that stands still is waiting for, and why each rule holds back. */
+export function whyQuiet({ waits_for: waitsFor, pages_in_seconds: left, abstentions }) {
+  return h(
+    "article.verdict.past",
+    { key: "quiet" },
+    h("h2", {}, "Why it has not paged"),
+    h("p", {}, waitsFor),
+    left !== null && h("p", {}, `It pages in about ${duration(left)} if nothing changes.`),
+    facts(abstentions.map(({ rule, reason }) => [rule, reason])),
+  );
+}
 
 function evidence(rows) {
   const row = ([who, what, where]) =>

@@ -3,11 +3,10 @@
 import html
 import re
 
-from stallwatch_server.config.settings import SlackSettings
-from stallwatch_server.document.headlines import Json, facts, headline
-from stallwatch_server.paging.posting import HttpReceiver, encode
-from stallwatch_server.paging.receiver import Message
-from stallwatch_server.paging.wording import evidence_text, explanation
+from stallwatch_server.config.settings import SecretUrl
+from stallwatch_server.document.headlines import facts, headline
+from stallwatch_server.paging.message import PageMessage, evidence_text, explanation
+from stallwatch_server.paging.receivers._http import HttpReceiver
 
 _HEADER, _SECTION, _FIELD = 150, 3000, 2000
 
@@ -19,12 +18,12 @@ def _escape(text: str, limit: int) -> str:
     return re.sub(r"&[a-z]*$", "", escaped[: limit - 1]) + "…"
 
 
-def _plain(text: str, limit: int) -> Json:
+def _plain(text: str, limit: int) -> dict[str, object]:
     return {"type": "plain_text", "text": _escape(text, limit), "emoji": False}
 
 
-def _blocks(message: Message, verdict: str) -> list[Json]:
-    blocks: list[Json] = [{"type": "header", "text": _plain(verdict, _HEADER)}]
+def _blocks(message: PageMessage, verdict: str) -> list[dict[str, object]]:
+    blocks: list[dict[str, object]] = [{"type": "header", "text": _plain(verdict, _HEADER)}]
     incident = message.incident
     if message.event != "resolved":
         for text in filter(None, (evidence_text(message), explanation(message))):
@@ -38,17 +37,18 @@ def _blocks(message: Message, verdict: str) -> list[Json]:
     return blocks
 
 
-class Slack(HttpReceiver):
+class SlackReceiver(HttpReceiver):
+    url: SecretUrl
+
     gap_s = 1.0
     names_its_refusals = True
 
-    def __init__(self, settings: SlackSettings) -> None:
-        super().__init__(settings.ca_file)
-        self._url = settings.url
-
-    async def send(self, message: Message) -> None:
+    async def send(self, message: PageMessage) -> None:
         verdict = headline(message.job, message.incident)
         if message.event == "updated":
             verdict = f"Update: {verdict}"
         payload = {"text": _escape(verdict, _SECTION), "blocks": _blocks(message, verdict)}
-        await self.post(self._url.get_secret_value(), encode(payload))
+        await self.post(self.url.get_secret_value(), payload)
+
+
+RECEIVER = SlackReceiver

@@ -1,19 +1,13 @@
 """Turns the findings of one job, pass after pass, into incidents that open, change and resolve."""
 
-import zlib
-from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime
 
-from pydantic import Field
-
-from stallwatch_server.diagnosis.model import CONTACT, STALL, Diagnosis, Finding, Job, Severity
-from stallwatch_server.document.model import Incident, Model, Resolution
+from stallwatch_server.config.clock import utc_now
+from stallwatch_server.diagnosis.model import CONTACT, STALL, Diagnosis, Finding, Job
+from stallwatch_server.document.model import Resolution
 from stallwatch_server.incidents.describe import incident_from, incident_id
-
-HISTORY = 50
-"""How many resolved pages, and how many resolved notices, a job's document lists."""
+from stallwatch_server.incidents.record import HISTORY, IncidentRecord, gist
 
 _STALL_GONE_S = 60.0
 """A stall that is no longer found, in a job not seen to move, resolves after this."""
@@ -21,59 +15,11 @@ _OTHER_GONE_S = 15.0
 """Bridges the gap between a prediction and the hang, and a figure that hovers at its threshold."""
 
 _CERTAINTY = {"predicted": 0, "likely": 1, "proven": 2}
-_DIAGNOSED = (
-    "kind",
-    "certainty",
-    "ranks",
-    "hosts",
-    "waiting",
-    "summary",
-    "advice",
-    "evidence",
-    "stalled_seconds",
-    "wasted_rank_hours",
-)
-
-
-class Told(Model):
-    """What one receiver knows of an incident."""
-
-    severity: Severity
-    gist: str
-    updates: int = 0
-    acknowledged: bool = False
-    resolved: bool = False
-    shadow: bool = False
-    at: float = Field(default=float("-inf"), exclude=True)
-
-
-class Record(Model):
-    """An incident with what is needed to carry it on after a restart. A stored format."""
-
-    incident: Incident
-    topics: list[str] = Field(default_factory=list)
-    origin: str = ""
-    """The id of the first incident that had this evidence."""
-    occurrence: int = 0
-    is_own_fault: bool = False
-    """Its hosts are not to be suspected."""
-    told: dict[str, Told] = Field(default_factory=dict)
-
-    @property
-    def is_open(self) -> bool:
-        return self.incident.resolved_at is None
-
-    @property
-    def is_page(self) -> bool:
-        return self.incident.severity == "page"
-
-    @property
-    def is_in_delivery(self) -> bool:
-        return any(delivery.state == "pending" for delivery in self.incident.deliveries)
+_DIAGNOSED = ("kind", "certainty", "ranks", "hosts", "waiting", "summary", "advice", "evidence")
 
 
 @dataclass(slots=True)
-class _Sighting:
+class _Progress:
     """The job's progress when an incident was last confirmed."""
 
     watched: int
@@ -81,55 +27,43 @@ class _Sighting:
     missing_since: float | None = None
 
 
-def gist(incident: Incident) -> str:
-    """Changes with the diagnosis, and not with wording whose numbers tick."""
-    suspects = set(incident.ranks)
-    located = any(line.where and suspects.intersection(line.ranks) for line in incident.evidence)
-    ranks = f"{len(suspects)}:{zlib.crc32(array('q', sorted(suspects)))}"
-    return f"{incident.kind} {incident.certainty} {ranks} {located}"
-
-
-class IncidentBook:
+class IncidentTracker:
     def __init__(self) -> None:
-        self.records: dict[str, Record] = {}
-        self._sightings: dict[str, _Sighting] = {}
+        self.records: dict[str, IncidentRecord] = {}
+        self._seen: dict[str, _Progress] = {}
 
-    def adopt(self, stored: Iterable[Record]) -> None:
+    def adopt(self, stored: Iterable[IncidentRecord]) -> None:
         records = {record.incident.id: record for record in stored} | self.records
         self.records = dict(sorted(records.items(), key=lambda item: item[1].incident.opened_at))
 
-    @property
-    def has_open(self) -> bool:
-        return any(record.is_open for record in self.records.values())
-
-    def open_records(self) -> list[Record]:
+    def open_records(self) -> list[IncidentRecord]:
         return [record for record in self.records.values() if record.is_open]
 
-    def stall(self) -> Record | None:
+    def stall(self) -> IncidentRecord | None:
         return self._holder(STALL)
 
-    def update(self, job: Job, diagnosis: Diagnosis, now: float, at: datetime) -> list[Record]:
+    def update(self, job: Job, diagnosis: Diagnosis, now: float) -> list[IncidentRecord]:
         """Take in one diagnosis, and return the records that changed in more than their wording."""
         before = {r.incident.id: (r, _essence(r)) for r in self.open_records()}
         if not before and not diagnosis.findings:
             return []
         progress = sum(rank.report.progress for rank in job.ranks.values())
-        current = _Sighting(len(job.ranks), progress)
+        current = _Progress(len(job.ranks), progress)
         for record in self.open_records():
             if job.attempt > record.incident.attempt:
-                self.resolve(record, "restarted", at)
+                self.resolve(record, "restarted")
 
         found: set[str] = set()
         for finding in sorted(diagnosis.findings, key=lambda finding: finding.topic != STALL):
             if finding.topic == CONTACT and (stall := self.stall()) and stall.is_page:
                 continue  # Whoever was paged for that has probably ended the job.
-            continued = self._continued_by(finding, at)
+            continued = self._continued_by(finding)
             if continued and continued.incident.id in found:
                 continue
             if continued:
-                self._revise(continued, finding, job, current, at)
+                self._revise(continued, finding, job, current)
             if continued is None or not continued.is_open:
-                continued = self._open(finding, job, diagnosis, current, at)
+                continued = self._open(finding, job, diagnosis, current)
             if continued:
                 found.add(continued.incident.id)
 
@@ -137,22 +71,22 @@ class IncidentBook:
             if record.incident.id in found:
                 continue
             if not diagnosis.conclusive:
-                self._sighting(record, current).missing_since = None
+                self._last_seen(record, current).missing_since = None
             elif resolution := self._why_gone(record, job, diagnosis, current, now):
-                self.resolve(record, resolution, at)
+                self.resolve(record, resolution)
 
         changed = [record for record, was in before.values() if _essence(record) != was]
         return changed + [r for r in self.open_records() if r.incident.id not in before]
 
-    def resolve(self, record: Record, resolution: Resolution, at: datetime) -> None:
-        record.incident.resolved_at = max(at, record.incident.opened_at)
+    def resolve(self, record: IncidentRecord, resolution: Resolution) -> None:
+        record.incident.resolved_at = max(utc_now(), record.incident.opened_at)
         record.incident.resolution = resolution
-        self._sightings.pop(record.incident.id, None)
+        self._seen.pop(record.incident.id, None)
 
-    def _holder(self, topic: str) -> Record | None:
+    def _holder(self, topic: str) -> IncidentRecord | None:
         return next((r for r in reversed(self.open_records()) if topic in r.topics), None)
 
-    def _continued_by(self, finding: Finding, at: datetime) -> Record | None:
+    def _continued_by(self, finding: Finding) -> IncidentRecord | None:
         holder = self._holder(finding.topic)
         if holder and (finding.topic != STALL or holder.is_page):
             return holder
@@ -162,14 +96,14 @@ class IncidentBook:
             is_counterpart &= CONTACT not in (finding.topic, *record.topics)
             if is_counterpart and record.incident.kind == finding.kind:
                 if holder:
-                    self.resolve(holder, "merged", at)
+                    self.resolve(holder, "merged")
                 record.topics.append(finding.topic)
                 return record
         return holder
 
     def _open(
-        self, finding: Finding, job: Job, diagnosis: Diagnosis, current: _Sighting, at: datetime
-    ) -> Record | None:
+        self, finding: Finding, job: Job, diagnosis: Diagnosis, current: _Progress
+    ) -> IncidentRecord | None:
         origin = incident_id(finding, job)
         earlier = [record for record in self.records.values() if record.origin == origin]
         if diagnosis.state in ("finished", "failed") and any(
@@ -177,96 +111,97 @@ class IncidentBook:
         ):
             return None
         occurrence = max((record.occurrence + 1 for record in earlier), default=0)
-        incident = incident_from(finding, job, at)
+        incident = incident_from(finding, job, utc_now())
         incident.id = incident_id(finding, job, occurrence)
-        record = Record(
+        record = IncidentRecord(
             incident=incident, topics=[finding.topic], origin=origin, occurrence=occurrence
         )
         record.is_own_fault = finding.is_own_fault
         self.records[incident.id] = record
-        self._sightings[incident.id] = _Sighting(current.watched, current.progress)
+        self._seen[incident.id] = _Progress(current.watched, current.progress)
         self._trim()
         return record
 
     def _revise(
-        self, record: Record, finding: Finding, job: Job, current: _Sighting, at: datetime
+        self, record: IncidentRecord, finding: Finding, job: Job, current: _Progress
     ) -> None:
         incident = record.incident
-        sighting = self._sighting(record, current)
-        sighting.missing_since = None
+        seen = self._last_seen(record, current)
+        seen.missing_since = None
         if record.is_page:
-            if finding.kind != incident.kind and ender(job):
+            if finding.kind != incident.kind and ended_by(job):
                 return  # What ending a job does to its ranks must not replace the diagnosis.
             if finding.severity == "notice" or (
                 _CERTAINTY[finding.certainty] < _CERTAINTY[incident.certainty]
             ):
                 # Less is known for a while after a restart, which is no news about the job.
-                if current.progress <= sighting.progress:
+                if current.progress <= seen.progress:
                     return
                 if finding.topic == STALL and finding.severity == "notice":
                     if record.topics == [STALL]:
-                        self.resolve(record, "recovered", at)
+                        self.resolve(record, "recovered")
                     return
         if finding.topic != STALL and STALL in record.topics:
             record.topics.remove(STALL)
-        latest = incident_from(finding, job, at)
-        if finding.topic == STALL and latest.stalled_seconds is None:
-            latest.stalled_seconds = incident.stalled_seconds
-            latest.wasted_rank_hours = incident.wasted_rank_hours
+        latest = incident_from(finding, job, utc_now())
+        if finding.topic != STALL or latest.stalled_seconds is not None:
+            incident.stalled_seconds = latest.stalled_seconds
+            incident.wasted_rank_hours = latest.wasted_rank_hours
         for name in _DIAGNOSED:
             setattr(incident, name, getattr(latest, name))
         record.is_own_fault = finding.is_own_fault
         if finding.severity == "page":
             incident.severity = "page"
-        sighting.progress = current.progress
+        seen.progress = current.progress
 
-    def _sighting(self, record: Record, current: _Sighting) -> _Sighting:
-        sighting = self._sightings.get(record.incident.id)
+    def _last_seen(self, record: IncidentRecord, current: _Progress) -> _Progress:
+        seen = self._seen.get(record.incident.id)
         # While nodes come back after a restart, the sum of progress grows without any being made.
-        if sighting is None or sighting.watched != current.watched:
-            sighting = _Sighting(current.watched, current.progress)
-            self._sightings[record.incident.id] = sighting
-        return sighting
+        if seen is None or seen.watched != current.watched:
+            seen = _Progress(current.watched, current.progress)
+            self._seen[record.incident.id] = seen
+        return seen
 
     def _why_gone(
-        self, record: Record, job: Job, diagnosis: Diagnosis, current: _Sighting, now: float
+        self, record: IncidentRecord, job: Job, diagnosis: Diagnosis, current: _Progress, now: float
     ) -> Resolution | None:
-        ended_by = ender(job)
-        if ended_by == "user":
+        ender = ended_by(job)
+        if ender == "user":
             return "cancelled"
         if diagnosis.state == "finished":
             return "ended"
-        if CONTACT not in record.topics and (diagnosis.state == "failed" or ended_by):
+        if CONTACT not in record.topics and (diagnosis.state == "failed" or ender):
             # Someone still has to look at a job that its fault has ended.
             return None if record.is_page else "ended"
-        sighting = self._sighting(record, current)
-        if sighting.missing_since is None:
-            sighting.missing_since = now
-        missing_s = now - sighting.missing_since
+        seen = self._last_seen(record, current)
+        if seen.missing_since is None:
+            seen.missing_since = now
+        missing_s = now - seen.missing_since
         if CONTACT in record.topics:
             is_gone = diagnosis.state != "failed"
         elif STALL not in record.topics:
             is_gone = missing_s >= _OTHER_GONE_S and diagnosis.state != "stalled"
         elif record.is_page:
             is_overdue = missing_s >= _STALL_GONE_S and diagnosis.state != "paused"
-            is_gone = current.progress > sighting.progress or is_overdue
+            is_gone = current.progress > seen.progress or is_overdue
         else:
             is_gone = True
         return "recovered" if is_gone else None
 
     def _trim(self) -> None:
-        done = [r for r in self.records.values() if not r.is_open and not r.is_in_delivery]
+        resolved = (record for record in self.records.values() if not record.is_open)
+        done = [r for r in resolved if all(d.state != "pending" for d in r.incident.deliveries)]
         for is_page in (True, False):
             for record in [r for r in done if r.is_page == is_page][:-HISTORY]:
                 del self.records[record.incident.id]
 
 
-def _essence(record: Record) -> tuple[object, ...]:
+def _essence(record: IncidentRecord) -> tuple[object, ...]:
     return record.is_open, record.is_page, tuple(record.topics), gist(record.incident)
 
 
-def ender(job: Job) -> str | None:
-    """Who has told the job to stop, if anyone."""
+def ended_by(job: Job) -> str | None:
+    """Say who has told the job to stop, if anyone."""
     endings = [node.ending for node in job.nodes if node.ending]
     if any(ending.by_stallwatch for ending in endings):
         return "stallwatch"

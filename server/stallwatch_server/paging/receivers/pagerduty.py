@@ -2,17 +2,18 @@
 
 import asyncio
 
-from stallwatch_server.config.settings import PagerDutySettings
-from stallwatch_server.document.headlines import Json, facts, headline, name_hosts
-from stallwatch_server.paging.posting import HttpReceiver, encode
-from stallwatch_server.paging.receiver import Message
-from stallwatch_server.paging.wording import evidence_text, explanation, shorten
+from pydantic import SecretStr
+
+from stallwatch_server.config.settings import Url
+from stallwatch_server.document.headlines import facts, headline, name_hosts
+from stallwatch_server.paging.message import PageMessage, evidence_text, explanation, shorten
+from stallwatch_server.paging.receivers._http import HttpReceiver
 from stallwatch_server.text.words import name_ranks
 
 _ACTIONS = {"acknowledged": "acknowledge", "resolved": "resolve"}
 
 
-def _payload(message: Message) -> Json:
+def _payload(message: PageMessage) -> dict[str, object]:
     job, incident = message.job, message.incident
     suspects = f", {name_ranks(incident.ranks)}" if incident.ranks else ""
     return {
@@ -31,30 +32,31 @@ def _payload(message: Message) -> Json:
     }
 
 
-class PagerDuty(HttpReceiver):
+class PagerDutyReceiver(HttpReceiver):
+    routing_key: SecretStr
+    url: Url = "https://events.pagerduty.com/v2/enqueue"
+
     events = ("firing", "updated", "acknowledged", "resolved")
     gap_s = 0.5
 
-    def __init__(self, settings: PagerDutySettings) -> None:
-        super().__init__(settings.ca_file)
-        self._settings = settings
-
-    async def send(self, message: Message) -> None:
+    async def send(self, message: PageMessage) -> None:
         # PagerDuty adds a trigger to the open alert of its key, and wakes nobody for that.
         key = f"stallwatch-{message.incident.id}"
         keys = {"page": key, "notice": f"{key}-notice"}
         own = keys.pop(message.incident.severity)
-        event: Json = {"event_action": _ACTIONS.get(message.event, "trigger"), "dedup_key": own}
+        event: dict[str, object] = {"event_action": _ACTIONS.get(message.event, "trigger")}
         if message.event not in _ACTIONS:
             event["payload"] = _payload(message)
             if url := message.incident.url:
                 event["links"] = [{"href": url, "text": "Open in stallwatch"}]
-        await self._enqueue(event)
-        if message.event == "resolved" and "notice" in self._settings.severities:
-            (other,) = keys.values()
+        await self._enqueue(own, event)
+        if message.event == "resolved" and "notice" in self.severities:
             await asyncio.sleep(self.gap_s)
-            await self._enqueue({"event_action": "resolve", "dedup_key": other})
+            await self._enqueue(keys.popitem()[1], event)
 
-    async def _enqueue(self, event: Json) -> None:
-        routing_key = self._settings.routing_key.get_secret_value()
-        await self.post(self._settings.url, encode({"routing_key": routing_key, **event}))
+    async def _enqueue(self, key: str, event: dict[str, object]) -> None:
+        routing_key = self.routing_key.get_secret_value()
+        await self.post(self.url, {"routing_key": routing_key, "dedup_key": key, **event})
+
+
+RECEIVER = PagerDutyReceiver

@@ -1,28 +1,45 @@
 """E-mail, through an SMTP relay."""
 
-import ssl
+import re
 from email.message import EmailMessage
 from email.utils import format_datetime
+from typing import Annotated, Literal
 
 import aiosmtplib
+from pydantic import AfterValidator, Field, PrivateAttr, SecretStr
 
-from stallwatch_server.config.settings import MAIL_ADDRESS, EmailSettings
+from stallwatch_server.config.settings import OneOrMore
 from stallwatch_server.document.headlines import headline
-from stallwatch_server.paging.receiver import DeliveryError, Message, Receiver
-from stallwatch_server.paging.wording import full_text
+from stallwatch_server.paging.message import PageMessage, full_text
+from stallwatch_server.paging.receivers import DeliveryError, Receiver
 
 _TIMEOUT_S = 10.0
+_is_address = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._+-]*@[A-Za-z0-9][A-Za-z0-9.-]*").fullmatch
 
 
-class Mail(Receiver):
-    def __init__(self, settings: EmailSettings) -> None:
-        self._settings = settings
-        self._trust = ssl.create_default_context(cafile=settings.ca_file)
-        self.is_personal = any("{user}" in address for address in settings.to)
-        self._unserved: dict[str, list[str]] = {}
-        """By message, the recipients that are left after the relay has taken it for others."""
+def _check_address(address: str) -> str:
+    if not _is_address(address.replace("{user}", "user")):
+        raise ValueError("should be a mail address such as ops@example.org or {user}@example.org")
+    return address
 
-    async def send(self, message: Message) -> None:
+
+class EmailReceiver(Receiver):
+    to: Annotated[OneOrMore[Annotated[str, AfterValidator(_check_address)]], Field(min_length=1)]
+    sender: Annotated[str, AfterValidator(_check_address)]
+    host: str = "localhost"
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    tls: Literal["starttls", "implicit", "none"] = "starttls"
+    username: str | None = None
+    password: SecretStr | None = None
+
+    _unserved: dict[str, list[str]] = PrivateAttr(default={})
+    """By message, the recipients that are left after the relay has taken it for others."""
+
+    @property
+    def is_personal(self) -> bool:
+        return super().is_personal or any("{user}" in address for address in self.to)
+
+    async def send(self, message: PageMessage) -> None:
         recipients = self._unserved.get(message.id) or self._recipients(message.job.user)
         refused = await self._hand_over(message, recipients)
         self._unserved.pop(message.id, None)
@@ -33,20 +50,19 @@ class Mail(Receiver):
             named = ", ".join(f"{address} with {code}" for address, code in refused.items())
             raise DeliveryError(f"the relay refused {named}", tries=1 if is_final else None)
 
-    async def _hand_over(self, message: Message, recipients: list[str]) -> dict[str, int]:
-        """Returns the code for each recipient that was refused."""
-        settings = self._settings
+    async def _hand_over(self, message: PageMessage, recipients: list[str]) -> dict[str, int]:
+        """Give the mail to the relay, and return the code of each recipient that it refused."""
         try:
             refused, _ = await aiosmtplib.send(
                 self._compose(message),
                 recipients=recipients,
-                hostname=settings.host,
-                port=settings.port,
-                username=settings.username,
-                password=settings.password.get_secret_value() if settings.password else None,
-                use_tls=settings.tls == "implicit",
-                start_tls=settings.tls == "starttls",
-                tls_context=self._trust,
+                hostname=self.host,
+                port=self.port,
+                username=self.username,
+                password=self.password.get_secret_value() if self.password else None,
+                use_tls=self.tls == "implicit",
+                start_tls=self.tls == "starttls",
+                tls_context=self.trust,
                 timeout=_TIMEOUT_S,
             )
         except aiosmtplib.SMTPRecipientsRefused as error:
@@ -58,21 +74,18 @@ class Mail(Receiver):
             raise DeliveryError(f"the relay cannot be used ({error})") from None
         return {address: response.code for address, response in refused.items()}
 
-    async def close(self) -> None:
-        """Each mail has a connection of its own."""
-
     def _recipients(self, user: str) -> list[str]:
-        addresses = (template.replace("{user}", user) for template in self._settings.to)
-        valid = [address for address in addresses if MAIL_ADDRESS.fullmatch(address)]
+        addresses = (template.replace("{user}", user) for template in self.to)
+        valid = list(filter(_is_address, addresses))
         if not valid:
             raise DeliveryError("the job's user does not make a mail address", tries=1)
         return valid
 
-    def _compose(self, message: Message) -> EmailMessage:
-        domain = self._settings.sender.partition("@")[2]
+    def _compose(self, message: PageMessage) -> EmailMessage:
+        domain = self.sender.partition("@")[2]
         verdict = headline(message.job, message.incident)
         mail = EmailMessage()
-        mail["From"] = self._settings.sender
+        mail["From"] = self.sender
         mail["To"] = ", ".join(self._recipients(message.job.user))
         mail["Subject"] = f"[stallwatch] {'Update: ' * (message.event == 'updated')}{verdict}"
         mail["Date"] = format_datetime(message.created_at)
@@ -83,3 +96,6 @@ class Mail(Receiver):
             mail["In-Reply-To"] = mail["References"] = first
         mail.set_content(f"{verdict}\n\n{full_text(message)}\n", cte="quoted-printable")
         return mail
+
+
+RECEIVER = EmailReceiver

@@ -3,12 +3,14 @@
 import asyncio
 import math
 from datetime import datetime, timedelta
+from typing import Annotated
 
-from stallwatch_server.config.settings import AlertmanagerSettings
-from stallwatch_server.document.headlines import Json, headline, name_hosts
-from stallwatch_server.paging.posting import HttpReceiver, encode
-from stallwatch_server.paging.receiver import Message
-from stallwatch_server.paging.wording import full_text, shorten
+from pydantic import Field
+
+from stallwatch_server.config.settings import OneOrMore, SecretUrl
+from stallwatch_server.document.headlines import headline, name_hosts
+from stallwatch_server.paging.message import PageMessage, full_text, shorten
+from stallwatch_server.paging.receivers._http import HttpReceiver
 from stallwatch_server.text.words import format_ranges, printable
 
 _PATH = "/api/v2/alerts"
@@ -16,7 +18,7 @@ _VALID_FOR = timedelta(minutes=30)
 """Long enough that an outage of this server does not resolve an alert and fire it anew."""
 
 
-def _alert(message: Message, severity: str, ends: datetime) -> Json:
+def _alert(message: PageMessage, severity: str, ends: datetime) -> dict[str, object]:
     job, incident = message.job, message.incident
     owner = {"user": job.user, "partition": job.partition, "account": job.account}
     # Labels are the alert's identity, so what a better diagnosis changes is an annotation.
@@ -44,35 +46,36 @@ def _alert(message: Message, severity: str, ends: datetime) -> Json:
     }
 
 
-class Alertmanager(HttpReceiver):
+class AlertmanagerReceiver(HttpReceiver):
+    urls: Annotated[OneOrMore[SecretUrl], Field(min_length=1)]
+
     at_once = 8
     repeat_s = 60.0
     takes_any_date = True
 
-    def __init__(self, settings: AlertmanagerSettings) -> None:
-        super().__init__(settings.ca_file)
-        self._settings = settings
-
-    async def send(self, message: Message) -> None:
-        skew = self.skew
+    async def send(self, message: PageMessage) -> None:
+        skew = self._skew
         await self._send_to_all(message)
-        if self.skew != skew:
+        if self._skew != skew:
             await self._send_to_all(message)
 
-    async def _send_to_all(self, message: Message) -> None:
+    async def _send_to_all(self, message: PageMessage) -> None:
         now = self.their_now()
         elapsed = now - timedelta(seconds=1)
         severity = message.incident.severity
         ends = elapsed if message.event == "resolved" else now + _VALID_FOR
         alerts = [_alert(message, severity, ends)]
-        if severity == "page" and "notice" in self._settings.severities:
+        if severity == "page" and "notice" in self.severities:
             alerts.append(_alert(message, "notice", elapsed))
-        bases = [url.get_secret_value().rstrip("/") for url in self._settings.urls]
+        bases = [url.get_secret_value().rstrip("/") for url in self.urls]
         results = await asyncio.gather(
-            *(self.post(base.removesuffix(_PATH) + _PATH, encode(alerts)) for base in bases),
+            *(self.post(base.removesuffix(_PATH) + _PATH, alerts) for base in bases),
             return_exceptions=True,
         )
         # One replica is enough to page, and the repeats bring the others up to date.
         errors = [result for result in results if result is not None]
         if len(errors) == len(results):
             raise max(errors, key=lambda error: getattr(error, "tries", 1) or math.inf)
+
+
+RECEIVER = AlertmanagerReceiver

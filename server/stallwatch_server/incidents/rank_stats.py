@@ -1,4 +1,4 @@
-"""What a scrape needs to know of all a job's ranks. It is worked out once for each view."""
+"""Counts a job's ranks by state, and picks those that get series of their own in a scrape."""
 
 import statistics
 from collections import Counter
@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from stallwatch_server.diagnosis.model import Job
-from stallwatch_server.incidents.describe import rank_state
+from stallwatch_server.incidents.ranks import rank_state
 
 
-class Tally:
+class RankStats:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._reports = [rank.report for rank in job.ranks.values()]
@@ -17,7 +17,7 @@ class Tally:
         self.states = Counter(map(rank_state, self._reports))
 
     def ranks_that_matter(self, blamed: Iterable[int], allowed: int) -> list[int]:
-        """The blamed, then clear outliers, then the lowest ranks, whose series stay the same."""
+        """Pick the blamed, then clear outliers, then the lowest, whose series stay the same."""
         ranks = self._job.ranks
         if len(ranks) <= allowed:
             return list(ranks)
@@ -33,7 +33,7 @@ class Tally:
 
     @cached_property
     def _behind(self) -> list[int]:
-        """Nodes report at different moments. Picking by that noise would keep making new series."""
+        """The ranks that lag by more than the age of their reports explains, worst first."""
         report_age_s = max(node.interval_s for node in self._job.nodes)
         step_s = max(report.step_s or 0 for report in self._reports) or report_age_s
         slack = 1 + 2 * report_age_s / max(step_s, 1e-3)
