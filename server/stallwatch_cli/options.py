@@ -18,7 +18,7 @@ def flags_of(table: type[Address]) -> Flags:
     for name, option in entries(table).items():
         flags[name] = option.purpose, option.metavar
         if option.is_secret:
-            flags[f"{name}_file"] = f"A file that holds the {flag_for(name)}.", "FILE"
+            flags[f"{name}_file"] = "The same, in a file.", "FILE"
     return flags
 
 

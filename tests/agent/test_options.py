@@ -12,7 +12,7 @@ from stallwatch_cli.running.plan import make_plan, without_secrets
 
 def test_a_job_without_run_can_choose_every_option_of_a_sidecar_but_its_server():
     missing = {name for name in entries(SidecarOptions) if variable_for(name) not in JOB_SETTINGS}
-    assert missing - {"log_file"} == entries(Address).keys()
+    assert missing == entries(Address).keys()
 
 
 def test_no_secret_is_passed_on_to_the_ranks():

@@ -17,6 +17,7 @@ import yaml
 
 from stallwatch_agent import mount
 from stallwatch_server.config.loading import load_settings
+from stallwatch_server.paging.receiver import make_receivers
 from tests.deploy.machines import machine, private_network
 from tests.deploy.pods import CHART, helm, pod_specs, rendered_chart
 from tests.support.tools import ROOT, STALLWATCH, program, tool_environment, wait_for
@@ -48,7 +49,9 @@ def test_the_systemd_unit_is_valid_and_hardened(tmp_path):
     analyze = program("systemd-analyze")
     assert unit.name not in run(analyze, "verify", "--recursive-errors=no", unit).stderr
     run(analyze, "security", "--offline=true", "--threshold=15", unit)
-    assert load_settings(DEPLOY / "systemd/stallwatch.toml", {}, {}).is_guarded
+    settings = load_settings(DEPLOY / "systemd/stallwatch.toml", {}, {})
+    assert settings.is_guarded
+    assert make_receivers(settings) == {}
 
 
 def test_the_dockerfile_copies_all_that_the_package_is_built_from():

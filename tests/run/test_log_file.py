@@ -32,6 +32,7 @@ def test_run_and_the_sidecar_log_how_they_end_a_deadlock(tmp_path):
     decisions = {
         "run": ("started the command", "is deadlocked", "saving the evidence", "ended the stalled"),
         "sidecar": ("has reached", "mpi4py) running, silent", "order to kill is taken", "SIGTERM"),
+        "server": ("is deadlocked",),
     }
     for part, expected in decisions.items():
         assert [text for text in expected if text not in said_by(part, log)] == [], log.read_text()

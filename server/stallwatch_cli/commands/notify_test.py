@@ -8,15 +8,14 @@ from typing import Annotated
 import typer
 
 from stallwatch_agent.errors import UserError
-from stallwatch_cli.commands.serve import FLAGS
 from stallwatch_cli.server_options import Config, option, with_flags
-from stallwatch_server.config.loading import load_settings
+from stallwatch_server.config.loading import load_settings, setting_flags
 from stallwatch_server.paging.receiver import make_receivers
 from stallwatch_server.paging.trial import send_trial
 from stallwatch_server.text.words import printable
 
 
-@with_flags({name: flag for name, flag in FLAGS.items() if "webhook" in name}, dict)
+@with_flags({name: flag for name, flag in setting_flags().items() if "webhook" in name}, dict)
 def app(
     flags: dict[str, object],
     receiver: Annotated[str | None, typer.Argument(help="Default: every receiver.")] = None,

@@ -1,13 +1,9 @@
 """Words an incident the same way for terminals, pages and the web page."""
 
-from typing import Any
-
 from stallwatch_server.diagnosis.kinds import kinds
 from stallwatch_server.document.model import Incident, JobSummary
 from stallwatch_server.text.words import format_duration, name_ranks
 from stallwatch_server.text.words import printable as printable
-
-Json = dict[str, Any]
 
 _RESOLUTIONS = {
     "recovered": "the job moves on",

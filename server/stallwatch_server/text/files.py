@@ -1,24 +1,20 @@
-"""Small files that users save with an editor of their choice."""
+"""Reads the small files that users save with an editor of their choice."""
 
-import codecs
 from pathlib import Path
 
 
 def read_text(path: Path, limit: int = 2**20) -> str:
-    """Text without byte order mark or carriage returns. A ``ValueError`` says what is wrong."""
+    """Read UTF-8, without byte order mark or carriage returns. A ``ValueError`` says why not."""
     try:
-        with path.open("rb") as file:
-            raw = file.read(limit + 1)
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(limit + 1)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    if len(raw) > limit:
-        raise ValueError(f"{path} is larger than {limit // 2**20} MiB")
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not text: save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if len(text) > limit:
+        raise ValueError(f"{path} is larger than {limit // 2**20} MiB")
+    return text
 
 
 def read_secret(path: Path) -> str:
