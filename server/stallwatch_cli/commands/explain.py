@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
+from stallwatch_agent.errors import UserError
 from stallwatch_agent.logs.blocks import PackedError
 from stallwatch_agent.logs.reader import read_log
 from stallwatch_agent.wire.base import MAX_RANKS, clip
 from stallwatch_agent.wire.logs import LogReport
 from stallwatch_agent.wire.report import JobInfo
-from stallwatch_cli.errors import UserError
 from stallwatch_cli.local_jobs import save_as
 from stallwatch_cli.render import render_incident, table, wants_color
 from stallwatch_cli.server_options import AsJson, Save, command

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from stallwatch_agent.errors import UserError
 from stallwatch_agent.process.discovery import NotInspectable, find_ranks, is_same_process
-from stallwatch_cli.errors import UserError
 from stallwatch_cli.inspection.positions import is_moving
 from stallwatch_cli.inspection.survey import Sighting, is_alive, job_of, survey
 from stallwatch_cli.local_jobs import save_as

@@ -219,7 +219,7 @@ def _why_no_page(found: Hypothesis, outlook: Outlook, due_s: float, left_s: floa
     if outlook == "working":
         why, option = "This may be healthy work", "--busy-after"
     limit = f"{format_duration(due_s)} ({option}, or more where this job has been slow before)"
-    return Quiet(f"{awaited} {why}, so it pages once that has lasted {limit}.", left_s)
+    return Quiet(f"{awaited} {why}, so it pages when the wait has lasted {limit}.", left_s)
 
 
 def without_echoes(findings: list[Finding], stall: Finding | None) -> list[Finding]:

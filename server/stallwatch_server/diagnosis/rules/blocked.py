@@ -54,7 +54,7 @@ def _waits_for_a_person(suspect: Suspect, facts: Facts) -> Cause | Abstention:
             outlook="harmless",
         )
     if start_of(process).awaits != "stdin" or suspect.main.working or suspect.script_ended:
-        return Abstention("the rank does not wait for a person")
+        return Abstention("the rank is not at a prompt or in a debugger")
     # Whatever its other threads do meanwhile, they will not answer.
     return replace(_describe(suspect), lasted_s=suspect.quiet_s - (process.main_worked_s or 0.0))
 

@@ -36,7 +36,7 @@ def _starves(suspect: Suspect, facts: Facts) -> Cause | Abstention:
     if main.stack:
         rivals = [each for each in rivals if each.stack]
     if not rivals or (waits_for_handover(main) and not suspect.waits_for_data):
-        return Abstention("no other thread works, or the rank has handed its work to them")
+        return Abstention("no thread competes with the training thread")
     if suspect.script_ended or (suspect.phase and suspect.phase.long):
         return Abstention("the rank is not training")
     if suspect.is_on_a_lock and main.wakes and any(map(_sleeps_with_the_gil, rivals)):

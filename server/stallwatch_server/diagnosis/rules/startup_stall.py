@@ -45,7 +45,7 @@ def _world_never_fills(found: Joining, facts: Facts) -> Hypothesis:
 def _never_joined(holdup: Holdup, facts: Facts) -> Hypothesis | Abstention:
     found = holdup.found
     if not holdup.situation.never_joined or found.kind not in ("blocked", "exit_hang"):
-        return Abstention("no idle rank has yet to join")
+        return Abstention("no idle rank is late to join")
     summary = f"{sentence(name_ranks(found.ranks))} never joined the others. {found.summary}"
     return replace(found, summary=summary)
 

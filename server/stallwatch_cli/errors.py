@@ -1,1 +1,0 @@
-from stallwatch_agent.errors import UserError as UserError
