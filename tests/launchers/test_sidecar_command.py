@@ -53,8 +53,9 @@ def summary(server, job_id):
 
 def test_it_diagnoses_a_job_and_ends_it_if_asked_to(server, memory, tmp_path):
     wishes = {"STALLWATCH_STALL_AFTER": 2, "STALLWATCH_ON_STALL": "kill"}
+    options = ("--job-id", "pod-1", "--once", "--log-file", "log")
     with (
-        service(tmp_path, server, memory, "--job-id", "pod-1", "--once") as sidecar,
+        service(tmp_path, server, memory, *options) as sidecar,
         probed_job(
             tmp_path / "a", memory, "absent.py", "lock", STALLWATCH_JOB_ID="pod-1", **wishes
         ) as job,
@@ -67,6 +68,9 @@ def test_it_diagnoses_a_job_and_ends_it_if_asked_to(server, memory, tmp_path):
     assert any((line["where"] or "").startswith("absent.py:") for line in incident["evidence"])
     assert not summary(server, "pod-2")
     assert not list(memory.glob("*pod-1"))
+    log = (sidecar.folder / "log").read_text()
+    assert all(text in log for text in ("looking for pod-1", "order to kill is taken")), log
+    assert SITE_TOKEN not in log
 
 
 def test_a_service_that_comes_late_or_again_takes_jobs_up(server, memory, tmp_path):

@@ -1,6 +1,7 @@
 """``status``, ``why``, ``ack``, ``silence`` and ``nodes``, as a user types them."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -195,3 +196,18 @@ def test_why_explains_a_quiet_job(seconds):
         "    blocked: idle for 18 s",
         "    rank_failed, rank_stopped: all run",
     ]
+
+
+def test_why_says_when_a_real_job_that_is_quiet_would_page(tmp_path):
+    with subprocess.Popen(
+        [STALLWATCH, "run", "--stall-after", "20m", "--", sys.executable, "-c", "open(0).read()"],
+        env=clean_environment(tmp_path),
+        cwd=tmp_path,
+        stdin=subprocess.PIPE,
+    ):
+        wait_for(lambda: list(tmp_path.glob("state/stallwatch/jobs/*.json")), "its document")
+
+        def explained():
+            return re.search(r"It pages in about (\d+) min if", command(tmp_path, "why").stdout)
+
+        wait_for(lambda: (found := explained()) and 10 < int(found[1]) <= 20, "the reason")
