@@ -19,24 +19,18 @@ NAMES_USED = 5
 SLOTS_USED = 6
 EXPLICIT_STEPS = 7
 OPTIMIZER_STEPS = 8
-OUTPUT_STEPS = 9
-CHECKPOINT_NS = 10
-END_ORDER = 11
-"""Written by the sidecar, into the record that ``run`` keeps for its command."""
-END_STATUS = 12
-END_AGREED = 13
-"""Set by ``run`` once it has saved the evidence."""
-REVISION = 14
+CHECKPOINT_NS = 9
+REVISION = 10
 """Odd while cells change their meaning. Each revision writes all definitions anew."""
-OTHER_OPERATIONS = 15
+OTHER_OPERATIONS = 11
 """Those that have no call, such as one-sided ones."""
-GROUPS_DROPPED = 16
+GROUPS_DROPPED = 12
 """Set once the record lacks a group that this rank has used."""
-THREADS_UNSEEN = 17
+THREADS_UNSEEN = 13
 """Set once a thread has found no slot."""
-HOOK_OVERFLOWED = 18
+HOOK_OVERFLOWED = 14
 """Set once a hook has switched off at the recursion limit."""
-RECYCLED_OPERATIONS = 19
+RECYCLED_OPERATIONS = 15
 """Those of calls that have been recycled. It changes only during a revision."""
 PHASE_LENGTH = 31
 PHASE = 32
@@ -108,4 +102,3 @@ MESSAGES = ("send", "recv", "probe")
 
 RECORD_SUFFIX = ".record"
 FAILURE_SUFFIX = ".failed"
-END_ACTIONS = ("", "kill", "restart", "requeue", "finish")

@@ -53,7 +53,7 @@ def ledger():
 awaited = groups[19].call(site(1000), "Barrier", "all", blocking=True)
 _waits.begin(awaited.submit())
 made["mpi4py:19", "all", None] += 1
-ledger()  # A reader that meets a revision falls back on its previous read, so it needs one.
+ledger()  # Until a first read has succeeded, a record in revision is not ready.
 threads = [
     threading.Thread(target=keep_operating, args=(random.Random(chance.random()), groups[n:18:2]))
     for n in range(2)

@@ -76,7 +76,6 @@ def assert_seen_and_unchanged(folder, script, waits):
     assert results(job) == results(plain)
 
 
-@slow
 def test_the_compiler_makes_the_same_graphs_and_their_collectives_are_seen(tmp_path):
     waits = {
         "whole_graph": Seen("all_reduce"),

@@ -13,9 +13,18 @@ POLLING_WAKES = 10
 def merge_threads(threads: list[ThreadState]) -> tuple[ThreadState, ...]:
     """Merge threads by place. An entry has the stack of the line that most of them are at."""
     line_counts = Counter(map(_own_line, threads))
+    active = sorted((each for each in threads if not each.main and _is_active(each)), key=_depth)
+    # A stack that is read while a generator yields may lack some or all frames, and on a busy node
+    # one of a crowd may seldom get to wake. Each belongs with an active thread that looks alike.
+    alike: dict[object, ThreadState] = {}
+    for each in active:
+        for depth in range(_depth(each) + 1 if each.stack else 0):
+            alike[(each.stack or ())[:depth] or each.name] = each
     merged: dict[object, ThreadState] = {}
-    for thread in sorted(threads, key=lambda thread: -line_counts[_own_line(thread)]):
-        key = _merge_key(thread)
+    for thread in sorted(threads, key=lambda each: (-line_counts[_own_line(each)], -_depth(each))):
+        has_run = not thread.main and (thread.wakes or _is_active(thread))
+        like = alike.get(thread.stack or thread.name) if thread.stack is not None else None
+        key = _merge_key(like if like and has_run else thread)
         if (first := merged.get(key)) is not None:
             thread = msgspec.structs.replace(
                 first,
@@ -44,6 +53,10 @@ def merge_relatives(relatives: list[Member]) -> tuple[Member, ...]:
         else:
             merged[key] = msgspec.structs.replace(member, threads=member.threads[:4])
     return tuple(sorted(merged.values(), key=lambda member: member.count)[:MAX_RELATIVES])
+
+
+def _depth(thread: ThreadState) -> int:
+    return len(thread.stack or ())
 
 
 def _own_line(thread: ThreadState) -> str | None:

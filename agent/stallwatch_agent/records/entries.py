@@ -20,21 +20,6 @@ class FailureFact(Struct, frozen=True, kw_only=True):
     at_ns: Count = 0
 
 
-class CommandFact(Struct, frozen=True, kw_only=True):
-    """What ``run`` knows of the command that it started."""
-
-    pid: Count | None = None
-    """``None`` until it has been started."""
-    whole_job: bool = True
-    counts_output: bool = False
-    is_remote: bool = False
-    """It starts ranks on other nodes, so its own idleness says nothing of the job."""
-    status: Status | None = None
-    cancelled_ns: Count | None = None
-    patience_s: float = 3.0
-    """How long ``run`` will wait for the last report to be delivered."""
-
-
 class Facts(Struct, frozen=True, kw_only=True):
     pid: Count = 0
     namespace: Count | None = None
@@ -55,7 +40,6 @@ class Facts(Struct, frozen=True, kw_only=True):
     off: tuple[str, ...] = ()
     """The counters that stand still because their hook is off: of ``communication``, ``steps``."""
     is_another_job: bool = False
-    command: CommandFact | None = None
 
 
 class Entry(Struct, frozen=True, kw_only=True, tag_field="kind"):

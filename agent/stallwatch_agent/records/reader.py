@@ -1,6 +1,5 @@
 """Reads one record. It copies rather than maps, so nothing done to the file can hurt it."""
 
-import contextlib
 import os
 from typing import Any
 
@@ -43,7 +42,7 @@ class RecordReader:
         self._words = memoryview(bytes(layout.HEAD_BYTES)).cast("q")
         self._facts_sequence = 0
         self._definitions_read = self._revision = self._recycled = 0
-        self._descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -68,6 +67,8 @@ class RecordReader:
             if definitions is not None and words[layout.CELLS_USED] == used:
                 break
         if definitions is None:  # Cells are being recycled, so the earlier ones must do.
+            if not self.snapshot:
+                return False
             snapshot = snapshot[: layout.CELLS * WORD] + self.snapshot[layout.CELLS * WORD :]
         self._words = memoryview(snapshot).cast("q")
         try:
@@ -91,13 +92,6 @@ class RecordReader:
     def read(self, first_word: int, count: int) -> bytes:
         data = os.pread(self._descriptor, count * WORD, first_word * WORD)
         return data.ljust(count * WORD, b"\0")
-
-    def write_word(self, index: int, value: int) -> None:
-        os.pwrite(self._descriptor, value.to_bytes(WORD, "little", signed=True), index * WORD)
-
-    def touch(self) -> None:
-        with contextlib.suppress(OSError):
-            os.utime(self._descriptor)
 
     def word(self, index: int) -> int:
         """Read a word of the snapshot. A cell that is newer than the snapshot reads 0."""
