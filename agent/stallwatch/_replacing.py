@@ -11,7 +11,6 @@ import sys
 from stallwatch._types import Any, Callable, Function
 
 _DESCRIBED_BY = ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__")
-_MethodType = type((lambda: None).__get__(0))
 _own = object.__getattribute__
 
 
@@ -26,6 +25,9 @@ class Proxy:
 
     def __getattribute__(self, name: str) -> Any:
         return _own(self, name) if name in type(self).OWN else getattr(_own(self, "real"), name)
+
+    # torch.compile would trace ``_own`` as a call of this very method, for ever.
+    __getattribute__._torchdynamo_disable = True  # type: ignore[attr-defined]
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(_own(self, "real"), name, value)
@@ -64,23 +66,18 @@ class _ExtensionMethod(Proxy):
     """Replaces a method written in C++. Only instances of the class itself get the wrapper.
 
     pybind11 takes any Python function for a subclass's override, and would call it in a circle.
+    Each has a subclass to hold its parts: ``torch.compile`` traces ``__get__``, and can follow
+    neither a proxy's own attributes nor a closure there.
     """
 
-    __slots__ = ("in_class", "owner", "wrapper")
+    __slots__ = ()
     OWN = ("__get__",)
 
-    def __init__(self, real: Any, wrapper: Function, owner: type) -> None:
-        Proxy.__init__(self, real)
-        object.__setattr__(self, "wrapper", wrapper)
-        object.__setattr__(self, "owner", owner)
-        object.__setattr__(self, "in_class", getattr(owner, real.__name__, real))
-
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if type(instance) is _own(self, "owner"):
-            return _MethodType(_own(self, "wrapper"), instance)
-        if instance is None:
-            return _own(self, "in_class")
-        return _own(self, "real").__get__(instance, owner)
+        parts: Any = type(self)
+        if type(instance) is parts.owner:
+            return parts.wrapper.__get__(instance, owner)
+        return parts.in_class if instance is None else _own(self, "real").__get__(instance, owner)
 
 
 class _Signature(Proxy):
@@ -124,7 +121,9 @@ def make_replacement(real: Any, wrap: Callable[[Function], Function], owner: Any
         return _copy_metadata(wrap(real), real)
     if hasattr(type(real), "__get__"):
         function = real.__get__(None, owner)
-        return _ExtensionMethod(real, _copy_metadata(wrap(function), function), owner)
+        parts = {"owner": owner, "wrapper": _copy_metadata(wrap(function), function)}
+        parts["in_class"] = staticmethod(getattr(owner, real.__name__, real))
+        return type("Method", (_ExtensionMethod,), {**parts, "__slots__": ()})(real)
     return _Builtin(real, wrap(real))
 
 

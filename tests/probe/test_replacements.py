@@ -91,3 +91,19 @@ def test_a_subclass_of_an_extension_class_reaches_its_base(tmp_path):
     watched, _ = run_probed(tmp_path, script, GLOO_SOCKET_IFNAME="lo")
     assert bare.stdout.count("override") == 1, bare.stderr
     assert (watched.returncode, watched.stdout) == (bare.returncode, bare.stdout)
+
+
+def test_compiled_code_that_touches_a_replacement_does_the_same(tmp_path):
+    pytest.importorskip("torch")
+    script = (Path(__file__).parent / "jobs/compiled.py").read_text()
+
+    def outcomes(**variables):
+        done, _ = run_probed(tmp_path, script, GLOO_SOCKET_IFNAME="lo", **variables)
+        assert done.returncode == 0, done.stderr
+        rows = [line.split("\t") for line in done.stdout.splitlines()]
+        # A function that reads a replacement's attributes is left uncompiled.
+        return [row[:2] if row[0] in ("names_exit", "reads_a_signature") else row for row in rows]
+
+    bare = outcomes(STALLWATCH_DISABLE="1")
+    assert len(bare) == 11
+    assert outcomes() == bare
