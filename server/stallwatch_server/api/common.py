@@ -1,4 +1,4 @@
-"""What the routes share: the caller, the monitor, and paging through lists."""
+"""Gives the routes their caller and the monitor, and merges lists from memory and the store."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Annotated, Any, TypeVar

@@ -41,7 +41,7 @@ class FastPath:
         self._auth = auth
         self._monitor = auth.monitor
         self._bodies = Bodies(auth.monitor.settings.limits.report_bytes)
-        self._load_routes = load_routes
+        self._load_routes, self._loading = load_routes, asyncio.Lock()
         self._routes = load_routes() if auth.monitor.is_central else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,7 +62,8 @@ class FastPath:
                 await _answer(send, 200, body, {"Poll-After": str(scheduler.poll_after_s)})
             else:
                 async with self._bodies.reading(headers, receive, SMALL_BODY) as body:
-                    self._routes = self._routes or await asyncio.to_thread(self._load_routes)
+                    async with self._loading:
+                        self._routes = self._routes or await asyncio.to_thread(self._load_routes)
                     await self._routes(scope, _replaying(body, receive), send)
         except Refusal as refusal:
             await _answer(send, refusal.status, explain_refusal(scope, refusal), refusal.headers)

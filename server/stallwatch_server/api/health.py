@@ -1,4 +1,4 @@
-"""How the monitor itself is doing."""
+"""The routes for the server's own health and its metrics."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""The server that ``stallwatch serve`` runs for a whole cluster."""
+"""Runs the server of ``stallwatch serve``, for a whole cluster."""
 
 import asyncio
 import errno

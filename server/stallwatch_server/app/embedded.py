@@ -6,7 +6,6 @@ ignores the signals that end a job, so that it can still page for one, and outli
 long as the job or a page needs it.
 """
 
-import gc
 import signal
 import sys
 
@@ -14,14 +13,10 @@ import sys
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    line = sys.stdin.buffer.readline()
-    if not line:
-        return
-    gc.disable()  # Loading is a good deal quicker without.
-    from stallwatch_server.app.one_job import serve_one_job
+    if line := sys.stdin.buffer.readline():
+        from stallwatch_server.app.one_job import serve_one_job  # Slow, so after the signals.
 
-    gc.enable()
-    serve_one_job(line)
+        serve_one_job(line)
 
 
 if __name__ == "__main__":

@@ -36,10 +36,11 @@ class Munge:
             done = subprocess.run(
                 self._command, input=credential.encode(), capture_output=True, timeout=10
             )
-        except (OSError, subprocess.TimeoutExpired):
-            done = None
-        if done is None or done.returncode == _SOCKET_ERROR:
-            raise Refusal(503, "the server cannot reach its MUNGE daemon", {"Retry-After": "5"})
+            if done.returncode == _SOCKET_ERROR:
+                raise ConnectionError
+        except (OSError, subprocess.TimeoutExpired) as error:
+            reason = f"the server cannot reach its MUNGE daemon ({type(error).__name__})"
+            raise Refusal(503, reason, {"Retry-After": "5"}) from None
         answer = _ANSWER.match(done.stdout)
         if done.returncode or answer is None:
             raise ValueError("MUNGE refused the credential: it is expired, used or from elsewhere")

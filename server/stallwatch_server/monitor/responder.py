@@ -153,5 +153,5 @@ class Responder:
 def _why_no_page(diagnosis: Diagnosis) -> str:
     if any(finding.severity == "page" for finding in diagnosis.findings):
         return ""
-    reasons = [f"{each.rule}: {each.reason}" for each in diagnosis.abstentions]
-    return "; ".join([diagnosis.quiet.waits_for, *reasons] if diagnosis.quiet else reasons)
+    reasons = "; ".join(f"{each.rule}: {each.reason}" for each in diagnosis.abstentions)
+    return f"{diagnosis.quiet.waits_for} {reasons}".strip() if diagnosis.quiet else reasons

@@ -1,4 +1,4 @@
-"""Reading jobs and incidents back from the database. Everything here blocks."""
+"""Reads jobs and incidents back from the database. Everything here blocks."""
 
 import json
 from collections.abc import Iterable, Mapping

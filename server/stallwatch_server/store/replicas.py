@@ -1,4 +1,4 @@
-"""What servers that share one PostgreSQL tell each other through it. Everything here blocks."""
+"""Coordinates servers that share one PostgreSQL, through it. Everything here blocks."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""What the page polls: the API's data, in the words that the terminal and pages use.
+"""Serves what the page polls: the API's data, in the words that the terminal and pages use.
 
 These routes change with the page, and are no part of the public API.
 """

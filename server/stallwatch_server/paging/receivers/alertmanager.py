@@ -1,18 +1,22 @@
 """Prometheus Alertmanager, through its API v2."""
 
 import asyncio
+import logging
 import math
 from datetime import datetime, timedelta
 from typing import Annotated
 
 from pydantic import Field
 
+from stallwatch_server.config.log import is_news
 from stallwatch_server.config.settings import OneOrMore, SecretUrl
 from stallwatch_server.document.headlines import headline, name_hosts
 from stallwatch_server.paging.message import PageMessage, full_text, shorten
+from stallwatch_server.paging.receivers import DeliveryError
 from stallwatch_server.paging.receivers._http import HttpReceiver
 from stallwatch_server.text.words import format_ranges, printable
 
+_log = logging.getLogger(__name__)
 _PATH = "/api/v2/alerts"
 _VALID_FOR = timedelta(minutes=30)
 """Long enough that an outage of this server does not resolve an alert and fire it anew."""
@@ -67,15 +71,16 @@ class AlertmanagerReceiver(HttpReceiver):
         alerts = [_alert(message, severity, ends)]
         if severity == "page" and "notice" in self.severities:
             alerts.append(_alert(message, "notice", elapsed))
-        bases = [url.get_secret_value().rstrip("/") for url in self.urls]
-        results = await asyncio.gather(
-            *(self.post(base.removesuffix(_PATH) + _PATH, alerts) for base in bases),
-            return_exceptions=True,
-        )
-        # One replica is enough to page, and the repeats bring the others up to date.
-        errors = [result for result in results if result is not None]
-        if len(errors) == len(results):
+        bases = (url.get_secret_value().rstrip("/").removesuffix(_PATH) for url in self.urls)
+        posts = (self.post(base + _PATH, alerts) for base in bases)
+        errors = list(filter(None, await asyncio.gather(*posts, return_exceptions=True)))
+        if len(errors) == len(self.urls):
             raise max(errors, key=lambda error: getattr(error, "tries", 1) or math.inf)
+        # One replica is enough to page, and the repeats bring the others up to date.
+        for error in errors:
+            reason = str(error) if isinstance(error, DeliveryError) else type(error).__name__
+            if is_news(message.receiver, reason):
+                _log.debug("one of the urls of %s failed: %s", message.receiver, reason)
 
 
 RECEIVER = AlertmanagerReceiver
