@@ -203,7 +203,7 @@ def test_a_quiet_job_says_why_it_has_not_paged(page, tmp_path):
     job.block()
     with Server(tmp_path, 'stall_after = "1h"') as server, job.reporting(server):
         page.goto(f"{server.url}/#/jobs/{job.id}")
-        reasons = page.get_by_role("article").filter(has_text="Why it has not paged")
+        reasons = page.get_by_role("region", name="Why it has not paged")
         expect(reasons).to_contain_text("rank 2")
         expect(reasons).to_contain_text(re.compile(r"It pages in about \d+ min"))
         job.recover()

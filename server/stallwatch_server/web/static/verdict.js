@@ -1,7 +1,7 @@
 // What is wrong, who is to be looked at, and what to do.
 
 import { h } from "./dom.js";
-import { facts, scrolling } from "./parts.js";
+import { facts, scrolling, section } from "./parts.js";
 import { duration, moment } from "./words.js";
 
 const ALL_CLEAR = {
@@ -24,10 +24,10 @@ export const allClear = ({ state }) =>
 
 /** What a job that stands still is waiting for, and why each rule holds back. */
 export function whyQuiet({ waits_for: waitsFor, pages_in_seconds: left, abstentions }) {
-  return h(
-    "article.verdict.past",
-    { key: "quiet" },
-    h("h2", {}, "Why it has not paged"),
+  return section(
+    "quiet",
+    "Why it has not paged",
+    "",
     h("p", {}, waitsFor),
     left !== null && h("p", {}, `It pages in about ${duration(left)} if nothing changes.`),
     facts(abstentions.map(({ rule, reason }) => [rule, reason])),
