@@ -12,6 +12,7 @@ QUICK = (
     *(f"logs/test_{name}" for name in ("horovod_warnings", "messy_logs", "torch_errors")),
     *(f"server/test_{name}" for name in ("clocks", "incidents", "receivers", "release", "reports")),
     *("probe/test_probe", "probe/test_harmless", "launchers/test_placement"),
+    "run/test_log_file",
     *(
         f"scenarios/test_scenarios.py::test_scenario[{name}-"
         for name in (
@@ -29,5 +30,5 @@ QUICK = (
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.removeprefix("tests/").startswith(QUICK):
+        if item.nodeid.partition("/")[2].startswith(QUICK):
             item.add_marker("quick")

@@ -19,6 +19,7 @@ from tests.support.server import Server, free_port
 from tests.support.tools import ROOT, STALLWATCH, wait_for
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+CONTRIBUTING = ROOT / "CONTRIBUTING.md"
 NEEDS_MORE = re.compile(r"srun|horovodrun|apptainer|marian|sidecar|secrets/|\[OPTIONS")
 
 
@@ -140,7 +141,9 @@ def anchors_in(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", CONTRIBUTING], ids=lambda page: page.name
+)
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -153,3 +156,11 @@ def test_every_page_is_linked_from_the_readme_and_every_kind_has_one():
     wanted = {f"docs/kinds/{kind}.md" for kind in kinds()}
     wanted.update(str(page.relative_to(ROOT)) for page in PAGES[1:])
     assert not [name for name in wanted if f"({name})" not in readme]
+
+
+def test_the_examples_for_contributors_are_the_real_code():
+    examples = re.findall(
+        r"\]\((\S+)\):\n\n```\w+\n(.*?)^```", CONTRIBUTING.read_text(), re.M | re.S
+    )
+    assert len(examples) == 5
+    assert not [path for path, code in examples if code not in (ROOT / path).read_text()]

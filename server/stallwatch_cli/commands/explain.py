@@ -20,10 +20,9 @@ from stallwatch_cli.server_options import AsJson, Save, command
 from stallwatch_server.diagnosis.facts.logged import least_world_size
 from stallwatch_server.diagnosis.logs import Explanation, explain_log
 from stallwatch_server.diagnosis.model import Job
-from stallwatch_server.document.headlines import printable
 from stallwatch_server.document.model import Document, JobSummary, Model
 from stallwatch_server.incidents.describe import incident_from
-from stallwatch_server.text.words import counted, name_ranks
+from stallwatch_server.text.words import counted, name_ranks, printable
 
 app = command()
 

@@ -16,9 +16,9 @@ from stallwatch_cli.render import render_document, wants_color
 from stallwatch_cli.server_options import AsJson, Save, command
 from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Diagnosis, Options
-from stallwatch_server.document.headlines import printable
 from stallwatch_server.document.model import Document
 from stallwatch_server.incidents.describe import build_document, incident_from
+from stallwatch_server.text.words import printable
 
 app = command()
 

@@ -147,7 +147,9 @@ def diagnose(job: Job, now: float, options: Options, audit: Auditor = audit) -> 
     if quiet and quiet.pages_in_s is not None:
         report_age_s = now - max(node.seen_at for node in job.nodes)
         quiet = replace(quiet, pages_in_s=max(quiet.pages_in_s - report_age_s, 0.0))
-    reasons = run.record.abstentions.items()
+    reasons = [
+        each for each in run.record.abstentions.items() if not stall or each[0] != stall.kind
+    ]
     audited = audit(job, now, options) if lifecycle.cancelled_at is None else Audit()
     return Diagnosis(
         _state(run.facts, stall),

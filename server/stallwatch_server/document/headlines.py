@@ -2,8 +2,7 @@
 
 from stallwatch_server.diagnosis.kinds import kinds
 from stallwatch_server.document.model import Incident, JobSummary
-from stallwatch_server.text.words import format_duration, name_ranks
-from stallwatch_server.text.words import printable as printable
+from stallwatch_server.text.words import format_duration, name_ranks, printable
 
 _RESOLUTIONS = {
     "recovered": "the job moves on",
