@@ -97,7 +97,7 @@ class Address:
 
 
 @dataclass(frozen=True, repr=False)
-class Access(Address):
+class ServerAccess(Address):
     """What every command that asks a server takes."""
 
     token: str | None = _option("TOKEN", "Your token; prefer --token-file.", is_secret=True)
@@ -131,7 +131,7 @@ class SidecarOptions(Address):
 
 
 @dataclass(frozen=True, repr=False)
-class RunOptions(SidecarOptions, Access):
+class RunOptions(SidecarOptions, ServerAccess):
     webhook: str | None = _option("URL", "Send pages here.", _webhook, is_secret=True)
     webhook_secret: str | None = _option("KEY", "Sign pages with it.", is_secret=True)
     save: str | None = _option("FILE", "Keep the diagnosis here, as JSON.", _writable)

@@ -4,13 +4,13 @@ import urllib.request
 from urllib.parse import urlsplit
 
 from stallwatch_agent.client import Client
-from stallwatch_agent.options import Access
+from stallwatch_agent.options import ServerAccess
 from stallwatch_server.config.network import is_local
 
 _DEFAULT_SERVER = "http://127.0.0.1:8642"
 
 
-def connect(access: Access, timeout_s: float = 10.0) -> Client:
+def connect(access: ServerAccess, timeout_s: float = 10.0) -> Client:
     """It goes through the user's proxy only to a server with a public address."""
     client = Client(access.server or _DEFAULT_SERVER, access.token, access.ca_file, timeout_s)
     if access.ca_file:

@@ -72,7 +72,7 @@ def summary(document: Document) -> list[str]:
     if job.world_size > 1:
         waits = {row.rank: row.waited_seconds for row in rows}
         least, most = min(waits.values()), max(waits.values())
-        line = f"waiting for other ranks took {lost(sum(waits.values()) / len(waits))} a rank"
+        line = f"waiting for other ranks took {lost(sum(waits.values()) / len(waits))} per rank"
         # The ranks that wait least are the ones that the others wait for.
         late = [rank for rank, waited in waits.items() if waited - least < (most - least) / 4]
         if late and most - least > max(_NOTABLE_SHARE * seconds, most / 2):

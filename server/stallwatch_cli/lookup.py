@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 from stallwatch_agent.client import Client
 from stallwatch_agent.errors import ServerError, UserError
-from stallwatch_agent.options import Access
+from stallwatch_agent.options import ServerAccess
 from stallwatch_cli import local_jobs
 from stallwatch_cli.client import connect
 from stallwatch_server.document import saved
@@ -63,7 +63,7 @@ def find_on_server(client: Client, name: str | None) -> str:
     return name if name in ids else ids[0]
 
 
-def means_own_jobs(access: Access) -> bool:
+def means_own_jobs(access: ServerAccess) -> bool:
     """Whether a command is about the jobs that the user has run here: no server is named."""
     return not access.server and bool(saved.document_paths())
 
@@ -96,7 +96,7 @@ def find_saved(name: str | None) -> Document:
 
 def embedded_client(job_id: str, timeout_s: float = 30.0) -> Client | None:
     info = local_jobs.read_server(job_id)
-    return connect(Access(info.url, token=info.read_token), timeout_s) if info else None
+    return connect(ServerAccess(info.url, token=info.read_token), timeout_s) if info else None
 
 
 def live_client(name: str | None) -> Client | None:
@@ -120,7 +120,7 @@ def refreshed(document: Document, ranks: bool = True) -> Document:
 
 
 @contextlib.contextmanager
-def explaining_absence(access: Access) -> Iterator[None]:
+def explaining_absence(access: ServerAccess) -> Iterator[None]:
     """Reword the error where nothing answers at the default address, which was only a guess."""
     try:
         yield

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from stallwatch_agent.options import Access, flag_for, variable_for
+from stallwatch_agent.options import ServerAccess, flag_for, variable_for
 from stallwatch_cli.options import Flags, flags_of, load_options
 
 Command = Callable[..., None]
@@ -51,7 +51,7 @@ def with_flags(flags: Flags, load: Callable[[Any], object]) -> Callable[[Command
     return decorate
 
 
-with_access = with_flags(flags_of(Access), functools.partial(load_options, Access))
+with_access = with_flags(flags_of(ServerAccess), functools.partial(load_options, ServerAccess))
 
 AsJson = Annotated[bool, option("json", "Print JSON.")]
 Save = Annotated[Path | None, option("save", "Also write the document here.", "FILE")]

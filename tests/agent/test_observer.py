@@ -266,10 +266,10 @@ def test_without_the_right_to_trace_it_still_sees_the_wait_and_says_what_it_miss
 
 def test_a_read_that_hangs_is_given_up_and_not_repeated():
     release = threading.Event()
-    assert procfs.patiently(-1, release.wait, "gave up") == "gave up"
-    assert procfs.patiently(-1, lambda: "read", "still stuck") == "still stuck"
+    assert procfs.with_timeout(-1, release.wait, "gave up") == "gave up"
+    assert procfs.with_timeout(-1, lambda: "read", "still stuck") == "still stuck"
     release.set()
-    wait_for(lambda: procfs.patiently(-1, lambda: True, False), "reads to be tried again")
+    wait_for(lambda: procfs.with_timeout(-1, lambda: True, False), "reads to be tried again")
 
 
 def test_writing_holds_until_the_last_slow_write_is_long_past(stage):

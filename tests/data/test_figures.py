@@ -8,7 +8,7 @@ import pytest
 
 from stallwatch import _layout as layout
 from stallwatch._record import Record
-from stallwatch_agent.records.data import DataWatch
+from stallwatch_agent.records.data import MeterTracker
 from stallwatch_agent.records.reader import DamagedRecord, RecordReader
 from stallwatch_agent.wire.data import Data
 from stallwatch_cli.figures import rank_cells, summary
@@ -26,14 +26,14 @@ def document(size, odd_rank=2, steps=100, **odd):
 def test_the_summary_says_whom_the_ranks_waited_for():
     assert summary(document(4, waited_seconds=0.0, input_seconds=41.0)) == [
         "100 steps, 3,200 samples in 100 s",
-        "waiting for other ranks took 30 s (30%) a rank, mostly for rank 2",
+        "waiting for other ranks took 30 s (30%) per rank, mostly for rank 2",
         "waiting for data took 41 s (41%) on rank 2",
     ]
 
 
 def test_equal_waits_blame_nobody():
     assert summary(document(4, waited_seconds=36.0))[1:] == [
-        "waiting for other ranks took 39 s (39%) a rank"
+        "waiting for other ranks took 39 s (39%) per rank"
     ]
 
 
@@ -66,7 +66,7 @@ def test_whatever_a_meter_holds_the_report_is_valid(record):
     ):
         record.define("meter", cell, {"number": cell, "source": source, "site": 0})
     reader, chance = RecordReader(record.path), random.Random(0)
-    watch = DataWatch(reader)
+    watch = MeterTracker(reader)
     values = [0, 1, 1, 1, 1, 1, 2, 7, 7, 1e10, 1e10, 1e39, 0.5, 1e-300]
     for tick in range(600):
         odd = [float("nan"), -1] * (tick % 10 == 0)

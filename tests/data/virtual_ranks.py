@@ -21,7 +21,7 @@ from stallwatch._data import loaders, steps
 from stallwatch._groups import Group
 from stallwatch._record import record
 from stallwatch._sites import site_of
-from stallwatch_agent.records.data import DataWatch
+from stallwatch_agent.records.data import MeterTracker
 from stallwatch_agent.records.reader import RecordReader
 
 TICK_S = 0.25
@@ -48,7 +48,7 @@ class VirtualRank:
         record.publish(folder)
         self.world = _world.joined("mpi4py", rank, size)
         self.reader = RecordReader(record.path)
-        self.watch = DataWatch(self.reader)
+        self.watch = MeterTracker(self.reader)
         stallwatch._watched = True
         loaders.monotonic_ns = steps.monotonic_ns = lambda: int(self.now * 1e9)
 

@@ -17,7 +17,7 @@ import yaml
 
 from stallwatch_agent import mount
 from stallwatch_server.config.loading import load_settings
-from stallwatch_server.paging.receiver import make_receivers
+from stallwatch_server.paging.registry import make_receivers
 from tests.deploy.machines import machine, private_network
 from tests.deploy.pods import CHART, helm, pod_specs, rendered_chart
 from tests.support.tools import ROOT, STALLWATCH, program, tool_environment, wait_for

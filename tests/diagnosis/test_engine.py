@@ -3,7 +3,9 @@
 import re
 
 import pytest
+from msgspec.structs import replace
 
+from stallwatch_agent.wire.evidence import Reading, SourceEvidence
 from stallwatch_server.diagnosis import engine, profiles
 from stallwatch_server.diagnosis.facts.divergence import Divergence
 from stallwatch_server.diagnosis.facts.peers import Peers
@@ -97,3 +99,21 @@ def test_every_fix_that_a_rule_asks_for_is_in_a_profile():
     assert asked == {name for profile in profiles.profiles().values() for name in profile.fixes}
     assert "hvd.join()" in profiles.fix("uneven_batches", "horovod+mpi4py")
     assert "allreduce of the minimum" in profiles.fix("uneven_batches", None)
+
+
+@pytest.mark.parametrize(
+    ("source", "lines"),
+    [
+        (
+            SourceEvidence(readings=(Reading("memory", 0.01), Reading("io", 0.6))),
+            ["its node stalls on io 60% of the time"],
+        ),
+        (SourceEvidence(unseen="it is off"), []),
+    ],
+)
+def test_a_nodes_evidence_reaches_the_finding(source, lines):
+    state = JobState("job", INFO)
+    report = replace(report_of(0, 1, 1, []), ranks=(rank(ASLEEP),), evidence={"pressure": source})
+    state.apply(report, 0.0)
+    stall = engine.diagnose(state.view(), 0.0, Options()).stall
+    assert [line.what for line in stall.evidence] == ["sleeps", *lines]

@@ -23,7 +23,7 @@ from stallwatch_server.config import clock
 from stallwatch_server.config.settings import ServerSettings
 from stallwatch_server.document.model import EvidenceLine, Incident, JobSummary
 from stallwatch_server.paging.message import PageMessage
-from stallwatch_server.paging.receiver import make_receivers
+from stallwatch_server.paging.registry import make_receivers
 from tests.support import receivers
 from tests.support.server import Server, command, free_port
 from tests.support.simulation import SimulatedJob

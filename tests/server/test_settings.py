@@ -9,7 +9,7 @@ from stallwatch_server.config.errors import SetupError
 from stallwatch_server.config.loading import load_settings
 from stallwatch_server.config.settings import Limits, ServerSettings
 from stallwatch_server.metrics import scrape as metrics
-from stallwatch_server.paging.receiver import TYPES, make_receivers, receiver_class
+from stallwatch_server.paging.registry import TYPES, make_receivers, receiver_class
 from tests.support.server import Server, command
 from tests.support.tools import ROOT
 

@@ -8,10 +8,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from stallwatch._files import is_user_file
-from stallwatch_agent.logs.history import History
+from stallwatch_agent.logs.history import BoundedHistory
 from stallwatch_agent.logs.lines import MAX_WRITERS, RANK, Line, Phrases, Writer, remember
 from stallwatch_agent.wire.base import clip
-from stallwatch_agent.wire.logs import Failure, RankError, Trouble
+from stallwatch_agent.wire.logs import FailedAttempt, RankError, Trouble
 
 CUES = (
     *("Traceback (", "Timed out", "by peer", "Watchdog", "enqueued", "monitoredBarrier"),
@@ -49,7 +49,7 @@ class _Traceback:
 
 class ErrorReader:
     def __init__(self, notes: set[str]) -> None:
-        self.history: History[Failure] = History()
+        self.history: BoundedHistory[FailedAttempt] = BoundedHistory()
         self.hosts: dict[Writer, str] = {}
         self.least_world_size = 0
         self._notes = notes
@@ -283,7 +283,7 @@ class ErrorReader:
         ]
         if any(error.trouble not in ("crash", "idle") for error in errors):
             self.history.append(
-                Failure(
+                FailedAttempt(
                     errors=tuple(errors),
                     line=min(error.line for error in errors),
                     last_line=max(error.line for error in errors),

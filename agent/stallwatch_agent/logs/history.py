@@ -8,7 +8,7 @@ KEPT_FIRST = 3
 KEPT_LAST = 9
 
 
-class History(Generic[Item]):
+class BoundedHistory(Generic[Item]):
     """Keeps how it began and how it ended."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from stallwatch_agent.logs.history import History
+from stallwatch_agent.logs.history import BoundedHistory
 from stallwatch_agent.logs.lines import MAX_WRITERS, RANK, Line, Phrases
 from stallwatch_agent.wire.base import clip
 from stallwatch_agent.wire.logs import Listing, StallWarning, Wording
@@ -50,7 +50,7 @@ class _Draft:
 
 class HorovodReader:
     def __init__(self, notes: set[str]) -> None:
-        self.history: History[StallWarning] = History()
+        self.history: BoundedHistory[StallWarning] = BoundedHistory()
         self._notes = notes
         self._draft: _Draft | None = None
         self._time: datetime | None = None

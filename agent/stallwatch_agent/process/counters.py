@@ -32,7 +32,7 @@ class Counters(NamedTuple):
     opened: dict[int, str]
 
 
-class Usage(NamedTuple):
+class ProcessUsage(NamedTuple):
     """What one thread used, per second."""
 
     cpu: float
@@ -77,7 +77,7 @@ def _read_thread(pid: int, tid: int) -> ThreadCounters | None:
     )
 
 
-def usages(before: Counters, after: Counters) -> dict[int, Usage]:
+def usages(before: Counters, after: Counters) -> dict[int, ProcessUsage]:
     seconds = max(after.at - before.at, 1e-3)
     found = {}
     for tid, now in after.threads.items():
@@ -91,18 +91,20 @@ def usages(before: Counters, after: Counters) -> dict[int, Usage]:
         )
         if now.state == then.state == "R" and not any(changes):
             # It got no core at all, and the kernel books that wait only when it ends.
-            found[tid] = Usage(0.01, 1.0, 0.0, 0.0, 0.0)
+            found[tid] = ProcessUsage(0.01, 1.0, 0.0, 0.0, 0.0)
         else:
-            found[tid] = Usage(*(max(change, 0) / seconds for change in changes))
+            found[tid] = ProcessUsage(*(max(change, 0) / seconds for change in changes))
     return found
 
 
-def departed_usage(before: Counters, after: Counters, living: Collection[Usage]) -> Usage:
+def departed_usage(
+    before: Counters, after: Counters, living: Collection[ProcessUsage]
+) -> ProcessUsage:
     """Return the usage of the threads and children that ended between the two readings."""
     seconds = max(after.at - before.at, 1e-3)
     cpu_s = after.stat.cpu_s + after.stat.reaped_cpu_s
     cpu_s -= before.stat.cpu_s + before.stat.reaped_cpu_s + 3 / procfs.TICKS
-    return Usage(
+    return ProcessUsage(
         max(0.0, cpu_s / seconds - sum(usage.cpu for usage in living)),
         0.0,
         0.0,
@@ -111,7 +113,7 @@ def departed_usage(before: Counters, after: Counters, living: Collection[Usage])
     )
 
 
-def computes(threads: Collection[Usage], least: float) -> bool:
+def computes(threads: Collection[ProcessUsage], least: float) -> bool:
     """Say whether threads together use ``least`` of a core for more than polling."""
     return (
         sum(usage.demand for usage in threads if not usage.polls) >= least

@@ -111,7 +111,7 @@ def transferred(folder: str) -> tuple[int, int]:
 _stuck: dict[int, threading.Thread] = {}
 
 
-def patiently(pid: int, reading: Callable[[], T], otherwise: T) -> T:
+def with_timeout(pid: int, reading: Callable[[], T], otherwise: T) -> T:
     """Make a read that needs the process's memory, which a dead file server can lock for ever."""
     earlier = _stuck.get(pid)
     if earlier is not None and earlier.is_alive():
@@ -128,7 +128,7 @@ def patiently(pid: int, reading: Callable[[], T], otherwise: T) -> T:
 
 def read_mapped(pid: int, name: str) -> str:
     """Read ``cmdline``, ``environ`` or ``maps``, giving up if the process's memory is locked."""
-    return patiently(pid, lambda: read(f"/proc/{pid}/{name}"), "")
+    return with_timeout(pid, lambda: read(f"/proc/{pid}/{name}"), "")
 
 
 def peek(pid: int, address: int, size: int) -> bytes:
@@ -136,4 +136,4 @@ def peek(pid: int, address: int, size: int) -> bytes:
         with open(path, "rb", buffering=0) as memory:
             return os.pread(memory.fileno(), size, address)
 
-    return patiently(pid, lambda: _attempt(reading, f"/proc/{pid}/mem", b""), b"")
+    return with_timeout(pid, lambda: _attempt(reading, f"/proc/{pid}/mem", b""), b"")

@@ -13,7 +13,7 @@ from stallwatch_agent.process import descriptors, procfs, sockets
 from stallwatch_agent.process.blockers import Blockers
 from stallwatch_agent.process.counters import (
     Counters,
-    Usage,
+    ProcessUsage,
     computes,
     departed_usage,
     read_counters,
@@ -55,11 +55,11 @@ class SampledProcess:
         self.program = identify_program(pid, counters.stat.name)
         self.stacks: dict[int, PythonThread] = {}
         self.stacks_problem = ""
-        self.usages: dict[int, Usage] = {}
+        self.usages: dict[int, ProcessUsage] = {}
         self.blockers: dict[int, Blocker | None] = {}
         self.working_threads: set[int] = set()
         self.working = False
-        self.total = Usage(0.0, 0.0, 0.0, 0.0, 0.0)
+        self.total = ProcessUsage(0.0, 0.0, 0.0, 0.0, 0.0)
         self.transferred = 0.0
         self.stacks_at = 0.0
         self._when_dumped: tuple[Blocker | None, float] = (None, 0.0)
@@ -156,7 +156,7 @@ class SampledProcess:
         own = {tid: self.usages[tid] for tid in self._own_threads()}
         helpers = {tid: usage for tid, usage in own.items() if tid != self.pid}
         departed = departed_usage(self._before, self.counters, self.usages.values())
-        self.total = Usage(*map(sum, zip(departed, *own.values(), strict=True)))
+        self.total = ProcessUsage(*map(sum, zip(departed, *own.values(), strict=True)))
 
         working = {tid for tid, usage in own.items() if _moves_data(usage)}
         if self.pid in own and computes([own[self.pid]], _MAIN_CORES):
@@ -193,7 +193,7 @@ class SampledProcess:
         )
         self._has_worked = self._has_worked or self.working
 
-    def _queued_for_gil(self, helpers: dict[int, Usage]) -> set[int]:
+    def _queued_for_gil(self, helpers: dict[int, ProcessUsage]) -> set[int]:
         """Find the threads that queue for the GIL: they wake like pollers, but on one futex."""
         waking = {
             tid for tid, usage in helpers.items() if tid in self.stacks and _wakes_often(usage)
@@ -296,13 +296,13 @@ class SampledProcess:
         )
 
 
-def _wakes_often(usage: Usage) -> bool:
+def _wakes_often(usage: ProcessUsage) -> bool:
     return usage.wakes >= POLLING_WAKES or usage.ready >= 0.5
 
 
-def _sends_heartbeats(usage: Usage | None) -> bool:
+def _sends_heartbeats(usage: ProcessUsage | None) -> bool:
     return bool(usage and usage.polls and 0 < usage.written < usage.wakes * _HEARTBEAT_BYTES)
 
 
-def _moves_data(usage: Usage) -> bool:
+def _moves_data(usage: ProcessUsage) -> bool:
     return usage.read >= _READ_PER_S or usage.written >= _WRITTEN_PER_S

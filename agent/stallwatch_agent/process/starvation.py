@@ -1,6 +1,6 @@
 """Measures how long a main thread has been kept from the GIL."""
 
-from stallwatch_agent.process.counters import Counters, Usage, read_counters, usages
+from stallwatch_agent.process.counters import Counters, ProcessUsage, read_counters, usages
 from stallwatch_agent.process.sampled_process import SampledProcess
 from stallwatch_agent.process.syscalls import sleeping_in
 
@@ -14,7 +14,7 @@ _HINT_HOLDS_S = 5.0
 _HINT_RESTS_S = 30.0
 
 
-class Hint:
+class StarvationHint:
     """Says, without stacks, whether a slow rank is worth observing for starvation."""
 
     def __init__(self, pid: int) -> None:
@@ -37,7 +37,7 @@ class Hint:
         return main is not None and main.cpu < cpu / 4 and _asks_for_the_gil(main)
 
 
-def _asks_for_the_gil(main: Usage) -> bool:
+def _asks_for_the_gil(main: ProcessUsage) -> bool:
     return main.wakes * _SWITCH_INTERVAL_S + main.ready >= _STARVED_SHARE
 
 

@@ -11,7 +11,7 @@ from stallwatch_agent.records.meters import Meter, count, seconds, size_of
 from stallwatch_agent.records.reader import RecordReader
 from stallwatch_agent.records.trend import SiteClock, Trend
 from stallwatch_agent.wire.base import clip
-from stallwatch_agent.wire.data import Data, Loader, Rhythm, Span
+from stallwatch_agent.wire.data import Data, Loader, Span, SyncPattern
 from stallwatch_agent.wire.ledger import Site
 
 _MOST_METERS = 128
@@ -26,7 +26,7 @@ def _checksum(parts: Iterable[object]) -> int:
     return zlib.crc32(ascii(sorted(set(map(ascii, parts)))).encode())
 
 
-class DataWatch:
+class MeterTracker:
     """Follows the meters of one record. Call ``update`` whenever the record has changed."""
 
     def __init__(self, record: RecordReader) -> None:
@@ -250,7 +250,7 @@ def _loader_summary(loader: Loader) -> tuple[object, ...]:
     return str(loader.length), finished, progress, loader.repeats_order
 
 
-def _rhythm_summary(rhythm: Rhythm) -> object:
+def _rhythm_summary(rhythm: SyncPattern) -> object:
     # Ranks are compared at a batch that all have passed, so some more must follow an oddity.
     latest = rhythm.oddities[-1].batch if rhythm.oddities else 0
     return rhythm.steady, latest, min(rhythm.batches - latest, 8) // 4

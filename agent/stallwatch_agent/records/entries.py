@@ -20,7 +20,7 @@ class FailureFact(Struct, frozen=True, kw_only=True):
     at_ns: Count = 0
 
 
-class Facts(Struct, frozen=True, kw_only=True):
+class RankFacts(Struct, frozen=True, kw_only=True):
     pid: Count = 0
     namespace: Count | None = None
     stage: Stage = "starting"

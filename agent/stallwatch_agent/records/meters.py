@@ -15,7 +15,7 @@ from stallwatch_agent.records.reader import RecordReader
 from stallwatch_agent.source.files import NotYet, full_path
 from stallwatch_agent.source.loops import calls_join, judge_loop
 from stallwatch_agent.wire.base import clip
-from stallwatch_agent.wire.data import Driver, Ending, Oddity, Pass, Rhythm, marked_batch
+from stallwatch_agent.wire.data import Driver, Ending, Outlier, Pass, SyncPattern, marked_batch
 from stallwatch_agent.wire.ledger import Site
 
 _LARGEST = 1e40
@@ -160,7 +160,7 @@ class Meter:
         cells = range(self._cell + layout.FINGERPRINTS, self._cell + layout.LOADER_WORDS)
         return tuple(sorted(word for word in map(self._record.word, cells) if word > 0))
 
-    def rhythms(self, repertoires: dict[int, int] | None = None) -> tuple[Rhythm, ...]:
+    def rhythms(self, repertoires: dict[int, int] | None = None) -> tuple[SyncPattern, ...]:
         """List its sync patterns. With ``repertoires``, they also hold what tells step drift."""
         record = self._record
         rhythms = []
@@ -173,7 +173,7 @@ class Meter:
                 continue
             gap = max(record.count(entry.key + layout.SYNC_USUAL_GAP), 1)
             batches = record.count(entry.key + layout.SYNC_BATCHES)
-            rhythm = Rhythm(
+            rhythm = SyncPattern(
                 group=clip(group.name),
                 size=size_of(group.members),
                 gap=gap,
@@ -200,10 +200,10 @@ class Meter:
             marks.append(operations if is_current else None)
         return tuple(marks)
 
-    def _oddities(self, cell: int, rhythm: Rhythm) -> tuple[Oddity, ...]:
+    def _oddities(self, cell: int, rhythm: SyncPattern) -> tuple[Outlier, ...]:
         first, width = cell + layout.SYNC_OUTLIERS, layout.OUTLIER_WORDS
         oddities = (
-            Oddity(*map(self._record.count, range(start, start + width)))
+            Outlier(*map(self._record.count, range(start, start + width)))
             for start in range(first, cell + layout.SYNC_MARKS, width)
         )
         usual = (rhythm.gap, rhythm.operations)

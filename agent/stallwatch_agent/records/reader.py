@@ -10,9 +10,9 @@ from stallwatch._layout import WORD
 from stallwatch_agent.records.entries import (
     LARGEST_COUNT,
     CallEntry,
-    Facts,
     GroupEntry,
     MeterEntry,
+    RankFacts,
     SiteEntry,
     SyncPatternEntry,
 )
@@ -32,7 +32,7 @@ class DamagedRecord(Exception):
 class RecordReader:
     def __init__(self, path: str) -> None:
         self.path = path
-        self.facts = Facts()
+        self.facts = RankFacts()
         self.sites = Sites(SourceFiles())
         self.groups: dict[int, GroupEntry] = {}
         self.calls: dict[int, CallEntry] = {}
@@ -125,7 +125,7 @@ class RecordReader:
         if self._fresh_word(layout.FACTS_SEQUENCE) == sequence:
             start = layout.FACTS * WORD
             text = snapshot[start : start + self._within(layout.FACTS_LENGTH, layout.FACTS_BYTES)]
-            self.facts = msgspec.json.decode(text, type=Facts)
+            self.facts = msgspec.json.decode(text, type=RankFacts)
             self._facts_sequence = sequence
 
     def _new_definitions(self, revision: int) -> bytes | None:

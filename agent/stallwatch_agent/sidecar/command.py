@@ -9,7 +9,7 @@ import msgspec
 from stallwatch_agent import mount
 from stallwatch_agent.channel import Channel, RunState, SidecarState
 from stallwatch_agent.process.program import identify_program
-from stallwatch_agent.records.entries import Facts
+from stallwatch_agent.records.entries import RankFacts
 from stallwatch_agent.records.reader import RecordReader
 from stallwatch_agent.sidecar.handles import Handle, find_writer
 from stallwatch_agent.sidecar.watched import Watched
@@ -22,7 +22,7 @@ class Command(Watched):
 
     def __init__(self, channel: Channel, told: RunState, now: float) -> None:
         empty = RecordReader(os.devnull)
-        empty.facts = Facts(launch=told.launch, launched_as=told.launched_as)
+        empty.facts = RankFacts(launch=told.launch, launched_as=told.launched_as)
         super().__init__(empty, Handle(told.pid), now)
         self.channel = channel
         self.told = told

@@ -5,9 +5,9 @@ import time
 from stallwatch import _layout as layout
 from stallwatch_agent.process import procfs
 from stallwatch_agent.process.activity import Activity, activity, made_output, was_idle
-from stallwatch_agent.process.starvation import Hint
-from stallwatch_agent.records.data import DataWatch
-from stallwatch_agent.records.entries import Facts
+from stallwatch_agent.process.starvation import StarvationHint
+from stallwatch_agent.records.data import MeterTracker
+from stallwatch_agent.records.entries import RankFacts
 from stallwatch_agent.records.ledger import read_ledger
 from stallwatch_agent.records.reader import RecordReader
 from stallwatch_agent.sidecar.handles import Handle
@@ -43,7 +43,7 @@ class Watched:
         self.stopped_at: float | None = None
         self.output_steps: int | None = None
         self.process: Process | None = None
-        self.data = DataWatch(record)
+        self.data = MeterTracker(record)
         self.pace = Pace()
         self.steps = 0
         self._step_source: StepSource | None = None
@@ -58,14 +58,14 @@ class Watched:
         self._output = Activity()
         self._output_pace = Pace()
         self._runner_wrote = 0
-        self._hint = Hint(handle.pid)
+        self._hint = StarvationHint(handle.pid)
         self._longest_idle_s = 0.0
         self._last_ledger: Ledger | None = None
         self._gaps: object = None
         self._gap_opened_at = self._stepped_at = now
 
     @property
-    def facts(self) -> Facts:
+    def facts(self) -> RankFacts:
         return self.record.facts
 
     @property

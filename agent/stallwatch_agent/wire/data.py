@@ -39,7 +39,7 @@ class Pass(Struct, frozen=True, array_like=True):
     compute_s: Seconds = 0.0
 
 
-class Oddity(Struct, frozen=True, array_like=True):
+class Outlier(Struct, frozen=True, array_like=True):
     """A batch with collectives whose number, or distance from the last, had hardly been seen."""
 
     batch: Count
@@ -50,7 +50,7 @@ class Oddity(Struct, frozen=True, array_like=True):
     operations: Count
 
 
-class Rhythm(Struct, frozen=True, kw_only=True):
+class SyncPattern(Struct, frozen=True, kw_only=True):
     """How one group's collectives fall among the batches: usually ``operations`` every ``gap``."""
 
     group: Name
@@ -66,7 +66,7 @@ class Rhythm(Struct, frozen=True, kw_only=True):
 
     Mark ``k`` is for the latest batch whose lowest set bit is ``k``.
     """
-    oddities: Annotated[tuple[Oddity, ...], Meta(max_length=8)] = ()
+    oddities: Annotated[tuple[Outlier, ...], Meta(max_length=8)] = ()
     repertoire: Count = 0
     """A checksum of the kinds and shapes of its collectives."""
 
@@ -97,7 +97,7 @@ class Loader(Struct, frozen=True, kw_only=True):
     trains: bool = False
     passes: Annotated[tuple[Pass, ...], Meta(max_length=8)] = ()
     """The first and the latest few, oldest first."""
-    rhythms: Annotated[tuple[Rhythm, ...], Meta(max_length=8)] = ()
+    rhythms: Annotated[tuple[SyncPattern, ...], Meta(max_length=8)] = ()
     fingerprints: Annotated[tuple[Count, ...], Meta(max_length=32)] = ()
     """Checksums of a few values of some batches and samples, each with its index."""
     repeats_order: bool = False
@@ -157,7 +157,7 @@ class Data(Struct, frozen=True, kw_only=True):
     loaders: Annotated[tuple[Loader, ...], Meta(max_length=16)] = ()
     """The training loop's comes first."""
     step_site: Text | None = None
-    step_rhythms: Annotated[tuple[Rhythm, ...], Meta(max_length=8)] = ()
+    step_rhythms: Annotated[tuple[SyncPattern, ...], Meta(max_length=8)] = ()
     """Among the calls of ``stallwatch.step``, where no loader has any."""
     splits_model: bool = False
     """It exchanges messages or activations, as pipeline and tensor parallel ranks do."""

@@ -14,7 +14,7 @@ class Reading(Struct, frozen=True):
     """The device or mount that it is about, if it is not about the whole node."""
 
 
-class Evidence(Struct, frozen=True, kw_only=True):
+class SourceEvidence(Struct, frozen=True, kw_only=True):
     """The answer of one source."""
 
     readings: Annotated[tuple[Reading, ...], Meta(max_length=256)] | None = None

@@ -53,7 +53,7 @@ class RankError(Struct, frozen=True, kw_only=True):
     completed: int | None = None
 
 
-class Failure(Struct, frozen=True, kw_only=True):
+class FailedAttempt(Struct, frozen=True, kw_only=True):
     """The errors with which one attempt of a job ended."""
 
     errors: tuple[RankError, ...]
@@ -70,7 +70,7 @@ class Failure(Struct, frozen=True, kw_only=True):
 class LogReport(Struct, frozen=True, kw_only=True):
     lines: int
     warnings: tuple[StallWarning, ...] = ()
-    failures: tuple[Failure, ...] = ()
+    failures: tuple[FailedAttempt, ...] = ()
     left_out: int = 0
     """Warnings and failures from the middle of a long history."""
     ranks_seen: tuple[int, ...] = ()

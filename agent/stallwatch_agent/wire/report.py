@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from stallwatch_agent.wire.base import Count, Name, RankNumber, Seconds, Struct, Text, WorldSize
 from stallwatch_agent.wire.data import Data
-from stallwatch_agent.wire.evidence import Evidence
+from stallwatch_agent.wire.evidence import SourceEvidence
 from stallwatch_agent.wire.ledger import Site
 from stallwatch_agent.wire.process import Process
 
@@ -166,7 +166,7 @@ class Report(Struct, frozen=True, kw_only=True):
     """Encoded ``Ledger`` values: the server decodes each distinct one once for all nodes."""
     ending: Ending | None = None
     notes: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
-    evidence: Annotated[dict[Name, Evidence], Meta(max_length=32)] = {}  # noqa: RUF012
+    evidence: Annotated[dict[Name, SourceEvidence], Meta(max_length=32)] = {}  # noqa: RUF012
     """About the node as a whole, by source. Sent once some rank of the node is quiet."""
 
     def __post_init__(self) -> None:

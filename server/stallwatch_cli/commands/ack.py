@@ -6,7 +6,7 @@ import typer
 
 from stallwatch_agent.client import Client
 from stallwatch_agent.errors import ServerError, UserError
-from stallwatch_agent.options import Access
+from stallwatch_agent.options import ServerAccess
 from stallwatch_cli import lookup
 from stallwatch_cli.client import connect
 from stallwatch_cli.server_options import with_access
@@ -18,7 +18,7 @@ from stallwatch_server.text.words import printable
 
 @with_access
 def app(
-    access: Access,
+    access: ServerAccess,
     target: Annotated[
         str, typer.Argument(metavar="INCIDENT|JOB", help="A job stands for its open incidents.")
     ],

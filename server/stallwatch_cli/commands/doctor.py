@@ -11,7 +11,7 @@ from typing import Annotated
 
 from stallwatch import _launch
 from stallwatch_agent.errors import UserError
-from stallwatch_agent.options import Access
+from stallwatch_agent.options import ServerAccess
 from stallwatch_agent.sidecar.settings import host_name, read_settings
 from stallwatch_agent.wire.report import JOB_ID_PATTERN
 from stallwatch_cli.checkup import node
@@ -54,7 +54,7 @@ def _as_text(host: str, verdict: str, results: list[Result]) -> str:
 
 @with_access
 def app(
-    access: Access,
+    access: ServerAccess,
     python: Annotated[
         str | None,
         option("job-python", "The job's interpreter; by default the one on PATH.", "PROGRAM"),

@@ -3,7 +3,7 @@
 import contextlib
 
 from stallwatch_agent.errors import ServerError, UserError
-from stallwatch_agent.options import Access
+from stallwatch_agent.options import ServerAccess
 from stallwatch_cli import local_jobs, lookup
 from stallwatch_cli.client import connect
 from stallwatch_cli.render import page_link
@@ -11,7 +11,7 @@ from stallwatch_cli.server_options import JobName, with_access
 
 
 @with_access
-def app(access: Access, job: JobName = None) -> None:
+def app(access: ServerAccess, job: JobName = None) -> None:
     """Print the address of a job's web page, with a token that opens that job alone."""
     if lookup.means_own_jobs(access):
         job_id = lookup.find_saved(job).job.id

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from stallwatch_agent.options import Access
+from stallwatch_agent.options import ServerAccess
 from stallwatch_cli.client import connect
 from stallwatch_cli.options import seconds_in
 from stallwatch_cli.render import moment, table
@@ -12,7 +12,7 @@ from stallwatch_server.document.listings import HostList
 
 @with_access
 def app(
-    access: Access,
+    access: ServerAccess,
     since: Annotated[str, option("since", "How far back to look. Default: 30d.", "D")] = "30d",
     as_json: AsJson = False,
 ) -> None:

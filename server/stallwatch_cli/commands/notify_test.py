@@ -10,7 +10,7 @@ import typer
 from stallwatch_agent.errors import UserError
 from stallwatch_cli.server_options import Config, option, with_flags
 from stallwatch_server.config.loading import load_settings, setting_flags
-from stallwatch_server.paging.receiver import make_receivers
+from stallwatch_server.paging.registry import make_receivers
 from stallwatch_server.paging.trial import send_trial
 from stallwatch_server.text.words import printable
 

@@ -8,7 +8,7 @@ import stallwatch
 from stallwatch import _node
 from stallwatch_agent import mount
 from stallwatch_agent.errors import UserError
-from stallwatch_agent.options import Access
+from stallwatch_agent.options import ServerAccess
 from stallwatch_agent.sidecar.settings import read_settings
 from stallwatch_agent.wire.log_file import start_log
 from stallwatch_cli.client import connect
@@ -41,7 +41,7 @@ def _jobs_meant(job_id: str | None) -> dict[str, str]:
 
 @with_access
 def app(
-    access: Access,
+    access: ServerAccess,
     job_id: Annotated[str | None, option("job-id", "Watch this job alone.", "ID")] = None,
     once: Annotated[bool, option("once", "Exit when the job has left this node.")] = False,
     copy_probe: Annotated[

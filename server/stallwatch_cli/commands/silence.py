@@ -8,7 +8,7 @@ from urllib.parse import quote
 import typer
 
 from stallwatch_agent.errors import UserError
-from stallwatch_agent.options import Access
+from stallwatch_agent.options import ServerAccess
 from stallwatch_cli import lookup
 from stallwatch_cli.client import connect
 from stallwatch_cli.options import seconds_in
@@ -22,7 +22,7 @@ _target = functools.partial(option, has_variable=False)
 
 @with_access
 def app(
-    access: Access,
+    access: ServerAccess,
     job: Annotated[str | None, typer.Argument(help="An id, a name or the scheduler's id.")] = None,
     host: Annotated[str | None, _target("host", "Incidents that blame this host.", "NAME")] = None,
     kind: Annotated[str | None, _target("kind", "Incidents of this kind.", "KIND")] = None,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic_core import to_jsonable_python
 
-from stallwatch_agent.options import Access
+from stallwatch_agent.options import ServerAccess
 from stallwatch_cli import lookup
 from stallwatch_cli.client import connect
 from stallwatch_cli.following import follow
@@ -22,7 +22,7 @@ _HEADINGS = ("JOB", "STATE", "USER", "SCHEDULER", "RANKS", "STEPS", "STALLED", "
 
 @with_access
 def app(
-    access: Access,
+    access: ServerAccess,
     watch: Annotated[bool, option("watch", "Keep it up to date until Ctrl-C.")] = False,
     as_json: AsJson = False,
 ) -> None:

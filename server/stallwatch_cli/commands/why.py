@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from stallwatch_agent.errors import UserError
-from stallwatch_agent.options import Access
+from stallwatch_agent.options import ServerAccess
 from stallwatch_cli import local_jobs, lookup
 from stallwatch_cli.client import connect
 from stallwatch_cli.render import render_document, wants_color
@@ -15,7 +15,7 @@ from stallwatch_server.document.model import read_document
 
 @with_access
 def app(
-    access: Access,
+    access: ServerAccess,
     job: JobName = None,
     source: Annotated[
         Path | None, option("from", "Read a saved document.", "FILE", has_variable=False)

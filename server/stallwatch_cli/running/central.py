@@ -15,7 +15,7 @@ from stallwatch_cli.messages import tell_once
 from stallwatch_cli.running.link import CONNECT_TIMEOUT_S, Link
 from stallwatch_cli.running.plan import Plan
 from stallwatch_server.auth.leases import lease_name, under_lease
-from stallwatch_server.config.network import PROMISED_PREFIX, digest_of
+from stallwatch_server.config.network import PROVISIONAL_PREFIX, digest_of
 
 _log = logging.getLogger(__name__)
 
@@ -32,8 +32,8 @@ def link_to(plan: Plan, job_id: str, leads: bool, is_whole_job: bool) -> Link:
     except ServerError as error:
         link.is_reachable = False
         if error.may_pass:
-            link.report_token = under_lease(PROMISED_PREFIX + secrets.token_urlsafe(), lease)
-            link.read_token = PROMISED_PREFIX + secrets.token_urlsafe()
+            link.report_token = under_lease(PROVISIONAL_PREFIX + secrets.token_urlsafe(), lease)
+            link.read_token = PROVISIONAL_PREFIX + secrets.token_urlsafe()
             threading.Thread(target=_vouch, args=(client, job_id, link, lease), daemon=True).start()
         if leads:
             until = " until that changes" if error.may_pass else ""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 
 from stallwatch_agent.errors import ServerError
-from stallwatch_agent.options import Access
+from stallwatch_agent.options import ServerAccess
 from stallwatch_agent.wire.backoff import backoff_s
 from stallwatch_agent.wire.log_file import swallowing
 from stallwatch_cli import figures, render
@@ -48,7 +48,7 @@ class Console:
         self.is_reachable = link.is_reachable
         self._link = link
         self._poll_s, timeout_s = (0.25, 30.0) if link.is_embedded else (1.0, 4.0)
-        self._client = connect(Access(link.url, link.ca_file, link.read_token), timeout_s)
+        self._client = connect(ServerAccess(link.url, link.ca_file, link.read_token), timeout_s)
         if link.lease_secret:
             self._client.headers[LEASE_HEADER] = link.lease_secret
         self._path = f"jobs/{job_id}"

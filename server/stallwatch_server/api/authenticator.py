@@ -14,7 +14,7 @@ from stallwatch_server.auth.access import Access, Caller
 from stallwatch_server.auth.leases import LEASE_HEADER, lease_name, lease_named_in
 from stallwatch_server.auth.rates import RateLimit
 from stallwatch_server.config.errors import Refusal
-from stallwatch_server.config.network import PROMISED_PREFIX, digest_of
+from stallwatch_server.config.network import PROVISIONAL_PREFIX, digest_of
 from stallwatch_server.config.settings import Right, split_listen
 from stallwatch_server.monitor.monitor import Monitor
 
@@ -88,7 +88,7 @@ class Authenticator:
 
     async def _holder_of(self, authorization: str, scope: Scope) -> Caller:
         token = authorization.removeprefix("Bearer ")
-        digest = digest_of(token) if token.startswith(PROMISED_PREFIX) else None
+        digest = digest_of(token) if token.startswith(PROVISIONAL_PREFIX) else None
         if digest in self._provisional:
             return self._provisional[digest]
         if not digest and not authorization.lower().startswith("munge"):

@@ -4,7 +4,7 @@ import hashlib
 import ipaddress
 import socket
 
-PROMISED_PREFIX = "swp."
+PROVISIONAL_PREFIX = "swp."
 """Marks a provisional token, which ``run`` made up while the server was away."""
 
 

@@ -133,7 +133,7 @@ class ServerSettings(Section):
     shadow: Annotated[bool, Flag("Record pages, and send none.")] = False
     operator_rank_hours: Annotated[float, Field(gt=0)] = 100.0
     receivers: Annotated[dict[ReceiverName, Table], Field(repr=False)] = {}
-    """Each type of receiver checks its own table, in ``paging.receiver.make_receivers``."""
+    """Each type of receiver checks its own table, in ``paging.registry.make_receivers``."""
 
     report_token: Annotated[Token | None, Flag("The token that may report jobs.", "FILE")] = None
     read_token: Annotated[Token | None, Flag("The token that may read them.", "FILE")] = None

@@ -147,17 +147,14 @@ def diagnose(job: Job, now: float, options: Options, audit: Auditor = audit) -> 
     if quiet and quiet.pages_in_s is not None:
         report_age_s = now - max(node.seen_at for node in job.nodes)
         quiet = replace(quiet, pages_in_s=max(quiet.pages_in_s - report_age_s, 0.0))
-    reasons = [
-        each for each in run.record.abstentions.items() if not stall or each[0] != stall.kind
-    ]
+    reasons = run.record.abstentions
+    reasons.pop(stall.kind if stall else "", None)
     audited = audit(job, now, options) if lifecycle.cancelled_at is None else Audit()
     return Diagnosis(
         _state(run.facts, stall),
         (*filter(None, [stall]), *policy.without_echoes(audited.findings, stall)),
         quiet=None if lifecycle.is_over else quiet,
-        abstentions=tuple(
-            Abstention(why, by) for by, why in reasons if not stall or by != stall.kind
-        ),
+        abstentions=tuple(Abstention(reason, rule) for rule, reason in reasons.items()),
         errors=tuple((audited.errors | run.record.errors).items()),
     )
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from stallwatch_agent.wire.logs import Failure, LogReport, StallWarning
+from stallwatch_agent.wire.logs import FailedAttempt, LogReport, StallWarning
 from stallwatch_agent.wire.report import JobInfo
 from stallwatch_server.diagnosis.engine import explain
 from stallwatch_server.diagnosis.facts.log_errors import situation_of_errors
 from stallwatch_server.diagnosis.facts.log_warnings import describe_warning, situation_of_warning
-from stallwatch_server.diagnosis.facts.logged import World, world_of
+from stallwatch_server.diagnosis.facts.logged import LoggedWorld, world_of
 from stallwatch_server.diagnosis.hypothesis import Situation
 from stallwatch_server.diagnosis.model import Finding, Job, State
 from stallwatch_server.text.words import counted
@@ -63,7 +63,7 @@ def explain_log(log: LogReport, world_size: int | None = None) -> Explanation:
     return Explanation(state, world.size, tuple(history), (*log.notes, *limits))
 
 
-def _follows_a_warning(failure: Failure, log: LogReport) -> bool:
+def _follows_a_warning(failure: FailedAttempt, log: LogReport) -> bool:
     """Tell whether it is only Horovod's shutdown, which says less than the warning before it."""
     only_echoes = all(error.trouble == "lost peer" for error in failure.errors)
     return only_echoes and any(
@@ -73,7 +73,7 @@ def _follows_a_warning(failure: Failure, log: LogReport) -> bool:
     )
 
 
-def _warning_moments(log: LogReport, world: World) -> Iterator[Moment]:
+def _warning_moments(log: LogReport, world: LoggedWorld) -> Iterator[Moment]:
     stalled_s = 0.0
     tensors: set[str] = set()
     for warning in log.warnings:
@@ -89,7 +89,7 @@ def _warning_moments(log: LogReport, world: World) -> Iterator[Moment]:
         yield Moment(warning.line, warning.time, warning.repeats, what, finding)
 
 
-def _failure_moment(failure: Failure, world: World) -> Moment:
+def _failure_moment(failure: FailedAttempt, world: LoggedWorld) -> Moment:
     what = f"the job broke off with {counted(len(failure.errors), 'error')}"
     finding = _judge(situation_of_errors(failure, world))
     if finding.ranks and failure.first_exit in finding.waiting:
@@ -106,7 +106,7 @@ def _judge(situation: Situation) -> Finding:
     return replace(finding, evidence=tuple(lines))
 
 
-def _limits_of_warnings(warning: StallWarning, world: World) -> Iterator[str]:
+def _limits_of_warnings(warning: StallWarning, world: LoggedWorld) -> Iterator[str]:
     if not world.exact:
         role = "missing" if warning.wording == "ready by tensor" else "waiting"
         yield (
@@ -119,7 +119,7 @@ def _limits_of_warnings(warning: StallWarning, world: World) -> Iterator[str]:
         yield "Who belongs to a process set: all ranks are taken to share one."
 
 
-def _limits_of_errors(failure: Failure, world: World) -> Iterator[str]:
+def _limits_of_errors(failure: FailedAttempt, world: LoggedWorld) -> Iterator[str]:
     if not world.exact:
         yield (
             f"How many ranks there are: at least {world.size}. Any beyond wrote no error, which "

@@ -1,10 +1,11 @@
 """What diagnosis reads, and what it concludes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from stallwatch_agent.wire.evidence import SourceEvidence
 from stallwatch_agent.wire.ledger import Ledger
 from stallwatch_agent.wire.report import Ending, JobInfo, JobOptions, RankReport
 
@@ -52,6 +53,8 @@ class Node:
     ending: Ending | None = None
     notes: tuple[str, ...] = ()
     may_fall_silent: bool = False
+    evidence: Mapping[str, SourceEvidence] = field(default_factory=dict)
+    """What its sources have read, by their names."""
 
     def is_overdue(self, now: float) -> bool:
         return not self.closed and now - self.seen_at > self.interval_s + _LATE_AFTER_S
@@ -76,7 +79,7 @@ def numbers_of(ranks: Iterable[Rank]) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True, slots=True)
-class Hearing:
+class Reception:
     """What the server has heard of any job, which tells a job's silence from its own deafness."""
 
     latest_at: float = -math.inf
@@ -108,7 +111,7 @@ class Job:
     """How long reports now wait for a busy server, which is no silence of their nodes'."""
     resumed_at: float = -math.inf
     """When it was last heard to go on after a pause."""
-    hearing: Hearing = Hearing()
+    reception: Reception = Reception()
 
     @property
     def is_paused(self) -> bool:

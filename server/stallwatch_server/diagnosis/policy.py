@@ -1,6 +1,6 @@
 """Chooses among hypotheses, and alone decides certainty, severity and when recovery may act.
 
-Every length of time that a verdict depends on is named here.
+The lengths of time that a verdict depends on are named here.
 """
 
 import math

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from stallwatch_server.diagnosis.hypothesis import Explained
-from stallwatch_server.diagnosis.model import Evidence, numbers_of
+from stallwatch_server.diagnosis.model import Evidence, Rank, numbers_of
 from stallwatch_server.diagnosis.wording import of_several
 from stallwatch_server.text.words import agree, name_ranks, sentence
 
 _GROUPS_SHOWN = 6
+_HEAVY_PRESSURE = 0.25
 
 
 def group_alike(explained: Iterable[Explained]) -> list[list[Explained]]:
@@ -35,9 +36,20 @@ def evidence_of(groups: list[list[Explained]]) -> list[Evidence]:
             evidence.append(Evidence(ranks, of_several(what, len(ranks)) + seen_on, where))
         if first.report.process is not None and first.report.stage != "finalizing":
             evidence += [Evidence(ranks, unseen) for unseen in first.report.process.unseen]
+        evidence += _pressure(first)
     if rest := [each for group in groups[_GROUPS_SHOWN:] for each in group]:
         evidence.append(Evidence(numbers(rest), "in other places"))
     return evidence
+
+
+def _pressure(rank: Rank) -> list[Evidence]:
+    """Say if the rank's whole node stalls on memory or I/O, which may be why the rank does."""
+    found = rank.node.evidence.get("pressure")
+    return [
+        Evidence((rank.number,), f"its node stalls on {each.name} {each.value:.0%} of the time")
+        for each in (found and found.readings) or ()
+        if each.value >= _HEAVY_PRESSURE
+    ]
 
 
 def summary_of(groups: list[list[Explained]], waiting: tuple[int, ...]) -> str:

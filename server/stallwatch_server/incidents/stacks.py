@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from stallwatch_agent.wire.process import Member, Process, ThreadState
 from stallwatch_server.diagnosis.facts.stacks import user_frame
-from stallwatch_server.diagnosis.facts.wait_chain import Link, describe_wait, workers
+from stallwatch_server.diagnosis.facts.wait_chain import ChainLink, describe_wait, workers
 from stallwatch_server.diagnosis.model import Job
 from stallwatch_server.document.model import MergedStack, StackFrame
 
@@ -15,7 +15,7 @@ _GROUPS_KEPT = 32
 def merge_stacks(job: Job, suspects: Collection[int] = ()) -> list[MergedStack]:
     """The rarest come first, and ``suspects`` settle a tie."""
     ranks: defaultdict[object, set[int]] = defaultdict(set)
-    examples: dict[object, Link] = {}
+    examples: dict[object, ChainLink] = {}
     for number in sorted(job.ranks):
         if (process := job.ranks[number].report.process) is not None:
             for member, thread in _worth_showing(process):
@@ -23,7 +23,7 @@ def merge_stacks(job: Job, suspects: Collection[int] = ()) -> list[MergedStack]:
                 key = (own, thread.main, thread.stack or member.command)
                 ranks[key].add(number)
                 if key not in examples:
-                    examples[key] = Link(_name(member, thread, own), member, thread)
+                    examples[key] = ChainLink(_name(member, thread, own), member, thread)
     blamed = set(suspects)
     order = sorted(ranks, key=lambda key: (len(ranks[key]), blamed.isdisjoint(ranks[key])))
     return [_merged(examples[key], ranks[key]) for key in order[:_GROUPS_KEPT]]
@@ -44,7 +44,7 @@ def _name(member: Member, thread: ThreadState, own: bool) -> str:
     return f"child {member.command}" + ("" if thread.main else f", {name}")
 
 
-def _merged(link: Link, ranks: set[int]) -> MergedStack:
+def _merged(link: ChainLink, ranks: set[int]) -> MergedStack:
     return MergedStack(
         ranks=sorted(ranks),
         thread=link.who,

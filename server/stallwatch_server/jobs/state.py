@@ -155,6 +155,7 @@ class JobState:
             report.ending,
             report.notes,
             report.may_fall_silent,
+            report.evidence,
         )
         self._nodes[node.id] = node
         before, is_first = self._processes.get(node.id, {}), node.id not in self._processes

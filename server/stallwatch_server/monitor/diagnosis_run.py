@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from stallwatch_server.diagnosis.engine import Auditor
-from stallwatch_server.diagnosis.model import Diagnosis, Finding, Hearing, Job, Options, Quiet
+from stallwatch_server.diagnosis.model import Diagnosis, Finding, Job, Options, Quiet, Reception
 from stallwatch_server.monitor.job import WatchedJob
 
 Diagnose = Callable[[Job, float, Options, Auditor], Diagnosis]
@@ -19,7 +19,7 @@ _LONGEST_LAG_S = 30
 
 
 class DiagnosisRun:
-    def __init__(self, job: WatchedJob, now: float, lag_s: float, hearing: Hearing) -> None:
+    def __init__(self, job: WatchedJob, now: float, lag_s: float, reception: Reception) -> None:
         self.job = job
         self.now = now
         self.view: Job | None = None
@@ -31,7 +31,7 @@ class DiagnosisRun:
         if job.state:
             with self.guard():
                 self.view = job.state.view(min(math.floor(lag_s), _LONGEST_LAG_S))
-                self.view.hearing = dataclasses.replace(hearing, missed_at=job.missed_at)
+                self.view.reception = dataclasses.replace(reception, missed_at=job.missed_at)
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:

@@ -21,7 +21,7 @@ from stallwatch_server.paging.message import PageMessage
 from stallwatch_server.paging.outages import TOGETHER_S
 from stallwatch_server.paging.outbox import Outbox
 from stallwatch_server.paging.pager import Pager
-from stallwatch_server.paging.receiver import make_receivers
+from stallwatch_server.paging.registry import make_receivers
 from stallwatch_server.paging.silences import Silences
 from stallwatch_server.store import rows
 from stallwatch_server.store.base import Store

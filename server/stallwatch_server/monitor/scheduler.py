@@ -11,7 +11,7 @@ from functools import partial
 
 from stallwatch_agent.wire.report import Report
 from stallwatch_server.config.log import is_news
-from stallwatch_server.diagnosis.model import Hearing
+from stallwatch_server.diagnosis.model import Reception
 from stallwatch_server.monitor.diagnosis_run import LATE_S, Diagnose, DiagnosisRun
 from stallwatch_server.monitor.gc_freeze import GcFreeze
 from stallwatch_server.monitor.job import WatchedJob
@@ -45,7 +45,7 @@ class WorkScheduler:
         self._turns = asyncio.Semaphore(_REQUESTS_PER_TURN)
         self._threads = ThreadPoolExecutor(2, "diagnosis")
         self._gc = GcFreeze()
-        self._hearing = Hearing()
+        self._reception = Reception()
         self._next_report_due_at = self._awake_at = -math.inf
         self._nodes = 0
         self._all_audits_s = 0.0
@@ -78,8 +78,8 @@ class WorkScheduler:
         """Note a report. Hearing some job tells another's silence from the server's deafness."""
         if job.is_large and report.ledgers:
             self._gc.skip_young_objects(now)
-        since = self._hearing.since if now <= self._next_report_due_at else now
-        self._hearing = Hearing(now, since)
+        since = self._reception.since if now <= self._next_report_due_at else now
+        self._reception = Reception(now, since)
         self._next_report_due_at = max(self._next_report_due_at, now + report.interval_s + LATE_S)
 
     def diagnose(self, job: WatchedJob, now: float) -> None:
@@ -140,7 +140,7 @@ class WorkScheduler:
         job.pacing.is_running = job.pacing.may_page = False
 
     def _prepare(self, job: WatchedJob, now: float) -> tuple[DiagnosisRun, Callable[[], None]]:
-        run = DiagnosisRun(job, now, self.lag_s, self._hearing)
+        run = DiagnosisRun(job, now, self.lag_s, self._reception)
         audit = partial(job.pacing.audit, self._all_audits_s)
         return run, partial(run.diagnose, self._diagnose, self._responder.defaults, audit)
 

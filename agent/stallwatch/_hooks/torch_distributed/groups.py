@@ -18,7 +18,7 @@ _HOST_BACKENDS = {"gloo", "mpi"}
 """Those in which a thread that waits is blocked. The others queue their work on a device."""
 
 
-class Channel(NamedTuple):
+class WatchedGroup(NamedTuple):
     """One backend of one process group. Each backend keeps an order of its own."""
 
     group: Group
@@ -31,7 +31,9 @@ class Channel(NamedTuple):
 c10d: Any = None
 _groups: dict[str, Group] = {}
 _other_worlds: set[str] = set()
-_channels: weakref.WeakKeyDictionary[Any, dict[Any, Channel | None]] = weakref.WeakKeyDictionary()
+_channels: weakref.WeakKeyDictionary[Any, dict[Any, WatchedGroup | None]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def default_group() -> Any:
@@ -74,7 +76,7 @@ def about_to_be_made(name: str | None, ranks: Sequence[int] | None) -> Group | N
     return _group(world, name, ranks) if ranks and world.rank in ranks else None
 
 
-def _open(process_group: Any, tensor_device: Any) -> Channel | None:
+def _open(process_group: Any, tensor_device: Any) -> WatchedGroup | None:
     world = _world.current.get(HOOK.name)
     if world is None or tensor_device.type == "meta":
         return None
@@ -93,10 +95,10 @@ def _open(process_group: Any, tensor_device: Any) -> Channel | None:
     on_host = name in _HOST_BACKENDS
     group = _group(world, process_group.group_name, ranks, "" if on_host else name)
     queue = None if on_host else device.queue_for(group, backend)
-    return Channel(group, ranks, world.rank, queue)
+    return WatchedGroup(group, ranks, world.rank, queue)
 
 
-def channel_of(process_group: Any, tensor_device: Any) -> Channel | None:
+def channel_of(process_group: Any, tensor_device: Any) -> WatchedGroup | None:
     try:
         return _channels[process_group][tensor_device]
     except KeyError:

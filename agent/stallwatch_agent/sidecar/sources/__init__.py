@@ -9,7 +9,7 @@ import time
 import msgspec
 
 from stallwatch_agent.wire.base import MAX_TEXT, clip
-from stallwatch_agent.wire.evidence import Evidence
+from stallwatch_agent.wire.evidence import SourceEvidence
 from stallwatch_agent.wire.log_file import swallowing
 
 _log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class _Source:
         self.name = name
         self.thread = threading.Thread()
         self._asked_at = 0.0
-        self._answer = Evidence(unseen="it has not answered yet"), time.monotonic()
+        self._answer = SourceEvidence(unseen="it has not answered yet"), time.monotonic()
 
     def ask(self) -> None:
         if not self.thread.is_alive():
@@ -42,17 +42,19 @@ class _Source:
         try:
             readings = importlib.import_module(f"{__name__}.{self.name}").observe()
             # A reading that does not fit would have the server refuse the whole report.
-            found = msgspec.json.decode(msgspec.json.encode({"readings": readings}), type=Evidence)
+            found = msgspec.json.decode(
+                msgspec.json.encode({"readings": readings}), type=SourceEvidence
+            )
         except SourceOff as reason:
-            found = Evidence(unseen=clip(f"it is off: {reason}", MAX_TEXT))
+            found = SourceEvidence(unseen=clip(f"it is off: {reason}", MAX_TEXT))
         except Exception as error:
             _log.warning("the source %s failed", self.name, exc_info=True)
-            found = Evidence(unseen=f"it failed with {type(error).__name__}")
+            found = SourceEvidence(unseen=f"it failed with {type(error).__name__}")
         self._answer = found, self._asked_at
 
-    def latest(self, now: float) -> Evidence:
+    def latest(self, now: float) -> SourceEvidence:
         if self.thread.is_alive() and now - self._asked_at > _DEADLINE_S:
-            return Evidence(unseen=f"it has not answered within {_DEADLINE_S:g} s")
+            return SourceEvidence(unseen=f"it has not answered within {_DEADLINE_S:g} s")
         found, asked_at = self._answer
         return msgspec.structs.replace(found, age_s=round(max(now - asked_at, 0), 1))
 
@@ -61,7 +63,7 @@ class Sources:
     def __init__(self) -> None:
         self._sources = [_Source(module.name) for module in pkgutil.iter_modules(__path__)]
 
-    def gather(self) -> dict[str, Evidence]:
+    def gather(self) -> dict[str, SourceEvidence]:
         for source in self._sources:
             source.ask()
         until = time.monotonic() + _AWAITED_S

@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 
-from stallwatch_agent.wire.logs import Failure, RankError
+from stallwatch_agent.wire.logs import FailedAttempt, RankError
 from stallwatch_server.diagnosis.facts.blocking import NobodyMissing
 from stallwatch_server.diagnosis.facts.logged import (
     Absent,
     JoinTimeout,
     LoggedExit,
     LoggedMismatch,
+    LoggedWorld,
     Place,
-    World,
     divergence_of,
 )
 from stallwatch_server.diagnosis.hypothesis import Situation
@@ -24,7 +24,7 @@ _POINT_TO_POINT = ("send", "recv", "coalesced")
 Errors = dict[int, RankError]
 
 
-def situation_of_errors(failure: Failure, world: World) -> Situation:
+def situation_of_errors(failure: FailedAttempt, world: LoggedWorld) -> Situation:
     errors = {error.rank: error for error in failure.errors if error.rank is not None}
     waiting = {r: error for r, error in errors.items() if error.trouble not in ("crash", "idle")}
     crashes = [error for error in errors.values() if error.trouble == "crash"]
@@ -50,7 +50,7 @@ def situation_of_errors(failure: Failure, world: World) -> Situation:
     )
 
 
-def _detected_mismatch(failure: Failure, waiting: Errors) -> Situation | None:
+def _detected_mismatch(failure: FailedAttempt, waiting: Errors) -> Situation | None:
     mismatches = [error for error in waiting.values() if error.trouble == "mismatch"]
     if found := _different_places(mismatches):
         return found
@@ -67,7 +67,7 @@ def _detected_mismatch(failure: Failure, waiting: Errors) -> Situation | None:
     )
 
 
-def _left_behind(failure: Failure, errors: Errors, waiting: Errors) -> Situation | None:
+def _left_behind(failure: FailedAttempt, errors: Errors, waiting: Errors) -> Situation | None:
     """Find the ranks that the log itself shows to be absent."""
     if accused := failure.accused:
         sign = "never reached the monitored barrier"
@@ -83,7 +83,7 @@ def _left_behind(failure: Failure, errors: Errors, waiting: Errors) -> Situation
     return Absent(ranks=behind, sign=sign) if behind else None
 
 
-def _silence(errors: Errors, waiting: Errors, world: World) -> Situation | None:
+def _silence(errors: Errors, waiting: Errors, world: LoggedWorld) -> Situation | None:
     quiet = world.without(waiting)
     if not waiting or not quiet:
         return None
@@ -112,7 +112,9 @@ def _different_places(errors: list[RankError]) -> Situation | None:
     return divergence_of(places, "torch.distributed")
 
 
-def _nobody(failure: Failure, waiting: Errors, silent: tuple[int, ...], world: World) -> Situation:
+def _nobody(
+    failure: FailedAttempt, waiting: Errors, silent: tuple[int, ...], world: LoggedWorld
+) -> Situation:
     if all(error.trouble == "lost peer" for error in failure.errors):
         return LoggedExit()
     who = sentence(name_ranks(waiting))
@@ -131,7 +133,7 @@ def _nobody(failure: Failure, waiting: Errors, silent: tuple[int, ...], world: W
     return NobodyMissing(unseen=None if world.exact and not silent else (doubt, advice))
 
 
-def _evidence(failure: Failure, silent: tuple[int, ...]) -> list[Evidence]:
+def _evidence(failure: FailedAttempt, silent: tuple[int, ...]) -> list[Evidence]:
     timeout_s = max(error.timeout_s or 0 for error in failure.errors)
 
     def line_of(error: RankError) -> tuple[str, str | None]:

@@ -14,8 +14,8 @@ from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.logged import (
     Absent,
     LoggedMismatch,
+    LoggedWorld,
     Place,
-    World,
     divergence_of,
 )
 from stallwatch_server.diagnosis.hypothesis import Situation
@@ -39,7 +39,7 @@ class _Submitters:
         return _has_gradients(self.submitted)
 
 
-def situation_of_warning(warning: StallWarning, world: World) -> Situation:
+def situation_of_warning(warning: StallWarning, world: LoggedWorld) -> Situation:
     groups = _submitters(warning, world)
     absent = next((group for group in groups if not group.submitted), None)
     found: Situation
@@ -72,7 +72,7 @@ def describe_warning(warning: StallWarning) -> str:
     return "; ".join(parts) + (" and more" if len(warning.listings) > 3 else "")
 
 
-def _may_be_half_the_story(warning: StallWarning, absent: _Submitters, world: World) -> bool:
+def _may_be_half_the_story(warning: StallWarning, absent: _Submitters, world: LoggedWorld) -> bool:
     """Tell whether most ranks are listed, and what they submitted may be hidden in the cache."""
     submitters = world.size - len(absent.ranks)
     # Unlisted ranks beyond the highest one may exist, so ask for more than a bare majority.
@@ -85,7 +85,7 @@ def _may_be_half_the_story(warning: StallWarning, absent: _Submitters, world: Wo
     )
 
 
-def _submitters(warning: StallWarning, world: World) -> list[_Submitters]:
+def _submitters(warning: StallWarning, world: LoggedWorld) -> list[_Submitters]:
     listings = warning.listings
     everything = frozenset(name for listing in listings for name in listing.tensors)
     if warning.wording == "missing by rank":
@@ -110,7 +110,7 @@ def _submitters(warning: StallWarning, world: World) -> list[_Submitters]:
 
 
 def _with_hidden_names(
-    listings: tuple[Listing, ...], everything: frozenset[str], world: World
+    listings: tuple[Listing, ...], everything: frozenset[str], world: LoggedWorld
 ) -> list[frozenset[str]]:
     """Complete the lists that were cut after six names, from what other ranks submitted."""
     hideable = [

@@ -67,7 +67,7 @@ def divergence_of(places: list[Place], framework: str) -> Divergence:
 
 
 @dataclass(frozen=True, slots=True)
-class World:
+class LoggedWorld:
     size: int
     exact: bool
     """Otherwise the size is the least that the log allows."""
@@ -95,9 +95,9 @@ def _lower_bounds(log: LogReport) -> Iterator[int]:
             yield failure.joined[1]
 
 
-def world_of(log: LogReport, given_size: int | None) -> World:
+def world_of(log: LogReport, given_size: int | None) -> LoggedWorld:
     seen = frozenset(log.ranks_seen)
     if given_size is not None:
-        return World(given_size, True, seen)
+        return LoggedWorld(given_size, True, seen)
     least = max(least_world_size(log), log.least_world_size, max(seen, default=0) + 1)
-    return World(least, False, seen)
+    return LoggedWorld(least, False, seen)

@@ -59,13 +59,13 @@ def find_lost_contact(facts: Facts) -> LostContact | Quiet:
     is_expected = job.is_paused or any(node.ending for node in job.nodes)
     if is_expected or all(node.may_fall_silent for node in nodes):
         return Quiet("The job does not report. It was ending or being suspended, so this is usual.")
-    hearing, seen_at = job.hearing, max(node.seen_at for node in nodes)
-    silence_s, was_deaf = now - job.lag_s - seen_at, hearing.missed_at > seen_at
-    left_s = UNWITNESSED_STALLS * stall_after - min(silence_s, now - hearing.missed_at)
-    if not was_deaf and all(node.is_overdue(hearing.latest_at) for node in nodes):
+    reception, seen_at = job.reception, max(node.seen_at for node in nodes)
+    silence_s, was_deaf = now - job.lag_s - seen_at, reception.missed_at > seen_at
+    left_s = UNWITNESSED_STALLS * stall_after - min(silence_s, now - reception.missed_at)
+    if not was_deaf and all(node.is_overdue(reception.latest_at) for node in nodes):
         # After a break in all reports, this job's sidecars may only be pausing between two tries.
-        retry_s = hearing.since + LONGEST_BACKOFF_S + job.lag_s - now
-        witnessed_s = max(stall_after - silence_s, retry_s if hearing.since > seen_at else 0.0)
+        retry_s = reception.since + LONGEST_BACKOFF_S + job.lag_s - now
+        witnessed_s = max(stall_after - silence_s, retry_s if reception.since > seen_at else 0.0)
         left_s = min(left_s, witnessed_s)
     if left_s > 0:
         waits_for = "No node of the job reports, and the server waits for one to come back."

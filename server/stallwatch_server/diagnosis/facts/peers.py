@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from stallwatch_agent.wire.data import Data, Figure, Load, Loader, Rhythm, Timing
+from stallwatch_agent.wire.data import Data, Figure, Load, Loader, SyncPattern, Timing
 from stallwatch_server.diagnosis.model import Job, Rank, numbers_of
 
 Key = TypeVar("Key", bound=Hashable)
@@ -24,7 +24,7 @@ class LoopRank(NamedTuple):
 
     rank: Rank
     loader: Loader
-    rhythm: Rhythm | None
+    rhythm: SyncPattern | None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from stallwatch_agent.wire.report import RankReport
 from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.phases import Phase, recognise_phase
 from stallwatch_server.diagnosis.facts.stacks import all_calls, library_calls, main_thread
-from stallwatch_server.diagnosis.facts.wait_chain import Link, follow, start_of, workers
+from stallwatch_server.diagnosis.facts.wait_chain import ChainLink, follow, start_of, workers
 from stallwatch_server.diagnosis.policy import SEEN_AFTER_S, TEARDOWN_S
 
 
@@ -51,7 +51,7 @@ class Suspect:
         return main_thread(self.process)
 
     @cached_property
-    def chain(self) -> list[Link]:
+    def chain(self) -> list[ChainLink]:
         """Its main thread, and the threads and processes that this waits for in turn."""
         return follow(self.process, start_of(self.process))
 

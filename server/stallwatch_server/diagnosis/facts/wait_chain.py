@@ -35,7 +35,7 @@ _HOUSEKEEPER = re.compile(
 )
 
 
-class Link(NamedTuple):
+class ChainLink(NamedTuple):
     who: str
     """Empty for the rank's main thread."""
     member: Member
@@ -65,16 +65,16 @@ class Link(NamedTuple):
         return f"{self.who} {wait}".strip(), line_of(self.thread)
 
 
-def start_of(process: Process) -> Link:
-    return Link("", process, main_thread(process))
+def start_of(process: Process) -> ChainLink:
+    return ChainLink("", process, main_thread(process))
 
 
-def into_member(member: Member, role: str) -> Link:
-    return Link(name_member(member, role), member, main_thread(member))
+def into_member(member: Member, role: str) -> ChainLink:
+    return ChainLink(name_member(member, role), member, main_thread(member))
 
 
-def into_thread(member: Member, thread: ThreadState) -> Link:
-    return Link(name_threads(thread), member, thread)
+def into_thread(member: Member, thread: ThreadState) -> ChainLink:
+    return ChainLink(name_threads(thread), member, thread)
 
 
 def workers(process: Process) -> list[Member]:
@@ -92,13 +92,13 @@ def unlikeliness(thread: ThreadState) -> tuple[bool, bool]:
     return waits_for_handover(thread), user_frame(thread) is None
 
 
-def waits_for_unknown_thread(link: Link) -> bool:
+def waits_for_unknown_thread(link: ChainLink) -> bool:
     """Nothing tells which thread should release a lock or set an event."""
     calls = library_calls(link.thread)
     return link.awaits == "lock" and not (_FOR_THREAD.search(calls) or _FOR_CHILD.search(calls))
 
 
-def follow(process: Process, first: Link) -> list[Link]:
+def follow(process: Process, first: ChainLink) -> list[ChainLink]:
     chain = [first]
     while len(chain) < _LONGEST:
         visited = {id(link.thread) for link in chain}
@@ -109,7 +109,7 @@ def follow(process: Process, first: Link) -> list[Link]:
     return chain
 
 
-def _onward(process: Process, link: Link) -> list[Link]:
+def _onward(process: Process, link: ChainLink) -> list[ChainLink]:
     if link.member.state != "alive":
         return []
     awaited = link.blocker.pids if link.blocker else ()
@@ -133,12 +133,12 @@ def _onward(process: Process, link: Link) -> list[Link]:
     return found
 
 
-def lines_of(chain: list[Link]) -> tuple[Line, ...]:
+def lines_of(chain: list[ChainLink]) -> tuple[Line, ...]:
     """The far end comes first, since that is where to look."""
     return tuple(link.line() for link in reversed(chain))
 
 
-def describe_wait(link: Link) -> str:
+def describe_wait(link: ChainLink) -> str:
     blocker = link.blocker or Blocker(kind="poll")
     target = blocker.target + (f" on {blocker.mount}" if blocker.mount else "")
     pids = ", ".join(map(str, blocker.pids))

@@ -1,6 +1,6 @@
 """What lies at the far end of a wait, and what to do about it."""
 
-from stallwatch_server.diagnosis.facts.wait_chain import Link
+from stallwatch_server.diagnosis.facts.wait_chain import ChainLink
 
 # For what is at the far end of the wait: its name, and the fix.
 _ENDS = {
@@ -38,15 +38,15 @@ _ENDS = {
 _OTHER_END = ("an event", "find what this line waits for, and give the call a timeout.")
 
 
-def name_end(end: Link) -> str:
+def name_end(end: ChainLink) -> str:
     return _ENDS.get(end.awaits, _OTHER_END)[0]
 
 
-def advice_for(end: Link) -> str:
+def advice_for(end: ChainLink) -> str:
     return _ENDS.get(end.awaits, _OTHER_END)[1]
 
 
-def may_end_unaided(end: Link) -> bool:
+def may_end_unaided(end: ChainLink) -> bool:
     """Tell whether the wait is on a clock, a disk or a peer, as in a healthy long phase."""
     if end.awaits == "lock":
         # Native code may wait so for a device or a server. Python's own locks need a thread.

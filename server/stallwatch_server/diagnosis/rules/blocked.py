@@ -15,7 +15,7 @@ from stallwatch_server.diagnosis.facts.stacks import (
 )
 from stallwatch_server.diagnosis.facts.suspects import Suspect, at_prompt
 from stallwatch_server.diagnosis.facts.wait_chain import (
-    Link,
+    ChainLink,
     into_member,
     lines_of,
     start_of,
@@ -76,7 +76,7 @@ def _closes_an_iterator(suspect: Suspect, facts: Facts) -> Cause | Abstention:
     )
 
 
-def _idle_workers(suspect: Suspect, chain: list[Link]) -> list[Line]:
+def _idle_workers(suspect: Suspect, chain: list[ChainLink]) -> list[Line]:
     """List the children that a rank which polls or waits for an event may be waiting for."""
     if len(chain) > 1 or chain[0].awaits not in ("sleep", "lock", "poll"):
         return []

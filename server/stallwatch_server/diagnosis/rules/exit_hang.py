@@ -6,7 +6,7 @@ from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.stacks import all_calls, helpers, line_of
 from stallwatch_server.diagnosis.facts.suspects import Suspect
 from stallwatch_server.diagnosis.facts.wait_chain import (
-    Link,
+    ChainLink,
     follow,
     into_member,
     into_thread,
@@ -34,7 +34,7 @@ def _outlives_its_script(suspect: Suspect, facts: Facts) -> Cause | Abstention:
     process = suspect.process
     main = start_of(process)
     calls = all_calls(main.thread)
-    holders: list[Link] = []
+    holders: list[ChainLink] = []
     if _FLUSHES_QUEUE.search(calls):
         holder = "a queue that nobody reads"
         advice = "drain the queue before the script ends, or call its cancel_join_thread()."
@@ -81,7 +81,7 @@ def _outlives_its_script(suspect: Suspect, facts: Facts) -> Cause | Abstention:
     )
 
 
-def _outliving_threads(suspect: Suspect) -> list[Link]:
+def _outliving_threads(suspect: Suspect) -> list[ChainLink]:
     process = suspect.process
     threads = sorted(helpers(process), key=lambda thread: unlikeliness(thread)[::-1])
     named = [thread for thread in threads if thread.name[:40] in suspect.report.outliving]

@@ -12,7 +12,7 @@ from stallwatch_server.diagnosis.facts.stacks import (
 )
 from stallwatch_server.diagnosis.facts.suspects import Suspect
 from stallwatch_server.diagnosis.facts.wait_chain import (
-    Link,
+    ChainLink,
     follow,
     into_member,
     into_thread,
@@ -81,11 +81,11 @@ def _gets_no_data(suspect: Suspect, facts: Facts) -> Cause | Abstention:
     )
 
 
-def _has_nothing_to_do(link: Link) -> bool:
+def _has_nothing_to_do(link: ChainLink) -> bool:
     calls = library_calls(link.thread)
     is_on_a_lock = user_frame(link.thread) and not re.search("queues?\\.py:|connection", calls)
     return waits_for_handover(link.thread) and not is_on_a_lock
 
 
-def _has_failed(link: Link) -> bool:
+def _has_failed(link: ChainLink) -> bool:
     return link.awaits == "stopped" or (link.awaits == "dead" and link.member.status != 0)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stallwatch_agent.wire.data import Loader, Oddity, Rhythm, marked_batch
+from stallwatch_agent.wire.data import Loader, Outlier, SyncPattern, marked_batch
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.peers import (
     LoopRank,
@@ -31,7 +31,7 @@ _ADVICE = (
 
 class _Position(NamedTuple):
     rank: Rank
-    rhythm: Rhythm
+    rhythm: SyncPattern
     loader: Loader | None
     """``None`` where the script counts its own steps."""
 
@@ -97,7 +97,9 @@ def _judge(positions: list[_Position], where: str) -> Hypothesis | None:
     return _describe(positions, drifters, where) if drifters else None
 
 
-def _first_slip(rhythm: Rhythm, seen: Counter[Oddity], everyone: int, until: int) -> Oddity | None:
+def _first_slip(
+    rhythm: SyncPattern, seen: Counter[Outlier], everyone: int, until: int
+) -> Outlier | None:
     for oddity in rhythm.oddities:
         # Ranks that take every n-th batch of one stream begin at different ones.
         is_offset = oddity.batch == oddity.gap <= rhythm.gap and rhythm.gap > 1
@@ -111,7 +113,7 @@ def _is_for_loop(position: _Position) -> bool:
     return position.loader is not None and position.loader.driver == "for"
 
 
-def _name_batch(position: _Position, slip: Oddity | None) -> str:
+def _name_batch(position: _Position, slip: Outlier | None) -> str:
     if slip is None:
         return "a batch"
     place, epoch = slip.place - max(slip.gap - position.rhythm.gap, 0), slip.epoch
@@ -126,9 +128,9 @@ def _name_batch(position: _Position, slip: Oddity | None) -> str:
 
 
 def _describe(
-    positions: list[_Position], drifters: list[tuple[_Position, int, Oddity | None]], where: str
+    positions: list[_Position], drifters: list[tuple[_Position, int, Outlier | None]], where: str
 ) -> Hypothesis:
-    def story(position: _Position, steps: int, slip: Oddity | None) -> str:
+    def story(position: _Position, steps: int, slip: Outlier | None) -> str:
         did = "left out the collectives of" if steps < 0 else "repeated the collectives of"
         state = f"{counted(abs(steps), 'step')} {'ahead' if steps < 0 else 'behind'}"
         return f"{did} {_name_batch(position, slip)}; now {state} in the data"
