@@ -44,6 +44,12 @@ def test_a_rule_that_raises_costs_only_itself(kind, fact):
     assert [(name, type(error)) for name, error in diagnosis.errors] == [(kind, ZeroDivisionError)]
 
 
+def test_finding_nothing_after_an_error_resolves_no_incident(monkeypatch):
+    monkeypatch.setattr(engine, "blame", lambda *_: 1 / 0)
+    diagnosis = diagnose(rank(ASLEEP))
+    assert (diagnosis.stall, diagnosis.conclusive) == (None, False)
+
+
 def test_rules_that_find_nothing_say_why():
     reasons = {each.rule: each.reason for each in mismatch().abstentions}
     assert reasons["uneven_batches"] == "no rank has left a loop that others are still in"

@@ -153,6 +153,8 @@ def diagnose(job: Job, now: float, options: Options, audit: Auditor = audit) -> 
     return Diagnosis(
         _state(run.facts, stall),
         (*filter(None, [stall]), *policy.without_echoes(audited.findings, stall)),
+        # A rule that raised may have been the one to find a stall, which is then not over.
+        conclusive=bool(stall) or not run.record.errors,
         quiet=None if lifecycle.is_over else quiet,
         abstentions=tuple(Abstention(reason, rule) for rule, reason in reasons.items()),
         errors=tuple((audited.errors | run.record.errors).items()),
