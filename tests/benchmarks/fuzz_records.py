@@ -17,9 +17,12 @@ with atheris.instrument_imports(include=["stallwatch_agent", "stallwatch_server.
     from stallwatch_agent.sidecar.handles import Handle
     from stallwatch_agent.sidecar.watched import Watched
     from stallwatch_agent.wire.report import VERSION, JobInfo, Report
-    from stallwatch_server.diagnosis.engine import diagnose
+    from stallwatch_server.diagnosis.kinds import kinds
     from stallwatch_server.diagnosis.model import Options
     from stallwatch_server.jobs.state import JobState
+    from tests.support.diagnosing import diagnose
+
+    kinds()  # Imports the rules.
 
 from tests.frameworks.probed import ProbedJob
 from tests.support.jobs import launcher

@@ -14,10 +14,10 @@ import msgspec
 
 from stallwatch_agent.wire.process import Blocker, Frame, Process, ThreadState
 from stallwatch_agent.wire.report import VERSION, RankReport, Report
-from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
 from stallwatch_server.jobs.state import JobState
 from tests.diagnosis.programs import INFO, Op, ledger_of
+from tests.support.diagnosing import diagnose
 
 _HOUR_S = 3600
 _NODES, _PER_NODE = 3, 2

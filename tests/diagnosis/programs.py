@@ -7,9 +7,9 @@ import msgspec
 
 from stallwatch_agent.wire.ledger import Call, Group, Ledger, Site, Tensors, Thread, Wait
 from stallwatch_agent.wire.report import VERSION, JobInfo, RankReport, Report
-from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
 from stallwatch_server.jobs.state import JobState
+from tests.support.diagnosing import diagnose
 
 INFO = JobInfo(name="train")
 
@@ -116,5 +116,4 @@ def stall_of(ranks, size=None, reports=2):
             ops, fields = given if isinstance(given, tuple) else (given, {})
             state.apply(report_of(rank, size or len(ranks), number, ops, **fields), 100.0)
     diagnosis = diagnose(state.view(), 100.0, Options())
-    assert not diagnosis.errors
     return next(iter(diagnosis.findings), None)

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
 from stallwatch_server.jobs.state import JobState
 from tests.diagnosis.programs import ENDED, INFO, Op, report_of, stall_of
+from tests.support.diagnosing import diagnose
 
 
 def healthy_programs(chance, size):

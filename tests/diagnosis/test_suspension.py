@@ -2,10 +2,10 @@
 
 import pytest
 
-from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
 from stallwatch_server.jobs.state import JobState
 from tests.diagnosis.programs import INFO, Op, report_of
+from tests.support.diagnosing import diagnose
 
 STEP = Op("allreduce", range(2))
 SUSPENDED_S = 5000.0

@@ -6,10 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from stallwatch_agent.wire.report import Failure
-from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
 from stallwatch_server.jobs.state import JobState
 from tests.diagnosis.programs import ENDED, INFO, Op, report_of, stall_of
+from tests.support.diagnosing import diagnose
 
 LOOP = ("for train.py:10",)
 

@@ -13,9 +13,9 @@ from stallwatch_agent.sidecar.settings import host_name
 from stallwatch_agent.wire.report import VERSION, Ending, JobInfo, RankReport, Report
 from stallwatch_cli.running.addresses import advertised_url, interface_addresses, listen_on
 from stallwatch_cli.running.launchers import other_nodes, part_of
-from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
 from stallwatch_server.jobs.state import JobState
+from tests.support.diagnosing import diagnose
 
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "2", "SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}
 TORCHRUN = {"RANK": "0", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "1", "MASTER_ADDR": "a"}

@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 
 from stallwatch_agent.wire.report import Report
-from stallwatch_server.diagnosis.engine import diagnose
 from stallwatch_server.diagnosis.model import Options
 from stallwatch_server.jobs.state import JobState
 from stallwatch_server.text.words import name_ranks
+from tests.support.diagnosing import diagnose
 from tests.support.tools import ROOT, TOOLS
 
 FOLDER = Path(__file__).parent / "recorded"
@@ -59,7 +59,6 @@ def verdicts(name):
     """Each change of verdict in short, and the first page in full."""
     changes, page = [], []
     for _, diagnosis in play(name):
-        assert not diagnosis.errors
         found = (
             f"{each.severity} {each.kind} ({each.certainty}) {name_ranks(each.ranks)}".strip()
             for each in diagnosis.findings
