@@ -18,7 +18,6 @@ from stallwatch_server.diagnosis.facts.failure import find_failure
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.joining import find_joining
 from stallwatch_server.diagnosis.facts.nodes import find_lost_contact, is_out_of_contact
-from stallwatch_server.diagnosis.facts.peers import Peers
 from stallwatch_server.diagnosis.hypothesis import Hypothesis, Situation
 from stallwatch_server.diagnosis.kinds import kinds
 from stallwatch_server.diagnosis.model import (
@@ -109,7 +108,7 @@ class Evaluation:
 def audit(job: Job, now: float, options: Options) -> Audit:
     """Run the rules for a job that still advances. They cost the most, and change slowly."""
     run = Evaluation(Facts(job, now, options))
-    judged = (run.judge(found, Situation())[0] for found in run.ask(Peers(job)))
+    judged = (run.judge(found, Situation())[0] for found in run.ask(run.facts.peers))
     run.record.findings += filter(None, judged)
     return run.record
 

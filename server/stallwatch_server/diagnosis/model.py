@@ -13,7 +13,8 @@ State = Literal["starting", "running", "stalled", "paused", "finished", "failed"
 Severity = Literal["page", "notice"]
 Certainty = Literal["proven", "likely", "predicted"]
 
-_LATE_AFTER_S = 3.0
+LATE_S = 3.0
+"""How long after its interval a report may still come."""
 
 STALL = "stall"
 """The topic of whatever has stopped the job. There is one such finding at most."""
@@ -57,7 +58,7 @@ class Node:
     """What its sources have read, by their names."""
 
     def is_overdue(self, now: float) -> bool:
-        return not self.closed and now - self.seen_at > self.interval_s + _LATE_AFTER_S
+        return not self.closed and now - self.seen_at > self.interval_s + LATE_S
 
 
 @dataclass(slots=True, eq=False)

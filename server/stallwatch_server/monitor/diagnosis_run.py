@@ -7,13 +7,19 @@ import time
 from collections.abc import Callable, Iterator
 
 from stallwatch_server.diagnosis.engine import Auditor
-from stallwatch_server.diagnosis.model import Diagnosis, Finding, Job, Options, Quiet, Reception
+from stallwatch_server.diagnosis.model import (
+    LATE_S,
+    Diagnosis,
+    Finding,
+    Job,
+    Options,
+    Quiet,
+    Reception,
+)
 from stallwatch_server.monitor.job import WatchedJob
 
 Diagnose = Callable[[Job, float, Options, Auditor], Diagnosis]
 
-LATE_S = 3.0
-"""How long after its interval a report may still come."""
 _LONGEST_DOUBT_S = 60.0
 _LONGEST_LAG_S = 30
 

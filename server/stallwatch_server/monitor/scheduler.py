@@ -11,8 +11,8 @@ from functools import partial
 
 from stallwatch_agent.wire.report import Report
 from stallwatch_server.config.log import is_news
-from stallwatch_server.diagnosis.model import Reception
-from stallwatch_server.monitor.diagnosis_run import LATE_S, Diagnose, DiagnosisRun
+from stallwatch_server.diagnosis.model import LATE_S, Reception
+from stallwatch_server.monitor.diagnosis_run import Diagnose, DiagnosisRun
 from stallwatch_server.monitor.gc_freeze import GcFreeze
 from stallwatch_server.monitor.job import WatchedJob
 from stallwatch_server.monitor.responder import Responder

@@ -5,6 +5,8 @@ from functools import cached_property
 
 from stallwatch_server.diagnosis.facts.cohorts import Cohorts
 from stallwatch_server.diagnosis.facts.lifecycle import Lifecycle
+from stallwatch_server.diagnosis.facts.load import Overload, find_overload
+from stallwatch_server.diagnosis.facts.peers import Peers
 from stallwatch_server.diagnosis.facts.rank_groups import RankGroup, waiting_group
 from stallwatch_server.diagnosis.facts.wait_graph import WaitGraph
 from stallwatch_server.diagnosis.model import Job, Options
@@ -44,6 +46,15 @@ class Facts:
     def waiting(self) -> list[RankGroup]:
         """The ranks whose main thread waits in an operation."""
         return [waiting_group(cohort) for cohort in self.graph.waiters]
+
+    @cached_property
+    def peers(self) -> Peers:
+        return Peers(self.job)
+
+    @cached_property
+    def overload(self) -> Overload | None:
+        """The ranks that keep getting more data than their peers."""
+        return find_overload(self.peers, self.options.imbalance)
 
     @cached_property
     def equal_counts(self) -> str:

@@ -10,7 +10,7 @@ from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.peers import Peers, RankData
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
 from stallwatch_server.diagnosis.kinds import Rule
-from stallwatch_server.diagnosis.model import Evidence
+from stallwatch_server.diagnosis.model import Evidence, numbers_of
 from stallwatch_server.text.words import name_ranks, sentence
 
 RULE = Rule("ranks read the same data", "data")
@@ -60,7 +60,7 @@ def _same_samples(members: list[RankData], world_size: int) -> Hypothesis | None
             overlapping += alike
     if len(overlapping) < 2:
         return None
-    ranks = tuple(sorted(member.rank.number for member in overlapping))
+    ranks = numbers_of(member.rank for member in overlapping)
     where = overlapping[0].data.loaders[0].site.where
     return Hypothesis(
         outlook="harmless",
@@ -79,7 +79,7 @@ def _same_order(members: list[RankData]) -> Hypothesis | None:
     repeating = [member for member in members if member.data.loaders[0].repeats_order]
     if not repeating:
         return None
-    ranks = tuple(sorted(member.rank.number for member in repeating))
+    ranks = numbers_of(member.rank for member in repeating)
     where = repeating[0].data.loaders[0].site.where
     return Hypothesis(
         outlook="harmless",

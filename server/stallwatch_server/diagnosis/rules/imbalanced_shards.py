@@ -4,12 +4,7 @@ from collections.abc import Iterator
 from statistics import median_low
 
 from stallwatch_server.diagnosis.facts.job import Facts
-from stallwatch_server.diagnosis.facts.load import (
-    find_overload,
-    numbers_with,
-    share_of_time,
-    shares_of,
-)
+from stallwatch_server.diagnosis.facts.load import numbers_with, share_of_time, shares_of
 from stallwatch_server.diagnosis.facts.peers import Peers, RankData, others
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
 from stallwatch_server.diagnosis.kinds import Rule
@@ -40,13 +35,12 @@ def _measured_cost(team: list[RankData], suspects: tuple[int, ...]) -> float:
 
 @RULE.explains(Peers)
 def _gets_more(peers: Peers, facts: Facts) -> Iterator[Hypothesis]:
-    overload = find_overload(peers, facts.options.imbalance)
-    if overload is None:
+    if facts.overload is None:
         return
-    team, name, heavy = overload
+    team, name, heavy = facts.overload
     usual = median_low([share.figure.mean for share in shares_of(team, name)])
     unit = "tokens" if name == "elements" and team[0].data.are_tokens else name
-    heavy.sort(key=lambda share: -share.figure.mean)
+    heavy = sorted(heavy, key=lambda share: -share.figure.mean)
     suspects = numbers_with(heavy)
     rest = others((member.rank for member in team), suspects)
     most, where = heavy[0].figure.mean, heavy[0].span.where

@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple
 
 from stallwatch_agent.wire.data import Timing
 from stallwatch_server.diagnosis.facts.job import Facts
-from stallwatch_server.diagnosis.facts.load import find_overload, numbers_with, share_of_time
+from stallwatch_server.diagnosis.facts.load import numbers_with, share_of_time
 from stallwatch_server.diagnosis.facts.peers import Peers, RankData, are_close, others, teams_of
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
 from stallwatch_server.diagnosis.kinds import Rule
-from stallwatch_server.diagnosis.model import Evidence
+from stallwatch_server.diagnosis.model import Evidence, numbers_of
 from stallwatch_server.text.words import agree, name_ranks, sentence
 
 RULE = Rule("a straggler", may_be_the_machine=True)
@@ -55,8 +55,7 @@ def _arrives_late(peers: Peers, facts: Facts) -> Iterator[Hypothesis]:
     members, world_size = peers.members, facts.job.world_size
     if are_close([data.timing.work_s for _, data in members if data.timing], _SLOWER_BY):
         return
-    overload = find_overload(peers, facts.options.imbalance)
-    explained = set(numbers_with(overload.heavy if overload else []))
+    explained = set(numbers_with(facts.overload.heavy if facts.overload else []))
     for team in teams_of(members, world_size, lambda data: data.timing):
         timed = _timed(team)
         ceiling_s = median_low([each.timing.work_s.high for each in timed])
@@ -113,7 +112,7 @@ def _explain(timed: list[_TimedRank], slow: list[_TimedRank], world_size: int) -
     long_usual_s = median_low([each.timing.work_s.long_mean for each in timed])
     cost = share_of_time(timing.work_s.mean, usual_s, timing)
     explanation, advice = _EXPLANATIONS[_cause(slow[0], timed, usual_s)]
-    suspects = tuple(sorted(each.member.rank.number for each in slow))
+    suspects = numbers_of(each.member.rank for each in slow)
     rest = others((each.member.rank for each in timed), suspects)
     where = timing.span.where or None
     evidence = [
