@@ -14,7 +14,25 @@ Role = Literal[
 ]  # fmt: skip
 
 
+class Activity(msgspec.Struct, forbid_unknown_fields=True):
+    """Something that a library does for its user, and in which it may submit collectives."""
+
+    frame: str
+    """A regular expression for a whole frame, written as ``package/file.py:function``."""
+    doing: str
+    """In its users' words. It follows "rank 0 is": ``saving a checkpoint``."""
+    name: str = ""
+    """The call as users write it, such as ``Trainer.save_checkpoint``."""
+    skipped: str = ""
+    """The advice where only some ranks have made this call."""
+    within: str = ""
+    """The advice where all ranks have made it, and their collectives differ inside it."""
+
+
 class Profile(msgspec.Struct, forbid_unknown_fields=True):
+    packages: tuple[str, ...] = ()
+    """The top-level packages whose frames are its own."""
+    activities: tuple[Activity, ...] = ()
     framework: str | None = None
     """How the probe names it, if it communicates."""
     versions: tuple[tuple[int, int], tuple[int, int], str] | None = None
