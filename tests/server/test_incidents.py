@@ -9,6 +9,7 @@ import pytest
 from stallwatch_agent.wire.report import Ending, JobOptions
 from stallwatch_server.config.settings import ServerSettings
 from stallwatch_server.diagnosis.model import Diagnosis, Finding
+from stallwatch_server.document.headlines import headline
 from stallwatch_server.document.listings import Silence
 from stallwatch_server.monitor.documents import brief_document
 from stallwatch_server.monitor.job import WatchedJob
@@ -341,3 +342,15 @@ def test_a_fault_in_diagnosis_is_counted_and_shown():
     bench.monitor.scheduler.diagnose(watched, bench.now)
     assert bench.monitor.scheduler.diagnosis_errors == 1
     assert "failed to diagnose" in brief_document(watched).job.not_watched[0]
+
+
+def test_a_proven_stall_is_kept_apart_from_its_likely_cause():
+    bench = Bench()
+
+    def headline_after(cause_certainty):
+        watched = bench.see(dataclasses.replace(DEADLOCK, cause_certainty=cause_certainty))
+        document = brief_document(watched)
+        return headline(document.job, *document.incidents)
+
+    assert "(proven stall, likely cause, " in headline_after("likely")
+    assert "(proven, " in headline_after("shown")

@@ -54,6 +54,8 @@ class Hypothesis:
     cost: float | None = None
     """The share of the job's time that is lost, where that decides whether it pages."""
     is_forecast: bool = False
+    cause_is_guess: bool = False
+    """The facts suggest this cause and do not show it, even where they prove the stall."""
     is_own_fault: bool = False
     topic: str = STALL
     fingerprint: str = ""

@@ -12,6 +12,7 @@ from stallwatch_agent.wire.report import Ending, JobInfo, JobOptions, RankReport
 State = Literal["starting", "running", "stalled", "paused", "finished", "failed", "unknown"]
 Severity = Literal["page", "notice"]
 Certainty = Literal["proven", "likely", "predicted"]
+CauseCertainty = Literal["shown", "likely"]
 
 LATE_S = 3.0
 """How long after its interval a report may still come."""
@@ -141,6 +142,8 @@ class Finding:
     kind: str
     severity: Severity
     certainty: Certainty
+    cause_certainty: CauseCertainty | None = None
+    """Of a proven stall's cause. Any other finding is as sure of its cause as of itself."""
     ranks: tuple[int, ...]
     waiting: tuple[int, ...] = ()
     summary: str

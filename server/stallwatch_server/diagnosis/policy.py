@@ -197,6 +197,7 @@ def judge(
         kind=found.kind,
         severity="notice" if quiet else "page",
         certainty=certainty,
+        cause_certainty=("likely" if found.cause_is_guess else "shown") if proof else None,
         ranks=found.ranks,
         waiting=tuple(sorted({*situation.waiting, *found.waiting}.difference(found.ranks))),
         summary=found.summary,

@@ -50,6 +50,8 @@ def headline(job: JobSummary, incident: Incident) -> str:
         reason = _RESOLUTIONS.get(incident.resolution or "", "it is over")
         return printable(f"{job.id}: resolved, {reason} (was: {title(incident)})")
     details: list[str] = [incident.certainty]
+    if (incident.certainty, incident.cause_certainty) == ("proven", "likely"):
+        details = ["proven stall", "likely cause"]
     if incident.severity == "notice":
         details.append("a notice")
     if (seconds := incident.stalled_seconds) is not None:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, Validation
 from pydantic_core.core_schema import literal_schema
 
 from stallwatch_server.diagnosis.kinds import kinds
-from stallwatch_server.diagnosis.model import Certainty, Severity, State
+from stallwatch_server.diagnosis.model import CauseCertainty, Certainty, Severity, State
 from stallwatch_server.text.files import read_text
 
 SCHEMA_VERSION = 1
@@ -75,6 +75,8 @@ class Incident(Model):
     """Any text is read, since a newer server has kinds that this one lacks."""
     severity: Severity
     certainty: Certainty
+    cause_certainty: CauseCertainty | None = None
+    """Given where the stall is proven: whether the evidence shows its cause, or suggests it."""
     ranks: list[int]
     hosts: list[str]
     waiting: list[int]

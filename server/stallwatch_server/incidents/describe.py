@@ -32,6 +32,7 @@ def incident_from(finding: Finding, job: Job, at: datetime) -> Incident:
         kind=finding.kind,
         severity=finding.severity,
         certainty=finding.certainty,
+        cause_certainty=finding.cause_certainty,
         ranks=sorted(finding.ranks),
         hosts=sorted({job.ranks[rank].node.host for rank in finding.ranks if rank in job.ranks}),
         waiting=sorted(finding.waiting),

@@ -15,7 +15,10 @@ _OTHER_GONE_S = 15.0
 """Bridges the gap between a prediction and the hang, and a figure that hovers at its threshold."""
 
 _CERTAINTY = {"predicted": 0, "likely": 1, "proven": 2}
-_DIAGNOSED = ("kind", "certainty", "ranks", "hosts", "waiting", "summary", "advice", "evidence")
+_DIAGNOSED = (
+    *("kind", "certainty", "cause_certainty", "ranks", "hosts", "waiting"),
+    *("summary", "advice", "evidence"),
+)
 
 
 @dataclass(slots=True)
