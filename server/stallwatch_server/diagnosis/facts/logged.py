@@ -23,6 +23,13 @@ class Absent(Situation):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Late(Situation):
+    """Ranks that are awaited in a collective to which others have been seen to come late."""
+
+    sign: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoggedMismatch(Situation):
     """The log points to ranks in another collective, without showing where each stood."""
 
@@ -34,12 +41,15 @@ class LoggedExit(Situation):
     """Ranks that crashed with ``error``, or that were silent while others lost a peer."""
 
     error: RankError | None = None
+    sign: str = ""
+    """Where there is no error, what shows that they are gone."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class JoinTimeout(Situation):
     joined: int
     size: int
+    sign: str = ""
 
 
 class Place(NamedTuple):
