@@ -10,17 +10,20 @@ _LIBRARY_MARKS = (
     "/dist-packages/",
     "/lib/python3.",
     "/lib64/python3.",
-    "/stallwatch/_",  # A copy of the probe, as in a container.
     "/torchinductor_",
     "/__autograph_generated_",
 )
+
+
+def is_probe_file(filename: str) -> bool:
+    return filename.startswith(_PROBE) or "/stallwatch/_" in filename  # A container has a copy.
 
 
 def is_user_file(filename: str) -> bool:
     """Say whether a file is the user's, by its path alone, so that it serves for any process."""
     if filename.startswith("<"):
         return filename in ("<string>", "<stdin>") or filename.startswith("<ipython-input")
-    return not (filename.startswith(_PROBE) or any(mark in filename for mark in _LIBRARY_MARKS))
+    return not (is_probe_file(filename) or any(mark in filename for mark in _LIBRARY_MARKS))
 
 
 def place(filename: str, line: int, folder: str) -> str:

@@ -7,16 +7,16 @@ import zlib
 
 from stallwatch import _layout as layout
 from stallwatch import _recycling, _waits
-from stallwatch._layout import CALL_COMPLETED, CALL_INHERITED, CELL_BITS, RING_LENGTH
+from stallwatch._layout import CALL_COMPLETED, CALL_INHERITED, CELL_BITS, CELL_MASK, RING_LENGTH
+from stallwatch._paths import NOWHERE, Path
 from stallwatch._record import RecordFull, record
-from stallwatch._sites import Site, site_of
 from stallwatch._types import TYPE_CHECKING, Any, Callable, Sequence
 from stallwatch._world import World
 
 if TYPE_CHECKING:
     Signature = tuple[str | None, str | None]
     Kind = tuple[str, str, int | None, int | None]
-    """A call without its site: the operation, what it needs, its peer and its tag."""
+    """A call without its path: the operation, what it needs, its peer and its tag."""
 
 _MOST_EARLIER = 2048
 _numbers = itertools.count()
@@ -60,19 +60,19 @@ def _is_collective(needs: str) -> bool:
 
 
 class Call:
-    """One operation, made from one site with the same peer and tag.
+    """One operation, made on one path with the same peer and tag.
 
     Hold it for as long as its cell may be written or waited on: that keeps it from being recycled.
     """
 
     __slots__ = (
-        *("__weakref__", "cell", "completions", "fields", "group", "ordered", "shapes", "site"),
+        *("__weakref__", "cell", "completions", "fields", "group", "ordered", "path", "shapes"),
         "submissions",
     )
 
-    def __init__(self, group: Group, site: Site, fields: dict[str, Any]) -> None:
+    def __init__(self, group: Group, path: Path, fields: dict[str, Any]) -> None:
         self.group = group
-        self.site = site
+        self.path = path
         self.fields = fields
         self.ordered: bool = fields["ordered"]
         self.shapes: tuple[object, int] = (None, 0)
@@ -96,9 +96,7 @@ class Call:
         if not self.ordered:
             words[cell] = number = next(self.submissions)
             return number << CELL_BITS | cell
-        group = self.group
-        number = next(group.sequence)
-        words[group.ring + number % RING_LENGTH] = cell
+        number = self.group.enter_in_ring(cell)
         words[cell] = next(self.submissions)
         return number << CELL_BITS | cell
 
@@ -165,10 +163,20 @@ class Group:
         earlier = [(*kind, count) for kind, count in self.earlier.items()]
         record.define("group", self.cell, {**self._fields, "earlier": earlier})
 
+    def enter_in_ring(self, cell: int) -> int:
+        words, number = record.words, next(self.sequence)
+        steps = words[layout.EXPLICIT_STEPS] or words[layout.OPTIMIZER_STEPS]
+        words[self.ring + number % RING_LENGTH] = steps << CELL_BITS | cell
+        if not words[cell + layout.CALL_FIRST]:
+            words[cell + layout.CALL_FIRST_STEP] = steps
+            words[cell + layout.CALL_FIRST] = number
+        words[cell + layout.CALL_LAST] = number
+        return number
+
     def append_to_history(self, cell: int) -> None:
         """Remember the order of calls in a group that pairs by name."""
-        number = next(self.sequence)
-        record.words[self.ring + number % RING_LENGTH] = self.latest = cell
+        self.latest, number = cell, self.enter_in_ring(cell)
+        record.words[cell + layout.CALL_TURNS] += 1
         record.words[self.cell + layout.GROUP_HISTORY_LENGTH] = number
 
     def mark_inexact(self) -> None:
@@ -180,7 +188,7 @@ class Group:
 
     def call(
         self,
-        site: Site,
+        path: Path,
         op: str,
         needs: str,
         peer: int | None = None,
@@ -198,7 +206,7 @@ class Group:
         global changes
         if tag is not None:
             tag %= layout.TAG_FOLD
-        key = (site.number, op, needs, peer, tag, soft, computes)
+        key = (path.number, op, needs, peer, tag, soft, computes)
         call = self.calls.get(key)
         if call is not None:
             return call
@@ -208,18 +216,19 @@ class Group:
             if _recycling.is_crowded("call"):
                 # Nearly all calls are under way, so this one is counted without its details.
                 self.mark_inexact()
-                site, peer, tag, soft, shape, dtype = site_of(None), None, None, True, None, None
-                key = (site.number, op, needs, peer, tag, soft, computes)
+                path, peer, tag, soft, shape, dtype = NOWHERE, None, None, True, None, None
+                key = (path.number, op, needs, peer, tag, soft, computes)
             if not self.cell:
                 self._enter_record()
             call = self.calls.get(key)
             if call is None:
                 by_order = self._fields["pairing"] == "order"
-                fields = {"group": self.cell, "site": site.number, "op": op, "needs": needs}
+                fields = {"group": self.cell, "frame": path.number, "op": op, "needs": needs}
+                fields["site"] = path.site.number if path.site else -1
                 fields.update(peer=peer, tag=tag, shape=shape, dtype=dtype, blocking=blocking)
                 fields.update(ordered=by_order and _is_collective(needs))
                 fields.update(soft=soft, computes=computes)
-                call = self.calls[key] = Call(self, site, fields)
+                call = self.calls[key] = Call(self, path, fields)
                 if _is_collective(needs) and len(self.members) > 1:
                     self.collective_cells.append(call.cell)
                     changes += 1
@@ -238,20 +247,20 @@ class Group:
         global changes
         words = record.words
         freed: set[int] = set()
-        by_site: dict[tuple[object, ...], int] = {}
+        by_path: dict[tuple[object, ...], int] = {}
         for key in keys:
             cell, fields = self.calls[key].cell, self.calls[key].fields
             if _recycling.drop_if_unused(self.calls, key):
                 self._remember(fields, words[cell])
                 words[layout.RECYCLED_OPERATIONS] += words[cell]
                 count = words[cell] + words[cell + CALL_INHERITED]
-                by_site[key[:4]] = by_site.get(key[:4], 0) + count
+                by_path[key[:4]] = by_path.get(key[:4], 0) + count
                 record.release("call", cell, layout.CALL_WORDS)
                 freed.add(cell)
         for key, call in list(self.calls.items()):
-            words[call.cell + CALL_INHERITED] += by_site.pop(key[:4], 0)
+            words[call.cell + CALL_INHERITED] += by_path.pop(key[:4], 0)
         for entry in range(self.ring, self.ring + RING_LENGTH):
-            if words[entry] in freed:
+            if words[entry] & CELL_MASK in freed:
                 words[entry] = 0
         self.latest = 0 if self.latest in freed else self.latest
         self.collective_cells = [cell for cell in self.collective_cells if cell not in freed]
@@ -294,7 +303,7 @@ def _recycle_calls() -> None:
     words = record.words
     ranked = []
     for group in in_record:
-        history = set(words[group.ring : group.ring + RING_LENGTH])
+        history = {entry & CELL_MASK for entry in words[group.ring : group.ring + RING_LENGTH]}
         for key, cell in [(key, call.cell) for key, call in group.calls.items()]:
             count = words[cell] + words[cell + CALL_INHERITED]
             ranked.append(((cell in history, count), group, key))
@@ -310,7 +319,7 @@ def _recycle() -> None:
     if _recycling.is_crowded("group"):
         for group in sorted(in_record, key=Group.activity)[: len(in_record) // 2]:
             group.leave_record()
-    if _recycling.is_crowded("call"):
+    if _recycling.is_crowded("call") or _recycling.is_crowded("frame"):
         _recycle_calls()
 
 

@@ -6,7 +6,7 @@ path needs no lock. What is rewritten has a sequence lock: the facts, and the me
 """
 
 WORD = 8
-MAGIC_NUMBER = int.from_bytes(b"stallw\x00\x03", "big")
+MAGIC_NUMBER = int.from_bytes(b"stallw\x00\x04", "big")
 """Its last byte is the version of this layout."""
 
 # The header, in words.
@@ -55,6 +55,7 @@ SLOT_MORE = 3
 SLOT_TARGETS = 4
 MORE_TARGETS = SLOT_WORDS - SLOT_TARGETS
 CELL_BITS = 20
+CELL_MASK = (1 << CELL_BITS) - 1
 
 # Cells are counters that a definition points to.
 CELLS = SLOTS + (SLOT_COUNT + 1) * SLOT_WORDS
@@ -64,11 +65,18 @@ CALL_COMPLETED = 1
 """Kept only for calls that return before they complete."""
 CALL_INHERITED = 2
 """The count of recycled calls that differed from this one only in their tag."""
-CALL_WORDS = 3
+CALL_FIRST = 3
+"""The number of its first entry in its group's ring. ``CALL_LAST`` is that of its latest."""
+CALL_FIRST_STEP = 4
+CALL_LAST = 5
+CALL_TURNS = 6
+"""Where operations pair by name: how many entries of the ring it has had."""
+CALL_WORDS = 7
 GROUP_INEXACT = 0
 GROUP_HISTORY_LENGTH = 1
 """Where operations pair by name: the length of the ring, in which a burst is one entry."""
 GROUP_RING = 2
+"""Each entry is a call's cell, below the count of steps that had been made before it."""
 RING_LENGTH = 32
 GROUP_WORDS = GROUP_RING + RING_LENGTH
 

@@ -13,7 +13,7 @@ from stallwatch import _libc
 from stallwatch._layout import WORD
 from stallwatch._types import Callable
 
-_KINDS = ("site", "group", "call", "meter", "sync_pattern")
+_KINDS = ("site", "frame", "group", "call", "meter", "sync_pattern")
 """Of definitions. Each refers only to kinds before it."""
 _STALE_BYTES_KEPT = 65536
 
@@ -105,7 +105,7 @@ class Record:
             return cell
 
     def define(self, kind: str, key: int, fields: dict[str, object]) -> None:
-        """Say what a cell or a site's number means, in place of what was said of it before."""
+        """Say what a cell or a number means, in place of what was said of it before."""
         line = (_encode({"kind": kind, "key": key, **fields}) + "\n").encode()
         with self.lock:
             needed = self.defined_bytes + len(line) - len(self.definitions[kind].get(key, b""))

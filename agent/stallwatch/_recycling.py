@@ -12,13 +12,13 @@ from stallwatch import _layout as layout
 from stallwatch._record import record
 from stallwatch._types import Any, Callable
 
-_LIMITS = {"group": layout.MAX_GROUPS // 2, "call": layout.MAX_CALLS * 7 // 8}
+_LIMITS = {"group": layout.MAX_GROUPS // 2, "call": layout.MAX_CALLS * 7 // 8, "frame": 16384}
 """The rest is for what is still in use when these are reached."""
 _MOST_BYTES = layout.DEFINITIONS_BYTES * 3 // 4
 _REQUESTS_BETWEEN_TRIES = 256
 
 caches: list[Callable[[], object]] = []
-"""Each empties a cache that would keep calls or sites alive."""
+"""Each empties a cache that would keep calls, paths or sites alive."""
 sweeps: list[Callable[[], None]] = []
 """Each frees some of one table. They run from the last to the first."""
 _requests_to_skip = 0

@@ -7,8 +7,8 @@ from collections import Counter
 
 from stallwatch import _layout, _names, _recycling, _waits, _world
 from stallwatch._groups import Group
+from stallwatch._paths import path_of
 from stallwatch._record import record
-from stallwatch._sites import site_of
 from stallwatch_agent.records.ledger import read_ledger
 from stallwatch_agent.records.reader import RecordReader
 
@@ -23,8 +23,8 @@ sys.setswitchinterval(1e-5)
 
 
 def site(number):
-    code = compile("site_of(frame())", f"file{number}.py", "eval")
-    return eval(code, {"site_of": site_of, "frame": sys._getframe})
+    code = compile("path_of(frame())", f"file{number}.py", "eval")
+    return eval(code, {"path_of": path_of, "frame": sys._getframe})
 
 
 def operate(chance, groups):

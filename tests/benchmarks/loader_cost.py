@@ -13,10 +13,10 @@ def join_a_world():
     """So that each batch also pays for counting the collectives in it."""
     from stallwatch import _world
     from stallwatch._groups import Group
-    from stallwatch._sites import site_of
+    from stallwatch._paths import path_of
 
     group = Group(_world.joined("mpi4py", 0, 2), "world", "world", "order", [0, 1])
-    return group.call(site_of(sys._getframe()), "allreduce", "all").submit
+    return group.call(path_of(sys._getframe()), "allreduce", "all").submit
 
 
 def microseconds(make_batches, each_batch):

@@ -19,8 +19,8 @@ import stallwatch
 from stallwatch import _layout, _world
 from stallwatch._data import loaders, steps
 from stallwatch._groups import Group
+from stallwatch._paths import path_of
 from stallwatch._record import record
-from stallwatch._sites import site_of
 from stallwatch_agent.records.data import MeterTracker
 from stallwatch_agent.records.reader import RecordReader
 
@@ -69,7 +69,7 @@ class VirtualRank:
         key = str(members)
         if key not in self.groups:
             self.groups[key] = Group(self.world, key, key, "order", members)
-        site = site_of(sys._getframe(2))
+        site = path_of(sys._getframe(2))
         self.groups[key].call(site, op, needs, signature=lambda: (shape, None)).submit()
         return key
 

@@ -9,7 +9,7 @@ from functools import partial
 from stallwatch import _ending, _launch, _names, _waits, _world
 from stallwatch._groups import Call, Group, checksum
 from stallwatch._guard import Hook, Invocation, blind
-from stallwatch._sites import site_of
+from stallwatch._paths import path_of
 from stallwatch._types import Any, FrameType, Steps
 
 HOOK = Hook("horovod", "communication")
@@ -54,7 +54,7 @@ def call_of(
     if group is None or (root is not None and root not in group.members):
         return None
     needs, peer = "join" if op == "join" else "all", None if root is None else int(root)
-    return group.call(site_of(frame), op, needs, peer, **details)
+    return group.call(path_of(frame), op, needs, peer, **details)
 
 
 def blocking(invocation: Invocation, call: Call, op: str, name: str) -> Steps:

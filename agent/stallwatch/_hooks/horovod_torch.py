@@ -13,9 +13,9 @@ from stallwatch._guard import Hook, Invocation, blind
 from stallwatch._hooks import horovod, torch_autograd
 from stallwatch._hooks.torch_compiler import uncompiled
 from stallwatch._layout import CALL_COMPLETED, NAME_COMPLETED, SLOT_WAITED_NS
+from stallwatch._paths import path_of
 from stallwatch._record import record
 from stallwatch._replacing import hide_probe_frames, replace
-from stallwatch._sites import site_of
 from stallwatch._types import Any, Callable, FrameType, Function, Steps
 
 HOOK = Hook("horovod.torch", "communication", uncompiled)
@@ -64,7 +64,7 @@ def _submit(op: str, invocation: Invocation) -> Steps:
 
 
 class _BackwardPass:
-    """The optimizer's latest backward pass. All its gradients have one site, found once."""
+    """The optimizer's latest backward pass. All its gradients have one path, found once."""
 
     number = process_set = -1
     call: Any = None
@@ -93,10 +93,10 @@ def _gradient_submitted(
 
 
 def _repeats_latest(backward_pass: int, frame: FrameType) -> bool:
-    """Go on with the latest pass's call and names, if this one starts at the same site."""
+    """Go on with the latest pass's call and names, if this one starts on the same path."""
     call = _latest.call
     is_same_group = call.group is horovod.groups.get(_latest.process_set)
-    if backward_pass < 0 or not is_same_group or site_of(frame) is not call.site:
+    if backward_pass < 0 or not is_same_group or path_of(frame) is not call.path:
         return False
     _latest.number = backward_pass
     _names.note_in_history(call)

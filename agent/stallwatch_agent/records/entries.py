@@ -44,7 +44,7 @@ class RankFacts(Struct, frozen=True, kw_only=True):
 
 class Entry(Struct, frozen=True, kw_only=True, tag_field="kind"):
     key: Count
-    """Its first cell, or a site's number."""
+    """Its first cell, or the number of a site or a frame."""
 
 
 class SiteEntry(Entry, frozen=True, kw_only=True, tag="site"):
@@ -54,6 +54,18 @@ class SiteEntry(Entry, frozen=True, kw_only=True, tag="site"):
     """The files and lines of the user's frames, innermost first."""
     depth: Count
     """How many of them tell it from other sites."""
+
+
+class FrameEntry(Entry, frozen=True, kw_only=True, tag="frame"):
+    caller: int
+    """Negative for the outermost frame."""
+    file: str
+    line: Tally
+    function: str
+    first: Tally
+    """The first line of its function."""
+    user: bool
+    folder: str
 
 
 class GroupEntry(Entry, frozen=True, kw_only=True, tag="group"):
@@ -75,6 +87,7 @@ class GroupEntry(Entry, frozen=True, kw_only=True, tag="group"):
 class CallEntry(Entry, frozen=True, kw_only=True, tag="call"):
     group: Count
     site: int
+    frame: int = -1
     op: str
     needs: Needs
     peer: RankNumber | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stallwatch import _layout as layout
-from stallwatch._layout import CELL_BITS, WORD
+from stallwatch._layout import CELL_BITS, CELL_MASK, WORD
 from stallwatch_agent.records.entries import CallEntry, GroupEntry
 from stallwatch_agent.records.reader import RecordReader
 from stallwatch_agent.records.sites import NOWHERE
@@ -25,7 +25,6 @@ from stallwatch_agent.wire.ledger import (
 
 _RECENT_SINGLE_NAMES = 64
 _MESSAGE_SITES_KEPT = 256
-_CELL_MASK = (1 << CELL_BITS) - 1
 
 
 class _Name(NamedTuple):
@@ -42,7 +41,7 @@ def read_ledger(record: RecordReader, has_thread: Callable[[int], bool]) -> Ledg
 
 @dataclass
 class _Merged:
-    """Calls that are one to the diagnosis, such as those of a loop with several callers."""
+    """Calls that are one to the diagnosis, such as finished messages of many lines."""
 
     entry: CallEntry
     site: Site
@@ -65,11 +64,26 @@ class _LedgerBuilder:
         self.cut_short = {each.entry.group for each in merged[MAX_CALLS:]}
         self.call_index = {cell: n for n, call in enumerate(self.calls) for cell in call.cells}
         self.names = self._read_names()
+        self.lines, paths = record.paths.table(self._frames_wanted())
+        self.paths = tuple(dict.fromkeys(paths.values()))
+        places = {path: at for at, path in enumerate(self.paths)}
+        self.path_index = {frame: places[path] for frame, path in paths.items()}
+
+    def _frames_wanted(self) -> dict[int, None]:
+        """List the frames of the collectives, those that were made latest in their group first."""
+        word = self.record.count
+
+        def age(call: CallEntry) -> int:
+            latest = self.submitted[call.group] or word(call.group + layout.GROUP_HISTORY_LENGTH)
+            return latest - word(call.key + layout.CALL_LAST)
+
+        calls = [call.entry for call in self.calls if call.entry.needs not in layout.MESSAGES]
+        return dict.fromkeys(call.frame for call in sorted(calls, key=age))
 
     def _merge_calls(self) -> list[_Merged]:
         record = self.record
         # A thread may be held up in handing over a call's very first operation.
-        awaited = {target & _CELL_MASK for slot in record.slots() for target in self._targets(slot)}
+        awaited = {target & CELL_MASK for slot in record.slots() for target in self._targets(slot)}
         calls = [
             call
             for cell, call in record.calls.items()
@@ -80,7 +94,8 @@ class _LedgerBuilder:
 
         def add(call: CallEntry, site: Site) -> _Merged:
             kind = call.group, call.op, call.needs, call.peer, call.tag
-            key = kind, site, site.where and (call.soft, call.computes)
+            frame = None if call.needs in layout.MESSAGES else call.frame
+            key = kind, site, frame, site.where and (call.soft, call.computes)
             return merged.get(key) or merged.setdefault(key, _Merged(call, site))
 
         for call in calls:
@@ -122,6 +137,8 @@ class _LedgerBuilder:
             tensors=self._tensors(),
             threads=tuple(threads),
             lacks_groups=bool(self.record.word(layout.GROUPS_DROPPED)),
+            lines=self.lines,
+            paths=self.paths,
         )
 
     def _group(self, group: GroupEntry) -> Group:
@@ -129,12 +146,15 @@ class _LedgerBuilder:
         ring = group.key + layout.GROUP_RING
         latest = submitted or self.record.count(group.key + layout.GROUP_HISTORY_LENGTH)
         recent: list[int] = []
+        steps: list[int] = []
         # The oldest entry may already belong to an operation that is not counted yet.
         for number in range(latest, max(latest - layout.RING_LENGTH + 1, 0), -1):
-            index = self.call_index.get(self.record.word(ring + number % layout.RING_LENGTH))
+            entry = max(self.record.word(ring + number % layout.RING_LENGTH), 0)
+            index = self.call_index.get(entry & CELL_MASK)
             if index is None:
                 break
             recent.append(index)
+            steps.append(entry >> CELL_BITS)
         is_inexact = self.record.word(group.key + layout.GROUP_INEXACT)
         return Group(
             key=clip(group.name),
@@ -145,11 +165,17 @@ class _LedgerBuilder:
             exact=not (is_inexact or group.key in self.cut_short),
             submitted=submitted,
             recent=tuple(reversed(recent)),
+            steps=tuple(reversed(steps)) if any(steps) else (),
+            turns=0 if submitted else latest,
         )
 
     def _call(self, merged: _Merged, waiting_threads: int) -> Call:
         call = merged.entry
         entries = [self.record.calls[cell] for cell in merged.cells]
+
+        def words(offset: int) -> list[int]:
+            return [self.record.count(cell + offset) for cell in merged.cells]
+
         return Call(
             group=self.group_index[call.group],
             op=clip(call.op),
@@ -164,6 +190,11 @@ class _LedgerBuilder:
             blocking=call.blocking,
             soft=call.soft,
             computes=call.computes,
+            path=None if call.needs in layout.MESSAGES else self.path_index.get(call.frame),
+            first=min(words(layout.CALL_FIRST), default=0),
+            last=max(words(layout.CALL_LAST), default=0),
+            first_step=min(words(layout.CALL_FIRST_STEP), default=0),
+            turns=sum(words(layout.CALL_TURNS)),
         )
 
     def _read_names(self) -> dict[int, _Name]:
@@ -213,7 +244,7 @@ class _LedgerBuilder:
         return Thread(main=slot == layout.SLOTS, waits=tuple(waits), any_of=more < 0)
 
     def _wait(self, target: int) -> Wait | None:
-        cell, number = target & _CELL_MASK, max(target >> CELL_BITS, 0)
+        cell, number = target & CELL_MASK, max(target >> CELL_BITS, 0)
         if name := self.names.get(cell):
             return Wait(call=name.call, number=name.submitted, name=name.text)
         index = self.call_index.get(cell)

@@ -10,18 +10,20 @@ from stallwatch._layout import WORD
 from stallwatch_agent.records.entries import (
     LARGEST_COUNT,
     CallEntry,
+    FrameEntry,
     GroupEntry,
     MeterEntry,
     RankFacts,
     SiteEntry,
     SyncPatternEntry,
 )
+from stallwatch_agent.records.paths import Paths
 from stallwatch_agent.records.sites import Sites
 from stallwatch_agent.source.files import SourceFiles
 
 _READS_TRIED = 4
 _decode = msgspec.json.Decoder(
-    SiteEntry | GroupEntry | CallEntry | MeterEntry | SyncPatternEntry
+    SiteEntry | FrameEntry | GroupEntry | CallEntry | MeterEntry | SyncPatternEntry
 ).decode
 
 
@@ -34,6 +36,7 @@ class RecordReader:
         self.path = path
         self.facts = RankFacts()
         self.sites = Sites(SourceFiles())
+        self.paths = Paths(self.sites.files)
         self.groups: dict[int, GroupEntry] = {}
         self.calls: dict[int, CallEntry] = {}
         self.meters: dict[int, MeterEntry] = {}
@@ -141,6 +144,7 @@ class RecordReader:
     def _define(self, lines: bytes) -> None:
         tables: dict[type, dict[int, Any]] = {
             SiteEntry: self.sites.entries,
+            FrameEntry: self.paths.entries,
             GroupEntry: self.groups,
             CallEntry: self.calls,
             MeterEntry: self.meters,
@@ -159,3 +163,4 @@ class RecordReader:
         if is_revised:
             self._recycled = self.count(layout.RECYCLED_OPERATIONS)
             self.sites.forget_dropped()
+            self.paths.forget_dropped()

@@ -3,6 +3,7 @@
 import os
 import stat
 import threading
+import time
 from concurrent.futures import Future, wait
 from functools import lru_cache
 
@@ -26,10 +27,14 @@ class NotYet(Exception):
 class SourceFiles:
     def __init__(self, pid: int | None = None) -> None:
         self.pid = pid or os.getpid()
-        self._blocks: dict[str, list[Block]] = {}
+        self._since = time.time()
+        self._kept: dict[str, tuple[bytes, list[Block]]] = {}
 
     def read(self, path: str) -> bytes:
-        """Return a file, empty if unreadable. Raises ``NotYet`` rather than hang on a mount."""
+        """Return a file, empty if it is unreadable or newer than the code that runs.
+
+        Raises ``NotYet`` rather than hang on a mount.
+        """
         if path == "<string>":
             arguments = procfs.read_mapped(self.pid, "cmdline").split("\0")
             return arguments[arguments.index("-c") + 1].encode() if "-c" in arguments[:-1] else b""
@@ -37,7 +42,8 @@ class SourceFiles:
         if key not in _reading and all(each.done() for each in _reading.values()):
             future: Future[bytes] = Future()
             try:
-                threading.Thread(target=_read_into, args=(future, *key), daemon=True).start()
+                task = future, *key, self._since
+                threading.Thread(target=_read_into, args=task, daemon=True).start()
                 _reading[key] = future
                 wait([future], _READ_AWAITED_S)
             except RuntimeError as error:
@@ -48,26 +54,34 @@ class SourceFiles:
 
     def blocks(self, path: str) -> list[Block]:
         """Return a file's loops, branches and scopes. Raises ``NotYet``."""
-        if path not in self._blocks:
-            if len(self._blocks) >= _FILES_KEPT:
-                del self._blocks[next(iter(self._blocks))]
-            self._blocks[path] = _blocks_in(self.read(path))
-        return self._blocks[path]
+        return self._keep(path)[1]
+
+    def kept(self, path: str) -> bytes:
+        """Return a file as it was first read, since users edit theirs while a job runs."""
+        return self._keep(path)[0]
+
+    def _keep(self, path: str) -> tuple[bytes, list[Block]]:
+        if path not in self._kept:
+            if len(self._kept) >= _FILES_KEPT:
+                del self._kept[next(iter(self._kept))]
+            self._kept[path] = _with_blocks(self.read(path))
+        return self._kept[path]
 
 
 @lru_cache(maxsize=8)
-def _blocks_in(source: bytes) -> list[Block]:
+def _with_blocks(source: bytes) -> tuple[bytes, list[Block]]:
     """Parse a file into blocks. It is cached, since a node's ranks all run the same files."""
     tree = parse(source)
-    return blocks_of(tree) if tree else []
+    return source, blocks_of(tree) if tree else []
 
 
-def _read_into(future: Future[bytes], pid: int, path: str) -> None:
+def _read_into(future: Future[bytes], pid: int, path: str, since: float) -> None:
     source = b""
     try:
         descriptor = os.open(_as_seen_by(pid, path), os.O_RDONLY | os.O_NONBLOCK)
         with open(descriptor, "rb") as file:
-            if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            found = os.fstat(descriptor)
+            if stat.S_ISREG(found.st_mode) and not since < found.st_mtime <= time.time():
                 source = file.read(_LARGEST_FILE)
     except (OSError, ValueError) as error:
         log_error(__name__, f"reading {path!r}", error)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from stallwatch_agent.process.guard import log_error
 
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")
 _MOST_REPAIRS = 32
 _LAYOUT = (tokenize.NL, tokenize.COMMENT, tokenize.INDENT, tokenize.DEDENT)
@@ -75,7 +75,7 @@ def _span(nodes: list[ast.AST]) -> tuple[int, int]:
     return getattr(first, "lineno", 0), getattr(last, "end_lineno", 0)
 
 
-def _children(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+def children(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
     return ((field, child) for field in _BLOCKS for child in getattr(node, field, ()))
 
 
@@ -93,8 +93,8 @@ def enclosing(tree: ast.Module, line: int) -> list[tuple[ast.AST, str]]:
     chain: list[tuple[ast.AST, str]] = []
     node: ast.AST | None = tree
     while node is not None:
-        field, child = next((each for each in _children(node) if holds(each[1])), ("", None))
-        if isinstance(node, (*_SCOPES, ast.Module)):
+        field, child = next((each for each in children(node) if holds(each[1])), ("", None))
+        if isinstance(node, (*SCOPES, ast.Module)):
             chain.clear()
         else:
             chain.append((node, field))
@@ -108,7 +108,7 @@ def blocks_of(tree: ast.Module) -> list[Block]:
 
 
 def _own_blocks(node: ast.AST) -> Iterator[Block]:
-    if isinstance(node, _SCOPES):
+    if isinstance(node, SCOPES):
         yield Block("scope", node.lineno, *_span([node]))
     elif isinstance(node, ast.While):
         yield Block("for", node.lineno, node.lineno, _span([*node.body])[1])
@@ -116,13 +116,13 @@ def _own_blocks(node: ast.AST) -> Iterator[Block]:
         yield Block("for", node.lineno, *_span([*node.body]))
     elif isinstance(node, ast.ExceptHandler):
         yield Block("if", node.lineno, *_span([node]))
-    elif isinstance(node, ast.If) and not _is_main_guard(node):
+    elif isinstance(node, ast.If) and not is_main_guard(node):
         for kind, body in (("if", node.body), ("else", node.orelse)):
             if body:
                 yield Block(kind, node.lineno, *_span([*body]))
 
 
-def _is_main_guard(node: ast.If) -> bool:
+def is_main_guard(node: ast.If) -> bool:
     return getattr(getattr(node.test, "left", None), "id", None) == "__name__"
 
 

@@ -14,6 +14,12 @@ OUTSIDER = MAX_RANKS - 1
 """Stands for the rank of any process outside the job's world, such as one that MPI spawned."""
 MAX_GROUPS = 4096
 MAX_CALLS = 16384
+MAX_PATHS = 512
+MAX_DEPTH = 512
+MAX_LINES = 4096
+
+LineIndexes = Annotated[tuple[Count, ...], Meta(max_length=MAX_DEPTH)]
+"""A call path, outermost frame first."""
 
 Needs = Literal["all", "root", "none", "join", "leave", "send", "recv", "probe"]
 """What must happen before a call can return.
@@ -33,6 +39,39 @@ class Site(Struct, frozen=True, kw_only=True):
     """What encloses it, outermost first: ``for f.py:3``, ``if f.py:5``, ``call f.py:6``."""
 
 
+class Block(Struct, frozen=True, array_like=True):
+    """A loop's body, or one side of a branch."""
+
+    kind: Literal["for", "if", "else"]
+    line: Count
+    text: Name = ""
+    """Its heading, such as ``if rank == 0:``."""
+
+
+class Jump(Struct, frozen=True, array_like=True):
+    """A statement by which a rank may get past a line, with the condition that it stands under."""
+
+    kind: Literal["break", "continue", "return"]
+    line: Count
+    guard: Block
+    loop: Count = 0
+    """The line of the innermost loop around it."""
+
+
+class Line(Struct, frozen=True, array_like=True):
+    """One frame of a call path. A library's file is named from its package on."""
+
+    file: Text
+    number: Count
+    function: Name = ""
+    user: bool = False
+    source: Name = ""
+    """Only for the user's own lines."""
+    blocks: Annotated[tuple[Block, ...], Meta(max_length=32)] = ()
+    """Those around it in its function, outermost first."""
+    jumps: Annotated[tuple[Jump, ...], Meta(max_length=16)] = ()
+
+
 class Group(Struct, frozen=True, kw_only=True):
     """A communicator, process group or process set."""
 
@@ -49,10 +88,14 @@ class Group(Struct, frozen=True, kw_only=True):
     """Collectives paired by order; messages are not among them."""
     recent: Annotated[tuple[Count, ...], Meta(max_length=64)] = ()
     """Indexes of the latest calls, oldest first. By name, a burst from one call counts once."""
+    steps: Annotated[tuple[Count, ...], Meta(max_length=64)] = ()
+    """For each of ``recent``, the steps made before it. Empty if none were counted."""
+    turns: Count = 0
+    """By name: how long ``recent`` would be if nothing were forgotten."""
 
 
 class Call(Struct, frozen=True, kw_only=True):
-    """One operation, made from one site with the same arguments, and how often."""
+    """One operation, made on one path with the same arguments, and how often."""
 
     group: Count
     op: Name
@@ -79,6 +122,14 @@ class Call(Struct, frozen=True, kw_only=True):
 
     So while no peer is behind, a thread inside it is computing or reading input, not waiting.
     """
+    path: Count | None = None
+    """An index into the ledger's paths."""
+    first: Count = 0
+    last: Count = 0
+    """Its first and its latest place in its group's history, from 1."""
+    first_step: Count = 0
+    turns: Count = 0
+    """By name: how many places it has had there."""
 
 
 class Tensors(Struct, frozen=True, kw_only=True):
@@ -117,6 +168,8 @@ class Ledger(Struct, frozen=True, kw_only=True):
     threads: Annotated[tuple[Thread, ...], Meta(max_length=64)] = ()
     lacks_groups: bool = False
     """Some idle groups have made room for others, so a missing one may well have been used."""
+    lines: Annotated[tuple[Line, ...], Meta(max_length=MAX_LINES)] = ()
+    paths: Annotated[tuple[LineIndexes, ...], Meta(max_length=MAX_PATHS)] = ()
 
     def __post_init__(self) -> None:
         if any(step == 0 for group in self.groups for _, _, step in group.members + group.remote):
@@ -128,3 +181,9 @@ class Ledger(Struct, frozen=True, kw_only=True):
         indexes += [wait.call for thread in self.threads for wait in thread.waits]
         if indexes and max(indexes) >= len(self.calls):
             raise ValueError("an entry names a call that the ledger does not hold")
+        if any(call.path is not None and call.path >= len(self.paths) for call in self.calls):
+            raise ValueError("a call names a path that the ledger does not hold")
+        if any(path and max(path) >= len(self.lines) for path in self.paths):
+            raise ValueError("a path names a line that the ledger does not hold")
+        if any(group.steps and len(group.steps) != len(group.recent) for group in self.groups):
+            raise ValueError("a group's steps do not match its history")

@@ -13,7 +13,7 @@ except (RuntimeError, ValueError):
 else:
     raise AssertionError("the error was swallowed")
 
-sys.modules["stallwatch._hooks.torch_distributed.operations"].site_of = None
+sys.modules["stallwatch._hooks.torch_distributed.operations"].path_of = None
 for _ in range(2):
     total = torch.ones(1)
     dist.all_reduce(total, async_op=True).wait()

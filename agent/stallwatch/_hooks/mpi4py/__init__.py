@@ -14,6 +14,7 @@ from stallwatch._guard import Invocation, blind
 from stallwatch._hooks.mpi4py import collectives, communicators, messages, requests
 from stallwatch._hooks.mpi4py.patching import HOOK, wrap_method
 from stallwatch._layout import OTHER_OPERATIONS
+from stallwatch._paths import path_of
 from stallwatch._record import record
 from stallwatch._sites import site_of
 from stallwatch._types import Any, Steps
@@ -40,7 +41,7 @@ def _init(_: Invocation) -> Steps:
 def _finalize(invocation: Invocation) -> Steps:
     mpi = communicators.mpi
     if not mpi.Is_finalized() and (group := communicators.lookup(mpi.COMM_WORLD)[0]):
-        call = group.call(site_of(invocation.frame), "Finalize", "leave", blocking=True)
+        call = group.call(path_of(invocation.frame), "Finalize", "leave", blocking=True)
         yield from _waits.blocked(call.submit())
 
 

@@ -11,10 +11,17 @@ from stallwatch._groups import Call, describe
 from stallwatch._guard import Invocation
 from stallwatch._hooks.mpi4py import communicators, requests
 from stallwatch._hooks.mpi4py.patching import HOOK, replace_method, wrap_method
-from stallwatch._layout import RING_LENGTH, SLOT_WAITED_NS
+from stallwatch._layout import (
+    CALL_LAST,
+    CELL_BITS,
+    EXPLICIT_STEPS,
+    OPTIMIZER_STEPS,
+    RING_LENGTH,
+    SLOT_WAITED_NS,
+)
+from stallwatch._paths import frames_from, path_of
 from stallwatch._record import record
 from stallwatch._replacing import hide_probe_frames
-from stallwatch._sites import deciding_frames, site_of
 from stallwatch._types import Any, FrameType, Function, Steps
 
 # Where the root stands among the arguments of the buffer form and of the pickle form.
@@ -72,17 +79,17 @@ class _Collective:
             return []
         given, root = self.root_at and invocation.argument(self.root_at, "root", 0), None
         needs, signature = self._needs(False), partial(self.signature, invocation.args)
-        site = site_of(invocation.frame)
+        path = path_of(invocation.frame)
         if comm.Is_inter():
             if self.root_at:  # Only some of its members are told which rank the root is.
                 gathers = self.family in _TO_ROOT and given == communicators.mpi.ROOT
                 needs = "all" if gathers else "none"
-            return [group.call(site, self.op, needs, blocking=self.blocking)]
+            return [group.call(path, self.op, needs, blocking=self.blocking)]
         if self.root_at:
             if not hasattr(given, "__index__") or not 0 <= given < len(ranks):
                 return []  # MPI is about to refuse it.
             root, needs = ranks[given], self._needs(comm.Get_rank() == given)
-        return [group.call(site, self.op, needs, root, blocking=self.blocking, signature=signature)]
+        return [group.call(path, self.op, needs, root, blocking=self.blocking, signature=signature)]
 
     def failed(self, call: Call, arguments: tuple[Any, ...], error: BaseException | None) -> None:
         if isinstance(error, Exception):
@@ -126,7 +133,7 @@ def _wrap_blocking(real: Function, collective: _Collective) -> Function:
             root = invocation.argument(root_at, "root", 0) if root_at else None
             comm, group = invocation.args[0], call.group
             entry = (comm, root, call, call.cell, call.submissions, group.sequence, group.ring)
-            _remember(shortcut, deciding_frames(invocation.frame), entry)
+            _remember(shortcut, frames_from(invocation.frame), entry)
         return collective.wait(calls, invocation)
 
     long_way = HOOK.intercept(real, take_long_way)
@@ -155,7 +162,9 @@ def _wrap_blocking(real: Function, collective: _Collective) -> Function:
                 hide_probe_frames(error)
                 raise
         words = record.words
-        words[ring + next(sequence) % RING_LENGTH] = cell
+        words[cell + CALL_LAST] = number = next(sequence)
+        steps = words[EXPLICIT_STEPS] or words[OPTIMIZER_STEPS]
+        words[ring + number % RING_LENGTH] = steps << CELL_BITS | cell
         words[cell] = next(submissions)
         words[slot] = cell
         began = monotonic_ns()

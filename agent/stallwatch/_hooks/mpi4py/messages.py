@@ -7,7 +7,7 @@ from stallwatch._groups import Call
 from stallwatch._guard import Invocation
 from stallwatch._hooks.mpi4py import communicators, requests
 from stallwatch._hooks.mpi4py.patching import wrap_method
-from stallwatch._sites import site_of
+from stallwatch._paths import path_of
 from stallwatch._types import Any, Steps
 
 # Each half of a call: what it needs, where its peer stands among the arguments that follow the
@@ -35,7 +35,7 @@ class _Message:
         group, ranks = communicators.lookup(argument(first - 1, "comm"))
         if group is None:
             return []
-        site, calls = site_of(invocation.frame), []
+        path, calls = path_of(invocation.frame), []
         for needs, peer_at, tag_name in self.halves:
             sends = needs == "send"
             peer = argument(first + peer_at, "dest" if sends else "source", mpi.ANY_SOURCE)
@@ -48,7 +48,7 @@ class _Message:
                 tag = None if tag == mpi.ANY_TAG else int(tag)
                 # It may be pickling, or copying into a buffer, rather than waiting.
                 soft = sends and (self.op in ("send", "sendrecv") or "bs" in self.op.lower())
-                calls.append(group.call(site, self.op, needs, peer, tag, self.blocking, soft))
+                calls.append(group.call(path, self.op, needs, peer, tag, self.blocking, soft))
         return calls
 
     def wait(self, invocation: Invocation) -> Steps:

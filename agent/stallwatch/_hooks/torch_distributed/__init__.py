@@ -11,15 +11,18 @@ import sys
 from functools import lru_cache, partial
 
 from stallwatch import _ending, _waits, _world
-from stallwatch._guard import Invocation, blind
+from stallwatch._guard import Hook, Invocation, blind
 from stallwatch._hooks import torch_autograd
+from stallwatch._hooks.torch_compiler import run_as_written
 from stallwatch._hooks.torch_distributed import dispatcher, groups, handles, native_waits, workers
 from stallwatch._hooks.torch_distributed.groups import HOOK
+from stallwatch._paths import note_starter, path_of
 from stallwatch._replacing import replace
-from stallwatch._sites import site_of
 from stallwatch._types import Any, Function, Steps
 
 __all__ = ["HOOK", "install"]
+
+_STARTERS = Hook("the lines that start threads", mark=run_as_written)
 
 
 @lru_cache(maxsize=None)
@@ -33,6 +36,11 @@ def _hook_operations_once() -> None:
     native_waits.install(torch)
     dispatcher.install(torch)
     torch_autograd.HOOK.attempt(torch_autograd.install)
+    _STARTERS.attempt(_STARTERS.wrap, sys.modules["threading"].Thread, "start", _start_thread)
+
+
+def _start_thread(invocation: Invocation) -> None:
+    note_starter(invocation.argument(0, "self"), invocation.frame)
 
 
 def _by_name(real: Function, invocation: Invocation) -> dict[str, Any]:
@@ -62,8 +70,11 @@ def _wrap_new_group(real: Function) -> Function:
 
     def connect(invocation: Invocation) -> Steps:
         given = _by_name(real, invocation)
-        group = groups.about_to_be_made(given.get("group_name"), given.get("global_ranks_in_group"))
-        call = group and group.call(site_of(invocation.frame), "new_group", "all", blocking=True)
+        name, path = given.get("group_name"), path_of(invocation.frame)
+        if numbering := groups.numbering(name):
+            numbering.call(path, "new_group", "none", blocking=True).submit()
+        group = groups.about_to_be_made(name, given.get("global_ranks_in_group"))
+        call = group and group.call(path, "new_group", "all", blocking=True)
         yield from _waits.blocked(*[call.submit()] if call else ())
         _ending.raised_by_framework(invocation.error)
 

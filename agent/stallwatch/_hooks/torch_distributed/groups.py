@@ -30,6 +30,7 @@ class WatchedGroup(NamedTuple):
 
 c10d: Any = None
 _groups: dict[str, Group] = {}
+_numbering: list[Group] = []
 _other_worlds: set[str] = set()
 _channels: weakref.WeakKeyDictionary[Any, dict[Any, WatchedGroup | None]] = (
     weakref.WeakKeyDictionary()
@@ -52,6 +53,7 @@ def leave() -> None:
     if _world.current.pop(HOOK.name, None):
         _waits.abandon_main_wait()
     _groups.clear()
+    _numbering.clear()
     _channels.clear()
     _other_worlds.clear()
     device.forget()
@@ -65,6 +67,16 @@ def _group(world: _world.World, name: str, ranks: Sequence[int], backend: str = 
         label = "world" if is_world else f"group {name[:8]}"
         _groups[key] = Group(world, key, label, "order", sorted(ranks))
     return _groups[key]
+
+
+def numbering(name: str | None) -> Group | None:
+    """Return where the making of numbered groups is counted, which every rank must take part in."""
+    world = _world.current.get(HOOK.name)
+    if world is None or not str(name).isdigit():
+        return None
+    if not _numbering:
+        _numbering.append(Group(world, "new_group", "world", "order", range(world.size)))
+    return _numbering[0]
 
 
 def about_to_be_made(name: str | None, ranks: Sequence[int] | None) -> Group | None:

@@ -6,7 +6,7 @@ from stallwatch import _waits
 from stallwatch._groups import Call, describe
 from stallwatch._hooks.torch_distributed import groups
 from stallwatch._hooks.torch_distributed.device import Queue
-from stallwatch._sites import site_of
+from stallwatch._paths import path_of
 from stallwatch._types import Any, Callable, FrameType
 
 # By the start of the dispatcher's name: the user's name for it, what the root and the others
@@ -96,7 +96,7 @@ class Operation:
             tag = 0 if on_device else arguments[self._tag_at]  # NCCL ignores tags.
         # A monitored barrier is there to time out. The host never has to wait for a device.
         soft = self.blocks or on_device
-        call = channel.group.call(site_of(frame), self._op, needs, peer, tag, self.blocks, soft)
+        call = channel.group.call(path_of(frame), self._op, needs, peer, tag, self.blocks, soft)
         if self._shape_at is not None:
             self._follow_shape(call, first_tensor(arguments[self._shape_at]))
         return Submission(call, channel.queue)

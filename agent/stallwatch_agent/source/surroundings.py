@@ -1,0 +1,164 @@
+"""Reads what decides whether a line runs: the loops, branches and jumps of its function."""
+
+import ast
+import inspect
+import tokenize
+from collections.abc import Iterator
+from functools import lru_cache
+from importlib.util import decode_source
+from typing import Literal, NamedTuple
+
+from stallwatch._secrets import redact
+from stallwatch_agent.source.syntax import LOOPS, SCOPES, children, enclosing, is_main_guard, parse
+from stallwatch_agent.wire.base import clip
+from stallwatch_agent.wire.ledger import Block, Jump
+
+_LONGEST_TEXT = 120
+_MOST_BLOCKS = 32
+_MOST_JUMPS = {True: 12, False: 4}
+"""In the user's code, and in a library's."""
+_MOST_KEPT = 4096
+_JUMPS: dict[type, Literal["break", "continue", "return"]] = {
+    ast.Break: "break",
+    ast.Continue: "continue",
+    ast.Return: "return",
+}
+
+Chain = list[tuple[ast.AST, str]]
+
+
+class Surroundings(NamedTuple):
+    source: str = ""
+    blocks: tuple[Block, ...] = ()
+    jumps: tuple[Jump, ...] = ()
+
+
+_known: dict[tuple[int, int, int], Surroundings] = {}
+"""A node's ranks all run the same files."""
+
+
+def surroundings(
+    source: bytes, function: str, first: int, line: int, is_users: bool
+) -> Surroundings:
+    """Describe a line of the function that starts at ``first``. Strings lose their secrets."""
+    key = hash(source), first, line
+    if key not in _known:
+        if len(_known) >= _MOST_KEPT:
+            _known.clear()
+        # Only the user's file is parsed whole: a library's may have thousands of lines.
+        is_statement = not function.endswith(">")
+        part = source if is_users else _function_at(source, first) if is_statement else b""
+        tree = _parse(part)
+        try:
+            _known[key] = _describe(tree, line, is_users, is_statement or function == "<module>")
+        except RecursionError:
+            _known[key] = Surroundings()
+    return _known[key]
+
+
+@lru_cache(maxsize=1)
+def _parse(source: bytes) -> ast.Module | None:
+    return parse(source)
+
+
+def _function_at(source: bytes, first: int) -> bytes:
+    """Cut a function out of its file, and keep its lines' numbers."""
+    try:
+        lines = inspect.getblock(
+            [f"{each}\n" for each in decode_source(source).split("\n")[first - 1 :]]
+        )
+    except (SyntaxError, ValueError, tokenize.TokenError):
+        return b""
+    is_indented = bool(lines) and lines[0][0] in " \t"
+    return ("if 1:" * is_indented + "\n" * (first - 1) + "".join(lines)).encode()
+
+
+def _describe(tree: ast.Module | None, line: int, is_users: bool, is_own: bool) -> Surroundings:
+    """A lambda or a comprehension has no blocks of its own: they belong to the frame outside."""
+    chain = enclosing(tree, line) if tree else []
+    if tree is None or not chain:
+        return Surroundings()
+    source = _heading(chain[-1][0]) if is_users else ""
+    if not is_own:
+        return Surroundings(source)
+    blocks = tuple(_blocks(chain))[-_MOST_BLOCKS:]
+    loops = {block.line for block in blocks if block.kind == "for"}
+    # A jump matters if it comes before the line, or leaves a loop that would come back to it.
+    jumps = [
+        jump
+        for jump, around in _jumps(_scope_of(tree, line), [])
+        if not any(node is around[-1][0] and field == around[-1][1] for node, field in chain)
+        and (
+            jump.loop in loops
+            or (jump.kind == "return" and (jump.line < line or _lines(around) & loops))
+        )
+    ]
+    jumps.sort(key=lambda jump: (jump.kind == "return", abs(jump.line - line)))
+    return Surroundings(source, blocks, tuple(jumps[: _MOST_JUMPS[is_users]]))
+
+
+def _lines(chain: Chain) -> set[int]:
+    return {getattr(node, "lineno", 0) for node, _ in chain}
+
+
+def _scope_of(node: ast.AST, line: int) -> ast.AST:
+    scopes = (each for each in ast.walk(node) if isinstance(each, SCOPES))
+    around = [each for each in scopes if each.lineno <= line <= (each.end_lineno or 0)]
+    return around[-1] if around else node
+
+
+def _blocks(chain: Chain) -> Iterator[Block]:
+    for node, field in chain:
+        if isinstance(node, ast.While) or (isinstance(node, LOOPS) and field == "body"):
+            yield Block("for", node.lineno, _heading(node))
+        elif isinstance(node, ast.ExceptHandler):
+            yield Block("if", node.lineno, _heading(node))
+        elif isinstance(node, ast.match_case):
+            yield Block("if", node.pattern.lineno, _heading(node))
+        elif isinstance(node, ast.If) and field and not is_main_guard(node):
+            yield Block("if" if field == "body" else "else", node.lineno, _heading(node))
+
+
+def _jumps(node: ast.AST, around: Chain) -> Iterator[tuple[Jump, Chain]]:
+    """Yield the conditional jumps of a function, each with the statements around it."""
+    for field, child in children(node):
+        chain = [*around, (node, field)]
+        if type(child) in _JUMPS:
+            blocks = list(_blocks(chain))
+            loop = next((block.line for block in reversed(blocks) if block.kind == "for"), 0)
+            if blocks and blocks[-1].kind != "for":
+                yield (
+                    Jump(_JUMPS[type(child)], getattr(child, "lineno", 0), blocks[-1], loop),
+                    chain,
+                )
+        elif not isinstance(child, SCOPES):
+            yield from _jumps(child, chain)
+
+
+def _heading(node: ast.AST) -> str:
+    """Write a statement without its body and its comments."""
+    bare = type(node)(**{name: getattr(node, name, None) for name in node._fields})
+    for field, _ in children(node):
+        setattr(bare, field, [])
+    ast.copy_location(bare, node)
+    text = ast.unparse(bare).strip().partition("\n")[0]
+    strings = (
+        each.value
+        for each in ast.walk(bare)
+        if isinstance(each, ast.Constant) and isinstance(each.value, (str, bytes))
+    )
+    return clip(_without_secrets(text, strings), _LONGEST_TEXT)
+
+
+def _without_secrets(text: str, strings: Iterator[str | bytes]) -> str:
+    """Hide each string that the filter would change, alone or after the name that precedes it."""
+    filtered = redact(text.replace(" == ", " = ").replace(" != ", " = "))
+    for string in strings:
+        written = repr(string).removeprefix("b")[1:-1]
+        if written and (
+            filtered.count(written) < text.count(written) or redact(written) != written
+        ):
+            if written not in text:
+                return filtered
+            text = text.replace(written, "***")
+    return text
