@@ -54,6 +54,11 @@ def own_slot() -> int:
     return slot
 
 
+def is_helper_thread() -> bool:
+    """Say whether the calling thread is a side thread that has never communicated."""
+    return not current.slot and _threads.side_thread() is not None
+
+
 def begin(target: int, more: Sequence[int] = (), any_of: bool = False) -> int:
     """Say that this thread is about to block. Pass the result to ``end``."""
     slot = current.slot or own_slot()

@@ -1,11 +1,13 @@
 """Real training, with and without stallwatch."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.probe.probing import run_probed
 from tests.support import jobs
 from tests.support.tools import STALLWATCH, slow, tool_environment
 
@@ -57,3 +59,27 @@ def test_the_batches_of_keras_fit_are_counted(version, source, lengths, tmp_path
     figures = [(each["epoch"], each["length"], each["batches"]) for each in row["passes"]]
     assert figures == [(1, lengths[0], 10), (2, lengths[1], 10)]
     assert [each["samples"] for each in row["passes"]] == [40, 40]
+
+
+def test_batches_are_counted_where_the_loop_takes_them(tmp_path):
+    done, _ = run_probed(tmp_path, SCRIPT.with_name("wrapped_loaders.py").read_text())
+    assert done.returncode == 0, done.stderr
+    # Batches, length, samples, whether the loop came to the end, and what drives it.
+    assert json.loads(done.stdout.splitlines()[-1]) == {
+        "accelerate": [[3, 3, 12, True, "for"]],
+        "accelerate, left in its last batch": [[5, 5, 20, False, "for"]],
+        "accelerate, left early": [[2, 5, 8, False, "for"]],
+        "accelerate, resumed": [[3, 3, 12, True, "for"]],
+        "dispatched": [[4, 5, 16, False, "for"]],
+        "stateful": [[2, 5, 8, False, "for"]],
+        "stateful, resumed": [[3, 3, 12, True, "for"]],
+        "endless": [[5, 5, 20, True, "for"]],
+        "prefetching": [[2, 5, 8, False, "for"]],
+        "listed": [[2, 5, 8, False, "for"]],
+        "unseen": [],
+        "helper thread": [[5, 5, 20, False, "other"]],
+        "lightning": [[5, 5, 20, True, "other"]],
+        "lightning, in a stream's last batch": [[5, None, 20, False, "other"]],
+        "lightning, in a stream": [[2, None, 8, False, "other"]],
+        "notes": ["the batches of Unseen: use stallwatch.track"],
+    }

@@ -13,7 +13,8 @@ PASS_WORDS = 6 + 2 * SUMS + 2
 PyTorch's ``Join``; a checksum of its shuffle; its state; and the sums."""
 PASSES_KEPT = 5
 """The first, and a ring of the latest."""
-OPEN, LEFT, EXHAUSTED = range(3)
+OPEN, LEFT, EXHAUSTED, READ_AHEAD = range(4)
+"""In the last, a helper thread has come to the end, and the loop that it serves may not have."""
 
 # After the totals, a loader has its passes and then its fingerprints.
 PASSES = TOTALS_WORDS

@@ -18,6 +18,7 @@ from stallwatch._layout import WORD
 from stallwatch._record import record
 from stallwatch._sites import Site, site_of
 from stallwatch._types import FrameType
+from stallwatch._waits import is_helper_thread
 
 _MOST_LOADERS = 48
 _MOST_AT_ONE_SITE = 6
@@ -102,7 +103,9 @@ class Pass:
             self._site.loops[is_loop] = describe_loop(frame, is_loop)
         self._loop = self._site.loops[is_loop]
         self._joins = False
-        self._length, self._trusted = length, trusted
+        self._length, self.trusted = length, trusted
+        self.is_wrapped = False
+        """Another loader reads it, whose batches count in its place."""
         self._meter: Meter | None = None
         self._fingerprints: Fingerprints | None = None
         self._first_indices: list[int] | None = []
@@ -162,7 +165,7 @@ class Pass:
             self._meter.take_back(batches, samples * batches, elements * batches)
 
     def exhausted(self) -> None:
-        self._finish(layout.EXHAUSTED)
+        self._finish(layout.READ_AHEAD if is_helper_thread() else layout.EXHAUSTED)
 
     def _note_order(self, meter: Meter, indices: list[int]) -> None:
         self._first_indices = indices = indices[:_ORDER_INDICES]
@@ -184,7 +187,7 @@ class Pass:
         stamp = self._epoch * 4 + self._stamp
         place = 1 + self._epoch % (layout.PASSES_KEPT - 1) if self._epoch > 1 else 0
         block = _pack_pass(
-            *(stamp, self._epoch, 0 if self._length is None else self._length + 1, self._trusted),
+            *(stamp, self._epoch, 0 if self._length is None else self._length + 1, self.trusted),
             *(self._joins, self._order, state, *self._before, *meter.sums(), stamp),
         )
         record.write((meter.cell + layout.PASSES + place * layout.PASS_WORDS) * WORD, block)

@@ -8,8 +8,8 @@ from zlib import crc32
 
 from stallwatch._files import is_user_file
 from stallwatch._sites import user_frame
-from stallwatch._threads import side_thread
 from stallwatch._types import Any, FrameType, Iterator
+from stallwatch._waits import is_helper_thread
 
 # These hand on every batch, one at a time.
 _TRANSPARENT = ("stallwatch", "tqdm", "rich", "tensorflow")
@@ -46,7 +46,7 @@ def _is_users(frame: FrameType | None, own: FrameType | None) -> bool:
             return False
         frame = frame.f_back
     # A generator or a thread that reads ahead only serves the real loop, which is elsewhere.
-    return own is not None and not own.f_code.co_flags & _GENERATOR_FLAGS and not side_thread()
+    return not (own is None or own.f_code.co_flags & _GENERATOR_FLAGS or is_helper_thread())
 
 
 def _settings(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -48,12 +48,16 @@ class Meter:
         self._elements += elements
         self._samples_squared += samples * samples / count
         self._elements_squared += elements * elements / count
-        self._input_ns += input_ns
-        self._slot = slot = _waits.current.slot or SLOTS
-        words = record.words
+        slot, words = _waits.current.slot, record.words
+        waited_ns = words[(slot or SLOTS) + SLOT_WAITED_NS]
+        if slot == self._slot:  # A loader may itself wait for other ranks.
+            input_ns -= waited_ns - self._waited_ns
+        if input_ns > 0:
+            self._input_ns += input_ns
+        self._slot = slot or SLOTS
         self._last_cycle_ns = (now - self._at_ns) // count
         self._began_ns = self._at_ns = now
-        self._waited_ns = words[slot + SLOT_WAITED_NS]
+        self._waited_ns = waited_ns
         self._steps = words[OPTIMIZER_STEPS]
         self.publish()
 
@@ -66,10 +70,10 @@ class Meter:
 
     def end(self, now: int, epoch: int, place: int) -> None:
         """Stop timing the latest batch or step. Waiting for other ranks is left out of its time."""
+        words = record.words
+        waited_before, self._waited_ns = self._waited_ns, words[self._slot + SLOT_WAITED_NS]
         if self._began_ns:
-            words = record.words
-            waited_ns = words[self._slot + SLOT_WAITED_NS] - self._waited_ns
-            compute_ns = now - self._began_ns - waited_ns
+            compute_ns = now - self._began_ns - (self._waited_ns - waited_before)
             self._last_compute_ns = last_ns = compute_ns + 0.0 if compute_ns > 0 else 0.0
             self._compute_ns += last_ns
             self._began_ns = 0

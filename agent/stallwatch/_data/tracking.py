@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from _thread import _local
 from functools import lru_cache
 
 from stallwatch._attached import Attached
@@ -19,10 +20,25 @@ passes = Attached()
 _EXACT = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 
 
+class _Reading(_local):
+    wrapper: Any = None
+    """The loader that wraps others, and that this thread is inside of."""
+
+
+reading = _Reading()
+
+
 def next_batch(invocation: Invocation, indices_of: Callable[[Any], Any] | None = None) -> Steps:
     """Intercept ``__next__``, to time and measure a batch. ``indices_of`` takes the iterator."""
     iterator = invocation.args[0]
-    if current := passes.get(id(iterator)):
+    current, wrapper = passes.get(id(iterator)), reading.wrapper
+    if current is None or current.is_wrapped or wrapper is not None:
+        yield
+        if not isinstance(invocation.error, StopIteration):
+            indices = indices_of and indices_of(iterator)
+            if wrapper is not None:
+                wrapper.has_read(indices)
+    else:
         current.batch_requested()
         yield
         if invocation.error is None:

@@ -168,7 +168,7 @@ class MeterTracker:
             length=latest.figures.length,
             epoch=latest.figures.epoch,
             batches=latest.figures.batches,
-            exhausted=latest.figures.exhausted,
+            exhausted=latest.loop_has_ended,
             slot=[each for each in self._loaders() if each.site == meter.site].index(meter),
             batch_s=meter.cycle_s(),
             trusted=latest.trusted,

@@ -51,6 +51,7 @@ class PassState(NamedTuple):
     trusted: bool
     joins: bool
     order: int
+    loop_has_ended: bool
 
 
 def count(value: float) -> int:
@@ -147,14 +148,14 @@ class Meter:
             count(epoch),
             count(length - 1) if length else None,
             count(made.batches),
-            state == layout.EXHAUSTED,
+            state in (layout.EXHAUSTED, layout.READ_AHEAD),
             count(made.synced),
             count(made.samples),
             count(made.elements),
             seconds(made.input_ns),
             seconds(made.compute_ns),
         )
-        return PassState(figures, bool(trusted), bool(joins), int(order))
+        return PassState(figures, bool(trusted), bool(joins), int(order), state == layout.EXHAUSTED)
 
     def fingerprints(self) -> tuple[int, ...]:
         cells = range(self._cell + layout.FINGERPRINTS, self._cell + layout.LOADER_WORDS)

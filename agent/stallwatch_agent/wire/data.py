@@ -31,6 +31,7 @@ class Pass(Struct, frozen=True, array_like=True):
     length: Count | None = None
     batches: Count = 0
     exhausted: bool = False
+    """Its reader has come to the end. That may be a helper thread, which is ahead of the loop."""
     synced: Count = 0
     """How many of the batches held a collective."""
     samples: Count = 0
@@ -86,6 +87,7 @@ class Loader(Struct, frozen=True, kw_only=True):
     batches: Count = 0
     """Handed out in this pass."""
     exhausted: bool = False
+    """The loop itself was seen to come to the end of this pass."""
     slot: Count = 0
     """Tells apart the sources that one line goes through."""
     batch_s: Seconds | None = None
