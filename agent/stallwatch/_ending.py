@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import atexit
 import builtins
-import os
 import sys
 import time
 
-from stallwatch._files import is_user_file, place
-from stallwatch._guard import Hook, Invocation, message_of
-from stallwatch._layout import HOOK_OVERFLOWED
+from stallwatch._guard import Hook, Invocation
+from stallwatch._layout import EXPLICIT_STEPS, HOOK_OVERFLOWED, OPTIMIZER_STEPS
 from stallwatch._log import log
 from stallwatch._record import record
 from stallwatch._threads import side_threads
@@ -29,6 +27,7 @@ _main_frame: FrameType | None = None
 _exit_status: int | None = None
 _exit_site: Site | None = None
 _framework_error: int | None = None
+_training_failure: dict[str, object] | None = None
 _has_ended = False
 
 
@@ -55,27 +54,37 @@ def _causes(error: BaseException | None) -> list[BaseException]:
     return chain
 
 
+def _is_frameworks(error: BaseException) -> bool:
+    return _framework_error is not None and _framework_error in map(_identity, _causes(error))
+
+
 def failed(error: BaseException) -> None:
-    where = None
-    traceback = error.__traceback__
-    while traceback is not None:
-        filename = traceback.tb_frame.f_code.co_filename
-        if is_user_file(filename):
-            where = place(filename, traceback.tb_lineno, os.getcwd())
-        traceback = traceback.tb_next
+    from stallwatch._errors import describe  # It imports re, which is slow.
     from stallwatch._waits import abandon_main_wait
 
-    in_collective = abandon_main_wait() or (
-        _framework_error is not None and _framework_error in map(_identity, _causes(error))
-    )
-    failure = {
-        "type": type(error).__name__[:80],
-        "message": message_of(error)[:400],
-        "where": where and where[-200:],
-        "in_collective": in_collective,
-        "at_ns": time.monotonic_ns(),
-    }
-    record.state(failure=failure, asked_status=1)
+    in_collective = abandon_main_wait() or _is_frameworks(error)
+    record.state(failure={**describe(error), "in_collective": in_collective}, asked_status=1)
+
+
+def thread_failed(invocation: Invocation) -> None:
+    """Record the error that ends a thread. A helper's does not replace the training loop's."""
+    global _training_failure
+    error = sys.exc_info()[1]
+    if isinstance(error, Exception):
+        from stallwatch._errors import describe
+        from stallwatch._waits import is_training_thread
+
+        failure = describe(error, f'thread "{invocation.args[0].name}"')
+        failure.update(in_collective=_is_frameworks(error), steps=_steps())
+        if is_training_thread():
+            _training_failure = failure
+            if _has_ended:
+                record.state(failure=failure)
+        record.state(thread_failure=_training_failure or failure)
+
+
+def _steps() -> int:
+    return record.words[EXPLICIT_STEPS] or record.words[OPTIMIZER_STEPS]
 
 
 def aborted(where: str) -> None:
@@ -146,6 +155,8 @@ def script_ended() -> None:
             record.state(asked_status=_exit_status, exit_site=_exit_site and _exit_site.number)
         elif error is not None:
             failed(error)
+    if _training_failure and _training_failure["steps"] == _steps():
+        record.state(failure=_training_failure)  # The script has only outlived its training.
     _main_frame = None
     outliving = {each.name[:40] for each in side_threads().values() if not each.daemon}
     record.state(stage="script_ended", outliving=sorted(outliving)[:8])

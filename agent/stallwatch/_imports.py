@@ -19,6 +19,8 @@ _HOOKS = {
     "tensorflow.python.eager.polymorphic_function.monomorphic_function": "tensorflow_functions",
     "torch.distributed.distributed_c10d": "torch_distributed",
     "torch.distributed.elastic.agent.server.api": "torchrun",
+    "torch.serialization": "torch_checkpoints",
+    "torch.distributed.checkpoint.filesystem": "torch_checkpoints",
     "torch.optim.optimizer": "torch_optimizer",
     "torch.utils.data.dataloader": "torch_data",
     "accelerate.data_loader": "accelerate_data",

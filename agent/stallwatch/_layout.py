@@ -32,6 +32,8 @@ HOOK_OVERFLOWED = 14
 """Set once a hook has switched off at the recursion limit."""
 RECYCLED_OPERATIONS = 15
 """Those of calls that have been recycled. It changes only during a revision."""
+TRAINING_SLOT = 30
+"""That of the thread which made the latest step, of those that have one."""
 PHASE_LENGTH = 31
 PHASE = 32
 PHASE_BYTES = 128

@@ -20,6 +20,10 @@ def _show_innermost() -> None:
     record.words[layout.PHASE_LENGTH] = len(text)
 
 
+def checkpoint_completed() -> None:
+    record.words[layout.CHECKPOINT_NS] = time.monotonic_ns()
+
+
 class Phase:
     def __init__(self, name: str, watched: bool) -> None:
         self.name = name
@@ -35,4 +39,4 @@ class Phase:
             _open.remove(self)
             HOOK.attempt(_show_innermost)
             if error_type is None and self.name == "checkpoint":
-                record.words[layout.CHECKPOINT_NS] = time.monotonic_ns()
+                checkpoint_completed()

@@ -41,17 +41,39 @@ def _claim_slot() -> int:
 
 class _Current(_local):
     slot = 0
+    borrowed = 0
+    """Of a framework's own thread: the slot that holds its latest wait."""
 
 
 current = _Current()
+_lent = 0
+"""The slot of the thread that a framework's own threads work for, once that is known."""
+
+
+def lend_slot() -> None:
+    """Take the waits of a framework's own threads as this thread's, as in a backward pass."""
+    global _lent
+    if not current.borrowed:
+        _lent = current.slot or _lent
 
 
 def own_slot() -> int:
     """Return the calling thread's slot. Having one marks it as a thread that can communicate."""
     slot = current.slot
     if not slot:
+        if current.borrowed or (_lent and _is_frameworks_thread()):
+            current.borrowed = current.borrowed or _lent
+            return _lent
         slot = current.slot = _claim_slot()
     return slot
+
+
+def _is_frameworks_thread() -> bool:
+    return get_native_id() != os.getpid() and _threads.side_thread() is None
+
+
+def is_training_thread() -> bool:
+    return current.slot == record.words[layout.TRAINING_SLOT] != 0
 
 
 def is_helper_thread() -> bool:
@@ -61,7 +83,10 @@ def is_helper_thread() -> bool:
 
 def begin(target: int, more: Sequence[int] = (), any_of: bool = False) -> int:
     """Say that this thread is about to block. Pass the result to ``end``."""
-    slot = current.slot or own_slot()
+    slot = current.slot
+    if not slot:
+        slot = own_slot()
+        current.borrowed = current.borrowed and slot
     words = record.words
     if more:
         if any_of and len(more) > layout.MORE_TARGETS:
@@ -75,7 +100,7 @@ def begin(target: int, more: Sequence[int] = (), any_of: bool = False) -> int:
 
 
 def end(began: int) -> None:
-    slot = current.slot or own_slot()
+    slot = current.slot or current.borrowed or own_slot()
     words = record.words
     words[slot] = words[slot + SLOT_MORE] = 0
     words[slot + SLOT_WAITED_NS] += monotonic_ns() - began
@@ -98,8 +123,9 @@ def abandon_main_wait() -> bool:
 
 
 def _forget_threads() -> None:
+    global _lent
     _owners.clear()
-    current.slot = 0
+    current.slot = current.borrowed = _lent = 0
 
 
 os.register_at_fork(after_in_child=_forget_threads)

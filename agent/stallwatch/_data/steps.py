@@ -7,9 +7,10 @@ import sys
 import weakref
 from time import monotonic_ns
 
+from stallwatch import _waits
 from stallwatch._data.meter import Meter
 from stallwatch._guard import Hook, note
-from stallwatch._layout import EXPLICIT_STEPS, OPTIMIZER_STEPS
+from stallwatch._layout import EXPLICIT_STEPS, OPTIMIZER_STEPS, TRAINING_SLOT
 from stallwatch._record import record
 from stallwatch._sites import site_of
 from stallwatch._types import Any
@@ -43,6 +44,8 @@ def _tick(source: str, count: int, samples: float, tokens: float) -> None:
     if meter is None:
         meter = _meters[source] = Meter(source, site_of(sys._getframe()))
         meter.sync_patterns.start_counting()
+    if slot := _waits.current.slot:
+        record.words[TRAINING_SLOT] = slot
     now = monotonic_ns()
     meter.end(now, 1, int(meter.count) + 1)
     meter.begin(now, count, samples, tokens, 0)

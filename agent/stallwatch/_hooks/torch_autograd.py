@@ -1,4 +1,4 @@
-"""Gives autograd's own threads the line that called ``backward``, as their stacks hold none.
+"""Gives autograd's own threads the line and the thread that called ``backward``.
 
 On a GPU, autograd runs its hooks there. Asking Python for the calling thread's stack would take a
 lock with which the job can deadlock.
@@ -11,6 +11,7 @@ from stallwatch._guard import Hook, Invocation
 from stallwatch._hooks.torch_compiler import run_as_written
 from stallwatch._sites import backward_callers
 from stallwatch._types import Steps
+from stallwatch._waits import lend_slot
 
 HOOK = Hook("the line of backward()", mark=run_as_written)
 os.register_at_fork(after_in_child=backward_callers.clear)
@@ -18,6 +19,7 @@ os.register_at_fork(after_in_child=backward_callers.clear)
 
 def _backward(invocation: Invocation) -> Steps:
     if (frame := invocation.frame) is not None:
+        lend_slot()
         backward_callers.append(frame)
         yield
         if frame in backward_callers:

@@ -49,10 +49,9 @@ class MeterTracker:
         batches = max((meter.totals.batches for meter in self._loaders()), default=0)
         self._batches = max(self._batches, count(batches))
         self._repeated = self._find_repeated()
-        if steps := self.site_steps():
-            waited_ns = self._record.word(layout.SLOTS + layout.SLOT_WAITED_NS)
-            if self._site_clock.add(steps, waited_ns, now * 1e9):
-                self._trends[None].add(self._site_clock.totals, self._call_counts)
+        steps = self.site_steps()
+        if steps and self._site_clock.add(steps, self._record.waited_ns(), now * 1e9):
+            self._trends[None].add(self._site_clock.totals, self._call_counts)
 
     def _follow_meters(self) -> None:
         entries = itertools.islice(self._record.meters.values(), _MOST_METERS)
@@ -184,7 +183,8 @@ class MeterTracker:
     def _repertoires(self) -> dict[int, int]:
         """Checksum the kinds of calls in each group whose counts say in which step a rank is."""
         record, calls = self._record, self._made_calls()
-        if len(record.slots()) > 1 or any(call.needs == "join" for call in calls):
+        is_main_idle = not record.word(layout.SLOTS + layout.SLOT_WAITED_NS)
+        if len(record.slots()) - is_main_idle > 1 or any(call.needs == "join" for call in calls):
             return {}
         kinds: defaultdict[int, list[object]] = defaultdict(list)
         for call in calls:

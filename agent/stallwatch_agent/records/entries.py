@@ -16,6 +16,7 @@ class FailureFact(Struct, frozen=True, kw_only=True):
     type: str
     message: str = ""
     where: str | None = None
+    origin: str | None = None
     in_collective: bool = False
     at_ns: Count = 0
 
@@ -32,6 +33,7 @@ class RankFacts(Struct, frozen=True, kw_only=True):
     elastic: bool = False
     worlds: tuple[int, ...] = ()
     failure: FailureFact | None = None
+    thread_failure: FailureFact | None = None
     asked_status: Status | None = None
     exit_site: int | None = None
     outliving: tuple[str, ...] = ()

@@ -1,6 +1,7 @@
 """Reads one record. It copies rather than maps, so nothing done to the file can hurt it."""
 
 import os
+from collections import Counter
 from typing import Any
 
 import msgspec
@@ -43,6 +44,8 @@ class RecordReader:
         self.sync_patterns: dict[int, SyncPatternEntry] = {}
         self.snapshot = b""
         self._words = memoryview(bytes(layout.HEAD_BYTES)).cast("q")
+        self._waits_seen: Counter[int] = Counter()
+        """For each slot, how many snapshots have shown a new wait."""
         self._facts_sequence = 0
         self._definitions_read = self._revision = self._recycled = 0
         self._descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -73,7 +76,11 @@ class RecordReader:
             if not self.snapshot:
                 return False
             snapshot = snapshot[: layout.CELLS * WORD] + self.snapshot[layout.CELLS * WORD :]
+        totals = [slot + layout.SLOT_WAITED_NS for slot in self.slots()]
+        before = list(map(self.word, totals))
         self._words = memoryview(snapshot).cast("q")
+        for total, waited_ns in zip(totals, before, strict=True):
+            self._waits_seen[total - layout.SLOT_WAITED_NS] += self.word(total) != waited_ns
         try:
             self._read_facts(snapshot)
             if definitions is not None:
@@ -108,6 +115,20 @@ class RecordReader:
     def slots(self) -> range:
         used = max(self._within(layout.SLOTS_USED, layout.SLOT_COUNT), 1)
         return range(layout.SLOTS, layout.SLOTS + used * layout.SLOT_WORDS, layout.SLOT_WORDS)
+
+    def training_thread(self) -> int:
+        """Return the native id of the thread that makes the steps, or 0 for the main thread."""
+        slot = self.word(layout.TRAINING_SLOT)
+        return self.count(slot + layout.SLOT_THREAD) if slot in self.slots() else 0
+
+    def training_slot(self) -> int:
+        """Return the slot of the thread that makes the steps, or else that waits most often."""
+        slot = self.word(layout.TRAINING_SLOT)
+        return slot if slot in self.slots() else max(self.slots(), key=self._waits_seen.__getitem__)
+
+    def waited_ns(self) -> int:
+        """Sum up the training loop's waits. Those of other threads cost it nothing."""
+        return max(self.word(self.training_slot() + layout.SLOT_WAITED_NS), 0)
 
     def phase(self) -> str | None:
         start = layout.PHASE * WORD

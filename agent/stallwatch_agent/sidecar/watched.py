@@ -7,7 +7,7 @@ from stallwatch_agent.process import procfs
 from stallwatch_agent.process.activity import Activity, activity, made_output, was_idle
 from stallwatch_agent.process.starvation import StarvationHint
 from stallwatch_agent.records.data import MeterTracker
-from stallwatch_agent.records.entries import RankFacts
+from stallwatch_agent.records.entries import FailureFact, RankFacts
 from stallwatch_agent.records.ledger import read_ledger
 from stallwatch_agent.records.reader import RecordReader
 from stallwatch_agent.sidecar.handles import Handle
@@ -221,26 +221,14 @@ class Watched:
             self._last_ledger = ledger
         return ledger
 
-    def _failure(self) -> Failure | None:
-        failure = self.facts.failure
-        if failure is None:
-            return None
-        return Failure(
-            type=clip(failure.type),
-            message=clip(failure.message, MAX_TEXT),
-            where=failure.where and clip(failure.where, MAX_TEXT),
-            age_s=age(failure.at_ns),
-            in_collective=failure.in_collective,
-        )
-
     def report(
         self, now: float, ledger: int | None, status: int | None, steady: bool = False
     ) -> RankReport:
         facts, record = self.facts, self.record
         place = facts.joined_as or facts.launched_as or (0, 1)
         until = now if self.exited_at is None else self.exited_at
-        waited_ns = max(record.word(layout.SLOTS + layout.SLOT_WAITED_NS), 0)
-        still_waiting_s = until - self._communicated_at if record.word(layout.SLOTS) else 0.0
+        is_waiting = record.word(record.training_slot())
+        still_waiting_s = until - self._communicated_at if is_waiting else 0.0
         overflowed = [_OVERFLOWED] * bool(record.word(layout.HOOK_OVERFLOWED))
         checkpoint_ns = record.word(layout.CHECKPOINT_NS)
         return RankReport(
@@ -264,13 +252,14 @@ class Watched:
             slowdown=round(self._slowdown(), 1),
             longest_idle_s=round(self._longest_idle_s, 2),
             operations=self._operations,
-            waited_s=round(waited_ns / 1e9 + max(still_waiting_s, 0), 3),
+            waited_s=round(record.waited_ns() / 1e9 + max(still_waiting_s, 0), 3),
             waiting=self.is_waiting(),
             phase=record.phase(),
             checkpoint_age_s=round(age(checkpoint_ns), 1) if checkpoint_ns > 0 else None,
             stopped=self.stopped_at is not None and self.exited_at is None,
             stopped_s=0.0 if self.stopped_at is None else round(now - self.stopped_at, 2),
-            failure=self._failure(),
+            failure=_failure(facts.failure),
+            thread_failure=_failure(facts.thread_failure),
             asked_status=facts.asked_status,
             outliving=tuple(map(clip, facts.outliving[:8])),
             exit_site=None if facts.exit_site is None else record.sites.get(facts.exit_site),
@@ -288,3 +277,14 @@ class Watched:
 
 def _rounded(seconds: float | None) -> float | None:
     return None if seconds is None else float(f"{seconds:.3g}")
+
+
+def _failure(failure: FailureFact | None) -> Failure | None:
+    return failure and Failure(
+        type=clip(failure.type),
+        message=clip(failure.message, MAX_TEXT),
+        where=failure.where and clip(failure.where, MAX_TEXT),
+        origin=failure.origin and clip(failure.origin),
+        age_s=age(failure.at_ns),
+        in_collective=failure.in_collective,
+    )

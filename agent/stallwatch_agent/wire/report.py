@@ -53,11 +53,13 @@ class JobInfo(Struct, frozen=True, kw_only=True):
 
 
 class Failure(Struct, frozen=True, kw_only=True):
-    """The exception that ended a script."""
+    """The exception that ended a script, or one of its threads."""
 
     type: Name
     message: Text = ""
     where: Text | None = None
+    origin: Name | None = None
+    """The thread or worker that raised it, as in ``DataLoader worker 1``."""
     age_s: Seconds = 0.0
     in_collective: bool = False
     """The framework raised it, as it does on the healthy ranks when one of them goes away."""
@@ -108,6 +110,8 @@ class RankReport(Struct, frozen=True, kw_only=True):
     stopped: bool = False
     stopped_s: Seconds = 0.0
     failure: Failure | None = None
+    thread_failure: Failure | None = None
+    """The latest error that ended a thread, while the script went on."""
     asked_status: Status | None = None
     """What the script asked to exit with."""
     outliving: Annotated[tuple[Name, ...], Meta(max_length=8)] = ()
