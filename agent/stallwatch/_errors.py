@@ -47,7 +47,7 @@ def describe(error: BaseException, origin: str | None = None) -> dict[str, objec
         if worker and quoting is message:
             kind, message = last[1].rpartition(".")[2], quoted[last.end() :].strip()
     elif (cause := error.__cause__) is not None:  # As when a helper thread hands its error over.
-        message += f" (from {type(cause).__name__}: {_text_of(cause)})"
+        message += f" (from {type(cause).__name__}: {_text_of(cause)}".rstrip(": ") + ")"
         frames += _frames(cause)
     own = [frame for frame in frames if is_user_file(frame[0])]
     return {

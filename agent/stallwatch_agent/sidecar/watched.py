@@ -249,6 +249,7 @@ class Watched:
             steps=self.steps,
             step_source=self._step_source,
             step_s=_rounded(self.pace.usual_s),
+            current_step_s=_rounded(self.pace.current_s),
             slowdown=round(self._slowdown(), 1),
             longest_idle_s=round(self._longest_idle_s, 2),
             operations=self._operations,
@@ -280,7 +281,9 @@ def _rounded(seconds: float | None) -> float | None:
 
 
 def _failure(failure: FailureFact | None) -> Failure | None:
-    return failure and Failure(
+    if failure is None:
+        return None
+    return Failure(
         type=clip(failure.type),
         message=clip(failure.message, MAX_TEXT),
         where=failure.where and clip(failure.where, MAX_TEXT),

@@ -95,7 +95,9 @@ class RankReport(Struct, frozen=True, kw_only=True):
     steps: Count = 0
     step_source: StepSource | None = None
     step_s: Seconds | None = None
-    """The usual length of a step."""
+    """The length of a step that a pause is judged against. It does not follow a decline."""
+    current_step_s: Seconds | None = None
+    """The usual length of its latest steps."""
     slowdown: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
     """How many times longer its latest steps take than its quickest early ones did."""
     longest_idle_s: Seconds = 0.0

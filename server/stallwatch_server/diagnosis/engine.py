@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from stallwatch_server.diagnosis import policy
 from stallwatch_server.diagnosis.blame import blame
+from stallwatch_server.diagnosis.dead_threads import with_dead_threads
 from stallwatch_server.diagnosis.facts.blocking import (
     BlockingRanks,
     Holdup,
@@ -101,7 +102,7 @@ class Evaluation:
                 if isinstance(found, Quiet):
                     return None, found
                 if found:
-                    return self.judge(found, seen)
+                    return self.judge(with_dead_threads(found, self.facts.job), seen)
         return None, None
 
 

@@ -32,6 +32,9 @@ ITERATOR_CLOSES_S = 70.0
 """tf.data's autotuner can miss the call to stop, and then sleeps out its period of up to 60 s."""
 RUNS_OUT_SOON_S = 120.0
 """A leak that will exhaust its resource within this is not given the time that work gets."""
+QUEUE_LASTS_S = 60.0
+QUEUE_LASTS_STEPS = 100
+"""For the longer of these, a rank may live on what a dead thread has left in its queue."""
 STARVED_S = 0.3
 COSTLY_FOR_S = 24.0
 """For how long a straggler must have cost too much before it pages."""

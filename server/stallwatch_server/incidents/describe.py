@@ -55,7 +55,7 @@ def build_document(job: Job, diagnosis: Diagnosis, incidents: Iterable[Incident]
 
 def summarize(job: Job, state: State, started_at: datetime | None = None) -> JobSummary:
     reports = [rank.report for rank in job.ranks.values()]
-    step_lengths = sorted(report.step_s for report in reports if report.step_s is not None)
+    step_lengths = sorted(filter(None, (r.current_step_s or r.step_s for r in reports)))
     checkpoint_ages = (report.checkpoint_age_s for report in reports)
     return JobSummary(
         id=job.id,

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from stallwatch_agent.wire.report import RankReport
+from stallwatch_agent.wire.report import Failure, RankReport
 from stallwatch_server.diagnosis.model import Job, Rank
 from stallwatch_server.diagnosis.policy import EXITS_OVERLAP_S, NEWS_TRAVELS_S, NODES_DIFFER_BY_S
 
@@ -136,14 +136,17 @@ def first_to_fall(exits: list[RankExit]) -> RankExit | None:
     return min(near, key=doubt, default=None)
 
 
+def name_error(error: Failure) -> str:
+    message = " ".join(error.message.split())
+    if len(message) > _LONGEST_MESSAGE:
+        message = message[: _LONGEST_MESSAGE - 3] + "..."
+    origin = f" in {error.origin}" if error.origin else ""
+    return f"raised {error.type}{origin}" + (f": {message}" if message else "")
+
+
 def name_failure(report: RankReport) -> str:
     if failure := report.failure:
-        if failure.type == "Abort":
-            return "aborted the job"
-        message = " ".join(failure.message.split())
-        if len(message) > _LONGEST_MESSAGE:
-            message = message[: _LONGEST_MESSAGE - 3] + "..."
-        return f"raised {failure.type}" + (f": {message}" if message else "")
+        return "aborted the job" if failure.type == "Abort" else name_error(failure)
     status = report.status if report.asked_status is None else report.asked_status
     if status is None:
         gone = "died" if report.pid else "has ended"  # Without a pid it was never seen.

@@ -1,0 +1,49 @@
+"""Quotes the error of a thread that died shortly before a stall, such as one that prefetches."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from stallwatch_agent.wire.report import Failure, RankReport
+from stallwatch_server.diagnosis.facts.exits import name_error
+from stallwatch_server.diagnosis.hypothesis import Hypothesis
+from stallwatch_server.diagnosis.model import Evidence, Job
+from stallwatch_server.diagnosis.policy import QUEUE_LASTS_S, QUEUE_LASTS_STEPS
+from stallwatch_server.text.words import name_ranks
+
+_ERRORS_QUOTED = 3
+_ADVICE = "if it waits for that thread, mend the error, and have the thread hand its errors on."
+
+
+def _recent_error(report: RankReport) -> Failure | None:
+    error = report.thread_failure
+    if error is None or error.in_collective or (report.failure and report.failure.origin):
+        return None
+    lasts_s = max(QUEUE_LASTS_S, QUEUE_LASTS_STEPS * (report.step_s or 0.0))
+    return error if error.age_s - report.quiet_s < lasts_s else None
+
+
+def with_dead_threads(found: Hypothesis, job: Job) -> Hypothesis:
+    """Add such errors to a stall's evidence. One on a blamed rank is the first thing to mend."""
+    alike: defaultdict[object, list[tuple[int, Failure]]] = defaultdict(list)
+    for number, rank in job.ranks.items():
+        if rank.report.thread_failure and (error := _recent_error(rank.report)):
+            alike[error.type, error.where].append((number, error))
+    blamed = set(found.ranks)
+    for errors in list(alike.values())[:_ERRORS_QUOTED]:
+        ranks, error = tuple(sorted(number for number, _ in errors)), errors[0][1]
+        line = Evidence(ranks, name_error(error), error.where)
+        # An error that the waiting ranks have survived is not what sets the blamed ones apart.
+        if not blamed.issuperset(ranks):
+            found = replace(found, evidence=(*found.evidence, line))
+            continue
+        at = f" at {error.where}" if error.where else ""
+        found = replace(
+            found,
+            summary=f"{found.summary} Shortly before, {error.origin} of {name_ranks(ranks)} died "
+            f"of {error.type}{at}.",
+            advice=f"{_ADVICE} Otherwise, {found.advice}"
+            if found.outlook == "idle"
+            else found.advice,
+            evidence=(line, *found.evidence),
+        )
+    return found
