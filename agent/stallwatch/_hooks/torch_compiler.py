@@ -26,7 +26,7 @@ def _code_in(owner: Any, module: str) -> Iterator[CodeType]:
 
 def run_as_written(function: Function) -> Function:
     """Keep a function's calls from being compiled. It may still be traced as part of its caller."""
-    dynamo = getattr(sys.modules["torch"]._C, "_dynamo", None)
+    dynamo = getattr(getattr(sys.modules.get("torch"), "_C", None), "_dynamo", None)
     frames: Any = getattr(dynamo, "eval_frame", None)
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
