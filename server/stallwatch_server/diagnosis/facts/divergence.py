@@ -1,11 +1,14 @@
 """Finds ranks that wait in operations which can never complete."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from stallwatch_server.diagnosis.facts.cohorts import Cohort, Cohorts
-from stallwatch_server.diagnosis.facts.first_divergence import divergences
+from stallwatch_server.diagnosis.facts.early_exit import EarlyExit, find_early_exit
+from stallwatch_server.diagnosis.facts.first_divergence import divergences, find_first
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES
+from stallwatch_server.diagnosis.facts.parting import Parting
 from stallwatch_server.diagnosis.facts.rank_groups import (
     RankGroup,
     ended_groups,
@@ -26,6 +29,14 @@ class Divergence(Situation):
     groups: list[RankGroup]
     needs_counts: bool = False
     """The only sign is a difference of size, so it holds only if the loops' counts agree."""
+
+    @cached_property
+    def parting(self) -> Parting:
+        return Parting(find_first(self.groups))
+
+    @cached_property
+    def early_exit(self) -> EarlyExit | None:
+        return find_early_exit(self.parting)
 
 
 def find_deadlock(facts: Facts) -> Divergence | Abstention:

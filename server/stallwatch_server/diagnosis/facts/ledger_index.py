@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from stallwatch_agent.wire.ledger import OUTSIDER, Call, Group, Ledger, Tensors, Thread, Wait
+from stallwatch_server.diagnosis.facts.paths import Path, PathKey, key_of, path_from, thread_of
 
 MESSAGES = ("send", "recv", "probe")
 
@@ -24,8 +25,41 @@ class LedgerIndex:
         return {group.key: group for group in self.ledger.groups}
 
     @cached_property
+    def _paths(self) -> list[Path]:
+        return [tuple(self.ledger.lines[at] for at in path) for path in self.ledger.paths]
+
+    def path(self, call: Call) -> Path:
+        return path_from(call.site) if call.path is None else self._paths[call.path]
+
+    def path_key(self, call: Call) -> PathKey:
+        return key_of(self.path(call))
+
+    @cached_property
+    def busiest(self) -> Call | None:
+        """The collective that it has made most often, which in a training job is each step's."""
+        calls = (call for call in self.ledger.calls if call.needs not in MESSAGES)
+        return max(calls, key=lambda call: call.turns or call.submitted, default=None)
+
+    @cached_property
     def main(self) -> Thread:
-        return next((thread for thread in self.ledger.threads if thread.main), Thread())
+        """The main thread, or the one that waits in its place because it runs the training loop."""
+        main = next((thread for thread in self.ledger.threads if thread.main), Thread())
+        waiting = [thread for thread in self.ledger.threads if thread.waits]
+        if main.waits or not waiting or self.busiest is None:
+            return main
+        if loop := thread_of(self.path(self.busiest)):
+            for thread in waiting:
+                if thread_of(self.path(self.call_of(thread.waits[0]))) == loop:
+                    return thread
+        return main
+
+    @cached_property
+    def other_threads(self) -> list[Thread]:
+        """The rest of those that have communicated."""
+        others = [thread for thread in self.ledger.threads if thread is not self.main]
+        if not self.main.main and all(thread_of(self.path(call)) for call in self.ledger.calls):
+            return [thread for thread in others if not thread.main]
+        return others
 
     @cached_property
     def is_leaving(self) -> bool:

@@ -2,11 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stallwatch_agent.wire.data import Loader
 from stallwatch_agent.wire.ledger import Call, Site
-from stallwatch_server.diagnosis.facts.first_divergence import divergences
 from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES
 from stallwatch_server.diagnosis.facts.rank_groups import (
     RankGroup,
@@ -31,12 +30,15 @@ class LoopCounts:
     lengths: dict[RankGroup, int] | None = None
     """Where all are known they name every odd rank, not only the first to run out."""
     is_cumulative: bool = False
+    call: Call | None = None
+    """The one that was counted, where no loader was seen to end."""
 
 
-def count_passes(groups: list[RankGroup]) -> LoopCounts | None:
+def count_passes(groups: list[RankGroup], parted: list[RankGroup]) -> LoopCounts | None:
+    """Count by the collectives, as they stood where the ranks ``parted`` or as they do now."""
     if not all(group.is_counted for group in groups):
         return _by_places(groups)
-    return _by_loaders(groups) or _by_calls(next(divergences(groups), groups)) or _by_calls(groups)
+    return _by_calls(parted) or _by_calls(groups)
 
 
 def _by_places(groups: list[RankGroup]) -> LoopCounts | None:
@@ -48,35 +50,46 @@ def _by_places(groups: list[RankGroup]) -> LoopCounts | None:
     return None
 
 
-def _loader(rank: Rank, site: Site) -> Loader | None:
-    for loader in rank.report.data.loaders if rank.report.data else ():
-        if loader.site == site:
-            return loader
-    return None
+def loader_like(rank: Rank, other: Loader) -> Loader | None:
+    """Return the rank's loader for the same loop."""
+    loaders = rank.report.data.loaders if rank.report.data else ()
+    return next((e for e in loaders if (e.site, e.slot) == (other.site, other.slot)), None)
 
 
-def _split_by_loader(groups: list[RankGroup], site: Site) -> dict[RankGroup, Loader] | None:
+def has_ended(loader: Loader) -> bool:
+    """A trainer that knows the length does not ask beyond it."""
+    return loader.exhausted or (loader.driver == "other" and loader.batches == loader.length)
+
+
+def is_inside_loop_of(group: RankGroup, loader: Loader) -> bool:
+    """Tell whether it may be in the loop. One that a library runs shows as a call of that."""
+    where = loader.site.where
+    return group.where == where or not {f"for {where}", f"call {where}"}.isdisjoint(group.path)
+
+
+def _split_by_loader(groups: list[RankGroup], like: Loader) -> dict[RankGroup, Loader] | None:
     found = {}
     for group in groups:
         alike: dict[tuple[object, ...], tuple[Loader, list[Rank]]] = {}
         for rank in group.ranks:
-            if (loader := _loader(rank, site)) is None:
+            if (loader := loader_like(rank, like)) is None:
                 return None
             key = (loader.length, loader.epoch, loader.batches, loader.exhausted)
             alike.setdefault(key, (loader, []))[1].append(rank)
         for loader, ranks in alike.values():
-            found[RankGroup(ranks, group.index, group.call, group.name, group.is_past)] = loader
+            found[replace(group, ranks=ranks)] = loader
     return found
 
 
-def _by_loaders(groups: list[RankGroup]) -> LoopCounts | None:
+def count_batches(groups: list[RankGroup]) -> LoopCounts | None:
+    """Find a loader that was seen to end on some ranks, while others went further in theirs."""
     data = groups[0].ranks[0].report.data
-    for site in (loader.site for loader in (data.loaders if data else ())):
-        loaders = _split_by_loader(groups, site) or {}
+    for like in data.loaders if data else ():
+        loaders = _split_by_loader(groups, like) or {}
         inside = {
             group: loader
             for group, loader in loaders.items()
-            if group.call and not loader.exhausted and _may_be_inside(group, site)
+            if group.call and not loader.exhausted and is_inside_loop_of(group, like)
         }
         if not inside:
             continue
@@ -86,21 +99,20 @@ def _by_loaders(groups: list[RankGroup]) -> LoopCounts | None:
             passes = {s: ends[s] or 0 if s in short else own.batches for s, own in loaders.items()}
             lengths = {s: own.length for s, own in loaders.items() if own.length is not None}
             are_true = len(lengths) == len(loaders) and all(lengths[s] == ends[s] for s in short)
-            return LoopCounts(passes, short, site.where, lengths=lengths if are_true else None)
+            return LoopCounts(passes, short, like.site.where, lengths=lengths if are_true else None)
     return None
-
-
-def _may_be_inside(group: RankGroup, loader_site: Site) -> bool:
-    """Tell whether it may be in the loop. One that a library runs leaves no trace in the path."""
-    return f"for {loader_site.where}" in group.path or group.where == loader_site.where
 
 
 def _ran_out_after(loader: Loader, slowest: Loader) -> int | None:
     """Return how many batches it had, if that is fewer than a rank that is still in the loop."""
-    if loader.epoch == slowest.epoch:
-        return loader.batches if loader.exhausted and loader.batches < slowest.batches else None
-    if loader.epoch > slowest.epoch and loader.length is not None:
-        return loader.length if loader.length < (slowest.length or slowest.batches) else None
+    if loader.epoch == slowest.epoch and has_ended(loader) and loader.batches < slowest.batches:
+        return loader.batches
+    # It may have rolled into its next epoch, where its collectives paired all the same.
+    further = {each.epoch: max(each.batches, each.length or 0) for each in slowest.passes}
+    for each in reversed(loader.passes if loader.epoch >= slowest.epoch else ()):
+        is_whole = each.exhausted or (each.epoch < loader.epoch and each.batches == each.length)
+        if is_whole and each.batches < further.get(each.epoch, 0):
+            return each.batches
     return None
 
 
@@ -177,7 +189,7 @@ def _count_in_batches(counts: LoopCounts, call: Call) -> LoopCounts:
             group: report.steps + (group not in counts.short) for group, report in reports.items()
         }
         if max(finished[group] for group in counts.short) < max(finished.values()):
-            return LoopCounts(finished, counts.short, None, is_cumulative=True)
+            return LoopCounts(finished, counts.short, loops[-1], is_cumulative=True, call=call)
     is_plain = not any(map(is_branch, call.site.path[-1:]))
     noun = "batch" if is_plain else "collective"
-    return LoopCounts(counts.passes, counts.short, loops[-1], noun, is_cumulative=len(loops) > 1)
+    return LoopCounts(counts.passes, counts.short, loops[-1], noun, None, len(loops) > 1, call)

@@ -3,23 +3,18 @@
 from itertools import pairwise
 
 from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES
-from stallwatch_server.diagnosis.facts.rank_groups import (
-    RankGroup,
-    is_branch,
-    line_of,
-    shared_length,
-)
+from stallwatch_server.diagnosis.facts.rank_groups import RankGroup
 
 _HISTORY_IS_WHOLE_BELOW = 31
 
 Alike = list[RankGroup]
-"""Groups that are in the same operation at the same line."""
+"""Groups that are in the same operation on the same path."""
 
 
 def group_by_call(groups: list[RankGroup]) -> list[Alike]:
     by_call: dict[object, Alike] = {}
-    # Ranks may reach one collective from different lines, so lines part them only at last.
-    for by_line in (False, True):
+    # Ranks may reach one collective on different paths, so paths part them only at last.
+    for by_path in (False, True):
         by_call = {}
         for group in groups:
             call = group.call
@@ -27,7 +22,7 @@ def group_by_call(groups: list[RankGroup]) -> list[Alike]:
             detail = (
                 None if not call or call.needs in MESSAGES else (call.peer, call.shape, call.dtype)
             )
-            by_call.setdefault((key, detail, by_line and group.where), []).append(group)
+            by_call.setdefault((key, detail, by_path and group.path_key), []).append(group)
         if len(by_call) > 1:
             break
     return list(by_call.values())
@@ -55,26 +50,13 @@ def _left_the_order(group: RankGroup) -> bool:
 
 
 def odd_ones(by_call: list[Alike]) -> list[Alike]:
+    """Pick those that did something new, or else the fewer. In a tie, return all."""
     strayed = [alike for alike in by_call if _left_the_order(alike[0])]
     if 0 < len(strayed) < len(by_call):
         return strayed
     sizes = [sum(len(group.ranks) for group in alike) for alike in by_call]
     if sizes.count(max(sizes)) > 1:
-        return _turned_off(by_call) or by_call
+        return by_call
     return [
         alike for alike, size in zip(by_call, sizes, strict=True) if size < max(sizes)
     ] or by_call
-
-
-def _turned_off(by_call: list[Alike]) -> list[Alike]:
-    """List those inside a branch that no other took."""
-    return [
-        alike
-        for alike in by_call
-        if all(own_branch(alike[0], other[0]) for other in by_call if other is not alike)
-    ]
-
-
-def own_branch(group: RankGroup, other: RankGroup) -> str | None:
-    own = group.path[shared_length(group.path, other.path) :]
-    return next((line_of(step) for step in own if is_branch(step)), None)

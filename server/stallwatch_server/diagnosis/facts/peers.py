@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from stallwatch_agent.wire.data import Data, Figure, Load, Loader, SyncPattern, Timing
+from stallwatch_agent.wire.data import Data, Figure, Load, Loader, Outlier, SyncPattern, Timing
 from stallwatch_server.diagnosis.model import Job, Rank, numbers_of
 
 Key = TypeVar("Key", bound=Hashable)
@@ -129,3 +129,28 @@ def overruns(readers: list[LoopRank]) -> Iterator[tuple[int, int]]:
         if exhausted:
             shortest[epoch] = min(batches, shortest.get(epoch, batches))
     return (item for item in sorted(shortest.items()) if furthest[item[0]] > item[1])
+
+
+def name_batch(loader: Loader | None, rhythm: SyncPattern, slip: Outlier) -> str:
+    """Name the batch whose collectives were left out or repeated."""
+    place, epoch = slip.place - max(slip.gap - rhythm.gap, 0), slip.epoch
+    if loader is None:
+        return f"step {place:,}"
+    if place < 1:
+        before = next((each for each in loader.passes if each.epoch == epoch - 1), None)
+        if before is None:
+            return f"a batch at the end of epoch {epoch - 1}"
+        place, epoch = place + before.batches, epoch - 1
+    return f"batch {place:,} of epoch {epoch}"
+
+
+def first_odd_batch(loader: Loader, other: Loader) -> str | None:
+    """Name the first batch that had fewer collectives than usual on this rank alone."""
+    theirs = {oddity for rhythm in other.rhythms for oddity in rhythm.oddities}
+    for rhythm in loader.rhythms:
+        for slip in rhythm.oddities:
+            if slip not in theirs and (
+                slip.gap > rhythm.gap or slip.operations < rhythm.operations
+            ):
+                return name_batch(loader, rhythm, slip)
+    return None

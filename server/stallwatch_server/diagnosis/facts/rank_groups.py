@@ -7,6 +7,7 @@ from functools import cached_property
 from stallwatch_agent.wire.ledger import OUTSIDER, Call, Group, Ledger, Site, Tensors, Thread, Wait
 from stallwatch_server.diagnosis.facts.cohorts import Cohort
 from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES, LedgerIndex, has_outsiders
+from stallwatch_server.diagnosis.facts.paths import Path, PathKey, key_of
 from stallwatch_server.diagnosis.model import Evidence, Rank
 from stallwatch_server.text.words import agree
 
@@ -24,6 +25,18 @@ class RankGroup:
     """It waits no longer."""
     later: tuple[Call, ...] = ()
     """What it has submitted since, where this is a look back."""
+    prefix: PathKey = ()
+    """Outer frames that these ranks alone have always run under."""
+
+    @cached_property
+    def frames(self) -> Path:
+        """Its call's whole path."""
+        path, depth = self.index.path(self.call) if self.call else (), len(self.prefix)
+        return path[depth:] if key_of(path[:depth]) == self.prefix else path
+
+    @cached_property
+    def path_key(self) -> PathKey:
+        return key_of(self.frames)
 
     @cached_property
     def numbers(self) -> tuple[int, ...]:
@@ -52,7 +65,7 @@ class RankGroup:
         tensors = self.index.ledger.tensors
         pending = [name for each in tensors if each.pending for name in each.names]
         first = [self.name] if self.name else []
-        return list(dict.fromkeys(first + pending)) if self.call else []
+        return list(dict.fromkeys(first + pending)) if self.call and not self.later else first
 
     def operation(self) -> str:
         """``allreduce "fc.weight" +5``"""

@@ -90,7 +90,7 @@ class WaitGraph:
         if cohort.condition == "gone":
             return []
         main = [cohort.index.main] if cohort.condition == "settled" or cohort.waits else []
-        others = [thread for thread in cohort.index.ledger.threads if not thread.main]
+        others = cohort.index.other_threads
         return main + others if proven or not main else main
 
     def _is_held(self, cohort: Cohort, thread: Thread, frozen: "_Frozen", proven: bool) -> bool:

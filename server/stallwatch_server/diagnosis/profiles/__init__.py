@@ -1,13 +1,15 @@
 """What diagnosis knows about libraries. Each has one TOML file in this folder."""
 
 import re
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Literal
 
 import msgspec
 
 Role = Literal[
+    "names_rank", "routine_condition", "reads_data",
     "collective", "backward", "communicating_thread", "gradient", "finalizes",
     "takes_data", "loader_worker", "lock_file", "network", "debugger", "console", "cell",
     "compiling", "downloading", "checkpoint", "evaluating", "preparing",
@@ -31,7 +33,7 @@ class Activity(msgspec.Struct, forbid_unknown_fields=True):
 
 class Profile(msgspec.Struct, forbid_unknown_fields=True):
     packages: tuple[str, ...] = ()
-    """The top-level packages whose frames are its own."""
+    """How the names of its own files start. Its fixes apply where they are on the call paths."""
     activities: tuple[Activity, ...] = ()
     framework: str | None = None
     """How the probe names it, if it communicates."""
@@ -69,11 +71,25 @@ def shows(role: Role, text: str) -> bool:
     return pattern(role).search(text) is not None
 
 
-def fix(name: str, framework: str | None = None) -> str:
-    """Return the advice of the job's own framework, or else one that is tied to no framework."""
+@lru_cache(maxsize=4096)
+def activity(file: str, function: str) -> Activity | None:
+    known = (each for profile in profiles().values() for each in profile.activities)
+    return next((each for each in known if re.fullmatch(each.frame, f"{file}:{function}")), None)
+
+
+def fix(name: str, framework: str | None = None, files: Iterable[str] = ()) -> str:
+    """Return the advice of the first library among ``files`` that has some.
+
+    Failing that, return the advice of the job's framework, or else one that names no library.
+    """
+    having = [profile for profile in profiles().values() if name in profile.fixes]
+    for file in files:
+        owners = [(len(s), p) for p in having for s in p.packages if file.startswith(s)]
+        if owners:
+            return max(owners, key=lambda owner: owner[0])[1].fixes[name]
     used = (framework or "").split("+")
-    having = (profile for profile in profiles().values() if name in profile.fixes)
-    return min(having, key=lambda p: (p.framework not in used, bool(p.framework))).fixes[name]
+    best = min(having, key=lambda p: (p.framework not in used, bool(p.framework or p.packages)))
+    return best.fixes[name]
 
 
 def has_optimizers(framework: str | None) -> bool:

@@ -1,5 +1,6 @@
 """Ranks wait in operations that cannot pair."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +9,7 @@ from stallwatch_agent.wire.ledger import Call
 from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.blocking import Holdup
 from stallwatch_server.diagnosis.facts.divergence import Divergence
-from stallwatch_server.diagnosis.facts.first_divergence import differ_in_operation, divergences
+from stallwatch_server.diagnosis.facts.early_exit import EarlyExit, left_loop
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.ledger_index import (
     MESSAGES,
@@ -16,11 +17,23 @@ from stallwatch_server.diagnosis.facts.ledger_index import (
     signature_difference,
 )
 from stallwatch_server.diagnosis.facts.logged import LoggedMismatch
-from stallwatch_server.diagnosis.facts.odd_ranks import Alike, group_by_call, odd_ones, own_branch
+from stallwatch_server.diagnosis.facts.parting import Parting
+from stallwatch_server.diagnosis.facts.parting_words import (
+    activity_of,
+    aftermath,
+    condition_lines,
+    deed,
+    fix_for,
+    opening,
+    quote,
+    side_lines,
+    tell,
+)
+from stallwatch_server.diagnosis.facts.paths import activities, constructs
+from stallwatch_server.diagnosis.facts.peers import first_odd_batch
 from stallwatch_server.diagnosis.facts.rank_groups import (
     RankGroup,
     merged,
-    name_call,
     numbers_in,
     positions,
     waiting_group,
@@ -32,104 +45,245 @@ from stallwatch_server.text.words import agree, name_ranks, sentence
 
 RULE = Rule("mismatched collectives", "code")
 
-_SAME_EVERYWHERE = "make every rank submit the same collectives in the same order."
 _ADVICE = {
     "name": "give the tensor the same name on every rank, and submit it on all of them or on none.",
     "root": "pass the same root on every rank.",
     "shape": "give the tensor the same shape on every rank; pad it, or use an allgather.",
     "type": "convert the tensor to the same element type on every rank.",
     "group": "pass the same group on every rank that takes part.",
-    "order": _SAME_EVERYWHERE,
-    "operation": _SAME_EVERYWHERE,
+    "operation": "choose the operation by something that is the same on every rank.",
 }
+_UNNAMED = (
+    "pass name= to it. Each rank numbers its unnamed operations itself, across all process sets, "
+    "and these ranks have made different numbers of them."
+)
 
 
 @RULE.explains(Divergence)
 def _cannot_pair(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
     groups = found.groups
-    if found.needs_counts:
-        return Abstention("the sizes that differ are those of earlier calls")
     if all(group.call is None or group.call.needs in MESSAGES for group in groups):
         return _unmatched_messages(groups)
-    places = list(divergences(groups))
-    earlier = next(filter(differ_in_operation, places), places[0] if places else None)
-    parted = earlier or groups
-    by_call = group_by_call(parted)
-    blamed = odd_ones(by_call)
-    odd = blamed[0][0]
-    usual = next((alike[0] for alike in by_call if alike not in blamed), by_call[-1][0])
-    if odd.call is None:
-        odd, usual = usual, odd
+    parting = found.parting
+    if parting.has_one_path:
+        if found.needs_counts:
+            return Abstention("the sizes that differ are those of earlier calls")
+        return _other_arguments(parting, groups)
+    if found.needs_counts and not parting.first.place:
+        return Abstention("the sizes that differ are those of earlier calls")
+    if side := parting.racing_side:
+        return _threads_race(parting, groups, side)
+    if early := found.early_exit:
+        return (
+            _skipped(parting, groups, early)
+            if early.has_skipped
+            else _stopped(parting, groups, early)
+        )
+    return _guarded(parting, groups) if parting.guards else _other_ways(parting, groups)
+
+
+def _blamed(parting: Parting) -> tuple[int, ...]:
+    return numbers_in(group for alike in parting.blamed for group in alike)
+
+
+def _both(parting: Parting, first: RankGroup) -> str:
+    other = parting.other(first)
+    if first is other:
+        return f"{tell(parting, first)}, and it cannot pair with what came before."
+    return f"{tell(parting, first)}, {'while' if other.call else 'but'} {tell(parting, other)}."
+
+
+def _shared_advice(parting: Parting) -> str:
+    return next((each.within for each in reversed(activities(parting.shared)) if each.within), "")
+
+
+def _other_arguments(parting: Parting, now: list[RankGroup]) -> Hypothesis:
+    """Explain ranks that made one call, with a different name, root, group, size or type."""
+    odd, usual = parting.sides
     what = _what_differs(odd, usual)
-    ranks = numbers_in(group for alike in blamed for group in alike)
-    suspects = set(ranks)
-    odd_first = sorted(groups, key=lambda group: group.numbers[0] not in suspects)
-    evidence = positions(odd_first)
+    if what == "name" and (skipped := _skipped_name(parting, now)):
+        return skipped
+    evidence = side_lines(parting, now, odd)
     if what in ("shape", "type"):
         evidence += _lines(
-            parted, lambda _, c: f"passed {c.dtype or 'a tensor'} of shape {c.shape}"
+            parting.first.groups, lambda _, c: f"passed {c.dtype or 'a tensor'} of shape {c.shape}"
         )
-    elif earlier and any(a.call is not b.call for a, b in zip(earlier, groups, strict=True)):
-        evidence += _lines(
-            earlier,
-            lambda group, c: f"submitted {name_call(group.index, c)} where they first parted",
-        )
+    advice = _ADVICE.get(what or "", "compare the arguments that each rank passes there.")
+    if what == "name" and all((side.name or "").startswith("noname.") for side in (odd, usual)):
+        advice = _UNNAMED
+    elif what in ("shape", "type", None):
+        advice = _shared_advice(parting) or advice
+    differs = f" They cannot pair: the {what} differs." if what else ""
     return Hypothesis(
-        ranks=ranks,
-        summary=_summary(by_call, odd, usual, what),
-        advice=_advice(odd, usual, what),
+        ranks=_blamed(parting),
+        summary=f"{opening(parting)}: {_both(parting, odd)}{differs}",
+        advice=advice,
         evidence=tuple(evidence),
+        cause_is_guess=what is None,
     )
 
 
-def _what_differs(odd: RankGroup, usual: RankGroup) -> str:
-    if odd.call is None or usual.call is None:
+def _what_differs(odd: RankGroup, usual: RankGroup) -> str | None:
+    assert odd.call and usual.call
+    if odd.call.op != usual.call.op:
         return "operation"
     if odd.index.group_of(odd.call).key != usual.index.group_of(usual.call).key:
-        return "group" if odd.call.op == usual.call.op else "operation"
-    if odd.call.op != usual.call.op or odd.name != usual.name:
-        if odd.where == usual.where and odd.call.op == usual.call.op:
-            return "name"
-        return (
-            "order"
-            if _is_habit(odd, usual.call) and _is_habit(usual, odd.call)
-            else ("name" if odd.call.op == usual.call.op else "operation")
+        return "group"
+    if odd.name != usual.name:
+        return "name"
+    return difference(odd.call, usual.call) or signature_difference(odd.call, usual.call)
+
+
+def _skipped_name(parting: Parting, now: list[RankGroup]) -> Hypothesis | None:
+    """Explain a name that all ranks submit in each step, and that some have left out once."""
+    counts = {}
+    for side in parting.sides:
+        assert side.call
+        key = side.index.group_of(side.call).key, side.call.op, side.name or ""
+        own, theirs = (each.index.tensors.get(key) for each in (side, parting.other(side)))
+        if own is None or theirs is None:
+            return None
+        counts[side] = own.submitted
+    if len(set(counts.values())) == 1:
+        return None
+    waiter = min(counts, key=counts.__getitem__)
+    ranks = parting.ranks_of(skipper := parting.other(waiter))
+    branches = [e for e in constructs(waiter.frames) if e.frame.user and e.block.kind != "for"]
+    return Hypothesis(
+        ranks=ranks,
+        summary=f'{opening(parting)}: {name_ranks(ranks)} left out "{waiter.name}" and went on, '
+        f"while {tell(parting, waiter)}.",
+        advice=profiles.fix("skipped_name"),
+        evidence=(
+            *condition_lines(ranks, "may have failed", branches[-1:]),
+            *side_lines(parting, now, skipper),
+        ),
+    )
+
+
+def _threads_race(parting: Parting, now: list[RankGroup], side: RankGroup) -> Hypothesis:
+    return Hypothesis(
+        ranks=_blamed(parting),
+        summary=f"{opening(parting)}: two threads submit collectives to one group, in an order "
+        f"that differs between ranks. In a background thread {_both(parting, side)}",
+        advice=fix_for("own_group", side),
+        evidence=tuple(side_lines(parting, now, side)),
+    )
+
+
+def _stopped(parting: Parting, now: list[RankGroup], early: EarlyExit) -> Hypothesis:
+    ranks, loop = parting.ranks_of(early.leaver), early.loop
+    how = ""
+    if early.cut:
+        of = f" of {early.cut.length:,}" if early.cut.length else ""
+        how = f" with data left, at batch {early.cut.batches:,}{of} in epoch {early.cut.epoch}"
+    elif early.loaders:
+        how = f" after epoch {early.loaders[0].epoch}"
+    if parting.first.previous and (
+        before := activity_of(parting.first.previous, early.stayer.frames)
+    ):
+        how += f", after {before.doing}" if before.doing.partition(" ")[0].endswith("ing") else ""
+    exits = early.conditions
+    is_shown = early.loaders is not None
+    by = ""
+    if exits and loop.frame.user:
+        by = (
+            f" It left by {quote(exits[0])}."
+            if is_shown and len(exits) == 1
+            else f" It probably left by {quote(exits[0])}."
         )
-    return difference(odd.call, usual.call) or signature_difference(odd.call, usual.call) or "order"
+    name = f"the loop at {loop.where}" if loop.frame.user else "the training loop"
+    verb = "left by" if is_shown and len(exits) == 1 else "may have left by"
+    conditions = condition_lines(ranks, verb, exits)
+    lines = side_lines(parting, now, early.leaver)
+    return Hypothesis(
+        ranks=ranks,
+        summary=f"{opening(parting)}: {name_ranks(ranks)} left {name}{how}, while "
+        f"{name_ranks(parting.ranks_of(early.stayer))} went on in it.{by}",
+        advice=fix_for("stop", early.stayer, early.leaver),
+        evidence=tuple(conditions + lines if loop.frame.user else lines + conditions),
+        cause_is_guess=not is_shown,
+    )
 
 
-def _is_habit(group: RankGroup, call: Call) -> bool:
-    return any(each.site == call.site and each.op == call.op for each in group.index.ledger.calls)
-
-
-def _summary(by_call: list[Alike], odd: RankGroup, usual: RankGroup, what: str) -> str:
-    def tell(group: RankGroup) -> str:
-        ranks = numbers_in(next(alike for alike in by_call if group in alike))
-        if group.call is None:
-            return f"{name_ranks(ranks)} finished without it"
-        at = f" at {group.where}" if group.where else ""
-        return f"{name_ranks(ranks)} submitted {group.operation()}{at}"
-
-    if odd is usual:
-        return sentence(f"{tell(odd)}, and it cannot pair with what came before.")
-    if usual.call is None or not usual.is_counted:
-        return sentence(f"{tell(odd)}, but {tell(usual)}.")
-    return sentence(f"{tell(odd)}, while {tell(usual)}. They cannot pair: the {what} differs.")
-
-
-def _advice(odd: RankGroup, usual: RankGroup, what: str) -> str:
-    branch = own_branch(odd, usual) or own_branch(usual, odd)
-    if branch and what in ("operation", "order", "name"):
-        return (
-            f"the ranks went different ways at {branch}. Move the collective out of that branch, "
-            "or decide on one rank and broadcast the decision."
+def _skipped(parting: Parting, now: list[RankGroup], early: EarlyExit) -> Hypothesis:
+    ranks, stayer = parting.ranks_of(early.leaver), early.stayer
+    name = f"the loop at {early.loop.where}" if early.loop.frame.user else "the training loop"
+    skips = [each for each in early.conditions if not each.is_routine]
+    by = f", probably by {quote(skips[0])}" if skips else ""
+    if early.loaders:
+        batch = first_odd_batch(*early.loaders) or "some batch"
+        what = f"took every batch, but left out collectives of {batch}{by}. Those that followed paired with another step's, so it left {name} first"
+    else:
+        what = (
+            f"left {name} after fewer collectives. Unless it had fewer batches, it skipped one{by}"
         )
-    if what == "name" and all((group.name or "").startswith("noname.") for group in (odd, usual)):
-        return (
-            "pass name= to it. Each rank numbers its unnamed operations itself, across all "
-            "process sets, and these ranks have made different numbers of them."
+    activity = activity_of(stayer.frames, early.leaver.frames)
+    in_library = not skips and early.loop.frame.user and activity and activity.skipped
+    return Hypothesis(
+        ranks=ranks,
+        summary=f"{sentence(name_ranks(ranks))} {what}, while {tell(parting, stayer)}.",
+        advice=in_library or fix_for("skip", stayer, early.leaver),
+        evidence=(
+            *condition_lines(ranks, "may have skipped at", skips),
+            *side_lines(parting, now, stayer),
+        ),
+        cause_is_guess=not early.loaders,
+    )
+
+
+def _guarded(parting: Parting, now: list[RankGroup]) -> Hypothesis:
+    best = parting.guards[0]
+    side, condition = best.side, best.condition
+    rivals = [each.condition for each in parting.guards if each.is_as_likely_as(best)]
+    is_decisive = best.is_exclusive or condition.depth < len(parting.shared)
+    is_passed = side is not parting.further_side
+    is_shown = is_decisive and (
+        condition.names_rank or (is_passed and len(rivals) == 1 and not condition.is_routine)
+    )
+    taker = parting.other(side) if condition.jump else side
+    ranks, other = parting.ranks_of(taker), parting.other(taker)
+    verb = "took" if is_shown or not condition.jump else "may have taken"
+    summary = f"{opening(parting)}: {name_ranks(ranks)} {verb} {quote(condition)}"
+    if is_shown:
+        summary += (
+            f" and {deed(parting, taker)}. {sentence(name_ranks(parting.ranks_of(other)))} did "
+            f"not, and {deed(parting, other)}."
         )
-    return _ADVICE[what]
+    else:
+        summary += f". {sentence(_both(parting, taker))}"
+    under = [each.skipped for each in activities(side.frames[condition.depth :]) if each.skipped]
+    is_skip = condition.jump is not None and condition.jump.kind == "continue"
+    return Hypothesis(
+        ranks=_blamed(parting),
+        summary=summary + aftermath(parting),
+        advice=fix_for("skip", side) if is_skip else under[0] if under else fix_for("guard", side),
+        evidence=(*condition_lines(ranks, verb, rivals), *side_lines(parting, now, side)),
+        cause_is_guess=not is_shown,
+    )
+
+
+def _other_ways(parting: Parting, now: list[RankGroup]) -> Hypothesis:
+    """Say what each side did, where no condition of the user's is seen between them."""
+    odd, usual = parting.sides
+    rarer_first = sorted(
+        parting.sides, key=lambda side: side.call.submitted if side.call else math.inf
+    )
+    own = [activity_of(side.frames, parting.other(side).frames) for side in rarer_first]
+    advice = _shared_advice(parting) or next((e.skipped for e in own if e and e.skipped), "")
+    summary = f"{opening(parting)}: {_both(parting, odd)}{aftermath(parting)}"
+    for side in (usual, odd):
+        if (loop := left_loop(parting, side)) and loop.frame.user:
+            summary += f" Only {name_ranks(parting.ranks_of(side))} stayed in {quote(loop)}."
+            advice = advice or "give that loop the same number of passes on every rank."
+    return Hypothesis(
+        ranks=_blamed(parting),
+        summary=summary,
+        advice=advice
+        or "find what leads the ranks to these different lines, and make it the same on all. No condition is seen between them, so look for one that has already returned.",
+        evidence=tuple(side_lines(parting, now, odd)),
+        cause_is_guess=True,
+    )
 
 
 def _lines(groups: list[RankGroup], say: Callable[[RankGroup, Call], str]) -> list[Evidence]:
@@ -211,6 +365,6 @@ def _mismatch_in_the_log(found: LoggedMismatch, facts: Facts) -> Hypothesis:
     return Hypothesis(
         ranks=found.ranks,
         summary=found.sign,
-        advice=f"{_SAME_EVERYWHERE} Look for one under a condition on the rank or its data, and "
-        "for loaders of different lengths.",
+        advice="look for a collective under a condition on the rank or its data, and for loaders "
+        "of different lengths.",
     )

@@ -12,6 +12,7 @@ from stallwatch_server.diagnosis.facts.peers import (
     Peers,
     commonest,
     grouped,
+    name_batch,
     others,
     overruns,
 )
@@ -114,17 +115,7 @@ def _is_for_loop(position: _Position) -> bool:
 
 
 def _name_batch(position: _Position, slip: Outlier | None) -> str:
-    if slip is None:
-        return "a batch"
-    place, epoch = slip.place - max(slip.gap - position.rhythm.gap, 0), slip.epoch
-    if position.loader is None:
-        return f"step {place:,}"
-    if place < 1:
-        before = next((each for each in position.loader.passes if each.epoch == epoch - 1), None)
-        if before is None:
-            return f"a batch at the end of epoch {epoch - 1}"
-        place, epoch = place + before.batches, epoch - 1
-    return f"batch {place:,} of epoch {epoch}"
+    return name_batch(position.loader, position.rhythm, slip) if slip else "a batch"
 
 
 def _describe(

@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 
 from stallwatch_agent.wire.data import Pass
+from stallwatch_agent.wire.ledger import Call
 from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.divergence import Divergence
 from stallwatch_server.diagnosis.facts.job import Facts
-from stallwatch_server.diagnosis.facts.loop_counts import LoopCounts, count_passes
+from stallwatch_server.diagnosis.facts.loop_counts import LoopCounts, count_batches, count_passes
+from stallwatch_server.diagnosis.facts.parting_words import condition_lines, fix_for, opening
+from stallwatch_server.diagnosis.facts.paths import Construct, constructs
 from stallwatch_server.diagnosis.facts.peers import (
     LoopRank,
     Peers,
@@ -15,10 +18,16 @@ from stallwatch_server.diagnosis.facts.peers import (
     others,
     overruns,
 )
-from stallwatch_server.diagnosis.facts.rank_groups import RankGroup, doing, merged, numbers_in
+from stallwatch_server.diagnosis.facts.rank_groups import (
+    RankGroup,
+    doing,
+    is_loop,
+    merged,
+    numbers_in,
+)
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
 from stallwatch_server.diagnosis.kinds import Rule
-from stallwatch_server.diagnosis.model import Abstention, Evidence, Rank
+from stallwatch_server.diagnosis.model import Abstention, Evidence
 from stallwatch_server.text.words import agree, counted, format_duration, name_ranks, sentence
 
 RULE = Rule("uneven batch counts", "data")
@@ -28,30 +37,60 @@ _COUNTS_LISTED = 6
 
 @RULE.explains(Divergence)
 def _left_the_loop(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
-    tally = count_passes(found.groups)
+    tally = count_batches(found.groups)
+    saw_the_end = tally is not None
+    if tally is None and not found.early_exit:
+        tally = count_passes(found.groups, found.parting.first.groups)
     if tally is None:
-        return Abstention("no rank has left a loop that others are still in")
+        return Abstention("no rank has come to the end of a loop that others are still in")
+    stayers = [group for group in tally.passes if group not in tally.short]
+    around = (each for group in stayers for each in constructs(group.frames))
+    loop = next((e for e in around if e.block.kind == "for" and e.where == tally.loop), None)
+    if tally.call and not _is_over_batches(tally.call, loop, stayers[0]):
+        return Abstention("nothing shows that the loop which some ranks have left is over batches")
     odd = _odd_ones(tally)
-    short = sentence(name_ranks(numbers_in(tally.short)))
-    long = name_ranks(numbers_in(group for group in tally.passes if group not in tally.short))
-    loop = f"the loop at {tally.loop}" if tally.loop else "the loop"
-    advice = _advice(odd[0].ranks[0])
+    short, long = sentence(name_ranks(numbers_in(tally.short))), name_ranks(numbers_in(stayers))
+    name = f"the loop at {tally.loop}" if tally.loop else "the loop"
+    advice = _advice(fix_for("uneven_batches", *stayers[:1], *odd[:1]))
     if tally.noun is None:
-        summary = f"{short} left {loop} while {long} stayed in it, probably for lack of batches."
+        summary = f"{short} left {name} while {long} stayed in it, probably for lack of batches."
         advice += " If the counts are equal, look for a collective that only some ranks call."
     else:
         fewest = min(tally.passes[group] for group in tally.short)
         amount = counted(fewest, tally.noun) + (" in all" if tally.is_cumulative else "")
+        how = "ran out of data first and left" if saw_the_end else "came first to the end of"
         summary = (
-            f"{short} ran out of data first and left {loop} after {amount}, "
-            f"so what {long} submitted next can never complete."
+            f"{short} {how} {name} after {amount}, so what {long} submitted next can never "
+            "complete."
         )
-    evidence = tuple(merged(_line(group, tally) for group in dict.fromkeys([*odd, *tally.passes])))
-    return Hypothesis(ranks=numbers_in(odd), summary=summary, advice=advice, evidence=evidence)
+    if found.parting.first.step:
+        summary += f" {opening(found.parting)}."
+    evidence = merged(_line(group, tally) for group in dict.fromkeys([*odd, *tally.passes]))
+    if loop and loop.text:
+        evidence += condition_lines(numbers_in(stayers), "stayed in", [loop])
+    return Hypothesis(
+        ranks=numbers_in(odd),
+        summary=summary,
+        advice=advice,
+        evidence=tuple(evidence),
+        cause_is_guess=not saw_the_end and bool(loop and loop.frame.jumps),
+    )
 
 
-def _advice(rank: Rank) -> str:
-    remedy = profiles.fix("uneven_batches", rank.report.framework)
+def _is_over_batches(call: Call, loop: Construct | None, stayer: RankGroup) -> bool:
+    """Tell whether steps are made in the loop, or it holds most collectives, or it reads data."""
+    calls = stayer.index.ledger.calls
+    step = max((s for group in stayer.index.ledger.groups for s in group.steps), default=0)
+    inner = [step for step in call.site.path if is_loop(step)][-1]
+    inside = [each for each in calls if inner in each.site.path]
+    return (
+        any(each.first_step < step and each.submitted > 1 for each in inside)
+        or 2 * sum(each.submitted for each in inside) > sum(each.submitted for each in calls)
+        or (loop is not None and profiles.shows("reads_data", loop.text))
+    )
+
+
+def _advice(remedy: str) -> str:
     return f"give every rank the same number of batches, or {remedy}"
 
 
@@ -238,7 +277,7 @@ def _describe(
         ranks=suspects,
         waiting=others((reader.rank for reader in readers), suspects),
         summary=summary,
-        advice=_advice(readers[0].rank),
+        advice=_advice(profiles.fix("uneven_batches", readers[0].rank.report.framework)),
         evidence=tuple(Evidence(ranks, what, where) for what, ranks in fewest_first),
         outlook="fatal" if is_sure else "harmless",
         is_forecast=True,

@@ -1,0 +1,153 @@
+"""Explains a first divergence by two of its sides: the frame that they share, and the branch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from stallwatch_agent.wire.ledger import Call
+from stallwatch_server.diagnosis.facts.first_divergence import FirstDivergence
+from stallwatch_server.diagnosis.facts.ledger_index import completed
+from stallwatch_server.diagnosis.facts.odd_ranks import Alike, group_by_call, odd_ones
+from stallwatch_server.diagnosis.facts.paths import (
+    Construct,
+    Path,
+    own_conditions,
+    shared_frames,
+    thread_of,
+)
+from stallwatch_server.diagnosis.facts.rank_groups import RankGroup, numbers_in
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A condition that one side's call stands under, and that the other side is not under."""
+
+    side: RankGroup
+    condition: Construct
+    is_exclusive: bool
+    """The other side has never made a call under it."""
+
+    @property
+    def strength(self) -> tuple[int, ...]:
+        each = self.condition
+        signs = not each.is_routine, each.names_rank, self.is_exclusive
+        return *signs, each.frame.user, each.jump is None, -each.depth
+
+    def is_as_likely_as(self, other: "Guard") -> bool:
+        is_same_kind = bool(self.condition.jump) == bool(other.condition.jump)
+        return self.side is other.side and is_same_kind and self.strength[:3] == other.strength[:3]
+
+
+@dataclass(frozen=True)
+class Parting:
+    first: FirstDivergence
+
+    @cached_property
+    def by_call(self) -> list[Alike]:
+        return group_by_call(self.first.groups)
+
+    @cached_property
+    def _unusual(self) -> list[Alike]:
+        return odd_ones(self.by_call)
+
+    @cached_property
+    def _pair(self) -> tuple[RankGroup, RankGroup]:
+        odd = self._unusual[0][0]
+        largest_first = sorted(self.by_call, key=lambda alike: -len(numbers_in(alike)))
+        rest = [alike for alike in largest_first if alike not in self._unusual] or self.by_call[-1:]
+        return odd, rest[0][0]
+
+    @cached_property
+    def blamed(self) -> list[Alike]:
+        """Where neither habit nor numbers decide, those that alone turned into a branch."""
+        is_tie = len(self._unusual) == len(self.by_call) == 2
+        strong = {guard.side for guard in self.guards if not guard.condition.is_routine}
+        if is_tie and len(strong) == 1:
+            return [alike for alike in self.by_call if alike[0] in strong]
+        return self._unusual
+
+    @cached_property
+    def sides(self) -> tuple[RankGroup, RankGroup]:
+        """One that is blamed and one that is not, unless that has ended or all are blamed."""
+        odd, usual = self._pair
+        return (usual, odd) if odd.call is None or usual is self.blamed[0][0] else (odd, usual)
+
+    def other(self, side: RankGroup) -> RankGroup:
+        return self._pair[side is self._pair[0]]
+
+    def ranks_of(self, side: RankGroup) -> tuple[int, ...]:
+        return numbers_in(next(alike for alike in self.by_call if side in alike))
+
+    @cached_property
+    def shared(self) -> Path:
+        """The frames that both sides are in."""
+        return shared_frames(self._pair[0].frames, self._pair[1].frames)
+
+    @property
+    def has_one_path(self) -> bool:
+        odd, usual = self._pair
+        return bool(odd.call and usual.call) and odd.path_key == usual.path_key
+
+    @cached_property
+    def guards(self) -> list[Guard]:
+        """The conditions that may have parted the sides, the likeliest first."""
+        found = [guard for side in self._pair for guard in self._guards_of(side)]
+        first = [guard for guard in found if guard.side is not self.further_side]
+        if any(not guard.condition.is_routine for guard in first):
+            lines = {guard.condition.where for guard in first}  # An ``else`` is no further.
+            found = [guard for guard in found if guard.condition.where in lines]
+        return sorted(found, key=lambda guard: guard.strength, reverse=True)
+
+    @cached_property
+    def further_side(self) -> RankGroup | None:
+        """The side whose line in the shared frame comes later, counted from the previous call."""
+        depth, previous = len(self.shared) - 1, self.first.previous
+        if depth < 0 or previous is None:
+            return None
+        was_here = len(shared_frames(previous, self.shared)) > depth
+        start = previous[depth].number if was_here else 0
+        lines = {side: side.frames[depth].number for side in self._pair}
+        if len({start, *lines.values()}) < 3:
+            return None
+        return max(lines, key=lambda side: (lines[side] < start, lines[side]))
+
+    def _guards_of(self, side: RankGroup) -> list[Guard]:
+        other, found = self.other(side), []
+        if side in self.first.forgotten:
+            return []
+        theirs = other.index.ledger.lines or [
+            frame for call in other.index.ledger.calls for frame in other.index.path(call)
+        ]
+        for condition in own_conditions(side.frames, other.frames):
+            is_exclusive = not any(map(condition.holds, theirs))
+            if not condition.frame.user:
+                # A library tests much. It decides for the user where it guards the user's code.
+                wraps_users = any(frame.user for frame in side.frames[condition.depth :])
+                if not (wraps_users and is_exclusive and condition.names_rank):
+                    continue
+            if not (is_exclusive and self._is_role(side, condition)):
+                found.append(Guard(side, condition, is_exclusive))
+        return found
+
+    def _is_role(self, side: RankGroup, condition: Construct) -> bool:
+        """Tell whether calls under it have paired again and again, as a pipeline's stages do."""
+
+        def has_paired(call: Call) -> bool:
+            is_here = side.index.group_of(call).key == self.first.communicator
+            is_earlier = call.first < self.first.place and self.first.is_exact
+            return completed(call) > 1 and (is_earlier or not is_here)
+
+        paired = filter(has_paired, side.index.ledger.calls)
+        return any(condition.holds(frame) for call in paired for frame in side.index.path(call))
+
+    @cached_property
+    def racing_side(self) -> RankGroup | None:
+        """The side on which a second thread got to the group first, where all ranks run both."""
+        odd, usual = sorted(self._pair, key=lambda side: -len(thread_of(side.frames)))
+        if not odd.call or not usual.call or self.first.forgotten:
+            return None
+        key, thread = odd.index.group_of(odd.call).key, thread_of(odd.index.path(odd.call))
+        if usual.index.group_of(usual.call).key != key:
+            return None
+        theirs = {thread_of(usual.index.path(call)) for call in usual.index.calls_in(key)}
+        is_race = thread in theirs and thread != thread_of(usual.index.path(usual.call))
+        return odd if is_race else None
