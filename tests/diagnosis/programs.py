@@ -43,8 +43,14 @@ def ledger_of(ops, waits, exact=True):
     keys = list({op.group: None for op in ops})
     waited = ops[-1] if waits is True else None
 
+    def history(key):
+        return [op for op in ops if op.group == key and op.needs not in ("send", "recv")]
+
+    def places(op):
+        return [at for at, each in enumerate(history(op.group), 1) if each == op] or [0]
+
     def group(key):
-        own = [op for op in ops if op.group == key and op.needs not in ("send", "recv")]
+        own = history(key)
         return Group(
             key=f"{len(key[0])}:{hash(key)}",
             label="world",
@@ -53,6 +59,7 @@ def ledger_of(ops, waits, exact=True):
             exact=exact,
             submitted=sum(op.is_ordered for op in own),
             recent=tuple(index[op] for op in own[-31:]),
+            turns=len(own) * key[1],
         )
 
     groups = tuple(map(group, keys))
@@ -68,6 +75,9 @@ def ledger_of(ops, waits, exact=True):
             tag=op.tag,
             shape=op.shape,
             blocking=True,
+            first=places(op)[0],
+            last=places(op)[-1],
+            turns=count * bool(op.name),
         )
         for op, count in counts.items()
     )

@@ -52,7 +52,10 @@ def test_finding_nothing_after_an_error_resolves_no_incident(monkeypatch):
 
 def test_rules_that_find_nothing_say_why():
     reasons = {each.rule: each.reason for each in mismatch().abstentions}
-    assert reasons["uneven_batches"] == "no rank has left a loop that others are still in"
+    assert (
+        reasons["uneven_batches"]
+        == "no rank has come to the end of a loop that others are still in"
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,8 +104,8 @@ def test_rules_name_no_library():
 
 def test_every_fix_that_a_rule_asks_for_is_in_a_profile():
     text = "".join(path.read_text() for path in SOURCE.rglob("*.py"))
-    asked = set(re.findall(r"profiles\.fix\(.(\w+)", text))
-    assert asked <= {name for profile in profiles.profiles().values() for name in profile.fixes}
+    asked = set(re.findall(r"""(?:profiles\.fix|fix_for)\(["'](\w+)""", text))
+    assert asked == {name for profile in profiles.profiles().values() for name in profile.fixes}
     assert "hvd.join()" in profiles.fix("uneven_batches", "horovod+mpi4py")
     assert "allreduce of the minimum" in profiles.fix("uneven_batches", None)
 

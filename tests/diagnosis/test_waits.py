@@ -67,7 +67,7 @@ def test_a_branch_after_the_loop_is_no_uneven_shard():
     save = Op("barrier", range(3), line=21, path=("for train.py:9", "if train.py:20"))
     finding = stall_of([[step] * 9 + [save], [step] * 10, [step] * 10])
     assert (finding.kind, finding.ranks) == ("collective_mismatch", (0,))
-    assert "train.py:20" in finding.advice
+    assert finding.evidence[0].where == "train.py:20"
 
 
 @pytest.mark.parametrize("size", [2, 3])

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, permutations
 from typing import NamedTuple
 
 from stallwatch_agent.wire.ledger import Call, Group
@@ -21,6 +21,7 @@ from stallwatch_server.diagnosis.facts.ledger_index import (
 from stallwatch_server.diagnosis.facts.paths import Path, PathKey, key_of, own_constructs
 
 _MOST_LANES = 32
+_REMEMBERED = 64
 _TIMES_TO_A_HABIT = 2
 _Identity = tuple[str, int | None, PathKey]
 
@@ -140,12 +141,26 @@ class Lineup:
         for place in later:
             found = self._at(place)
             reached = [lane for lane in self.lanes if lane.end >= place]
+            is_whole = len(found) == len(self.lanes)
+            if is_whole and clash and place < clash and not self._may_lead_to(place, clash):
+                agreed += place == agreed + 1
+                continue
             is_next = place == agreed + 1 and len(found) == len(reached)
-            if is_next and (len(reached) < len(self.lanes) or not _are_alike(found)):
+            if (is_next or self._is_new(found)) and not (is_whole and _are_alike(found)):
                 return self._split_at(place)
-            if self._is_new(found) and (len(found) < len(reached) or not _are_alike(found)):
-                return self._split_at(place)
-        return self._after_drift(later)
+            agreed += is_next
+        return self._after_drift([place for place in later if place > agreed])
+
+    def _may_lead_to(self, place: int, clash: int) -> bool:
+        """Tell whether calls that paired put a rank behind, or lie in a block of one rank's own."""
+        clashing = {lane.identity(entry.call) for lane, entry in self._at(clash).items()}
+        found = [(lane.identity(e.call), lane.path(e.call)) for lane, e in self._at(place).items()]
+        if len({identity for identity, _ in found}) == 1:
+            return False
+        between = (self._at(at).items() for at in range(place, clash)[-_REMEMBERED:])
+        return any(
+            lane.identity(entry.call) in clashing for each in between for lane, entry in each
+        ) or any(own_constructs(a, b) for (_, a), (_, b) in permutations(found, 2))
 
     def _clashes(self, place: int) -> bool:
         calls = [lane.index.call_at(self.group.key, place) for lane in self.lanes]
@@ -209,9 +224,8 @@ def _are_twins(one: Lane, a: Entry, other: Lane, b: Entry) -> bool:
     if one.identity(a.call) in other.made or other.identity(b.call) in one.made:
         return False
     paths = one.path(a.call), other.path(b.call)
-    return a.ordinal > _TIMES_TO_A_HABIT or (
-        _has_own_branch(*paths) and _has_own_branch(*paths[::-1])
-    )
+    is_even = _has_own_branch(*paths) == _has_own_branch(*paths[::-1])
+    return is_even or a.ordinal > _TIMES_TO_A_HABIT
 
 
 def _has_own_branch(path: Path, other: Path) -> bool:

@@ -53,6 +53,10 @@ _ADVICE = {
     "group": "pass the same group on every rank that takes part.",
     "operation": "choose the operation by something that is the same on every rank.",
 }
+_UNSEEN_CONDITION = (
+    "look for a condition, before these lines, that is true on some ranks only. The ranks' calls "
+    "do not show it."
+)
 _UNNAMED = (
     "pass name= to it. Each rank numbers its unnamed operations itself, across all process sets, "
     "and these ranks have made different numbers of them."
@@ -65,12 +69,10 @@ def _cannot_pair(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
     if all(group.call is None or group.call.needs in MESSAGES for group in groups):
         return _unmatched_messages(groups)
     parting = found.parting
-    if parting.has_one_path:
-        if found.needs_counts:
-            return Abstention("the sizes that differ are those of earlier calls")
-        return _other_arguments(parting, groups)
-    if found.needs_counts and not parting.first.place:
+    if found.needs_counts and not _is_one_ranks_own(parting):
         return Abstention("the sizes that differ are those of earlier calls")
+    if parting.has_one_path:
+        return _other_arguments(parting, groups)
     if side := parting.racing_side:
         return _threads_race(parting, groups, side)
     if early := found.early_exit:
@@ -80,6 +82,11 @@ def _cannot_pair(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
             else _stopped(parting, groups, early)
         )
     return _guarded(parting, groups) if parting.guards else _other_ways(parting, groups)
+
+
+def _is_one_ranks_own(parting: Parting) -> bool:
+    by_rank = [each for each in parting.guards if each.is_exclusive and each.condition.names_rank]
+    return bool(parting.first.place) and len({each.side for each in by_rank}) == 1
 
 
 def _blamed(parting: Parting) -> tuple[int, ...]:
@@ -213,7 +220,10 @@ def _skipped(parting: Parting, now: list[RankGroup], early: EarlyExit) -> Hypoth
     by = f", probably by {quote(skips[0])}" if skips else ""
     if early.loaders:
         batch = first_odd_batch(*early.loaders) or "some batch"
-        what = f"took every batch, but left out collectives of {batch}{by}. Those that followed paired with another step's, so it left {name} first"
+        what = (
+            f"took every batch, but left out collectives of {batch}{by}. Those that followed "
+            f"paired with another step's, so it left {name} first"
+        )
     else:
         what = (
             f"left {name} after fewer collectives. Unless it had fewer batches, it skipped one{by}"
@@ -279,8 +289,7 @@ def _other_ways(parting: Parting, now: list[RankGroup]) -> Hypothesis:
     return Hypothesis(
         ranks=_blamed(parting),
         summary=summary,
-        advice=advice
-        or "find what leads the ranks to these different lines, and make it the same on all. No condition is seen between them, so look for one that has already returned.",
+        advice=advice or _UNSEEN_CONDITION,
         evidence=tuple(side_lines(parting, now, odd)),
         cause_is_guess=True,
     )
