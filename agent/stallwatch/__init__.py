@@ -30,8 +30,10 @@ def step(samples: int | None = None, tokens: int | None = None) -> None:
     global _count_step
     if _watched:
         if _count_step is None:
+            from stallwatch import _output
             from stallwatch._data.steps import count_step
 
+            _output.HOOK.attempt(_output.watch_streams)
             _count_step = count_step
         _count_step(samples, tokens)
 

@@ -82,7 +82,7 @@ class Hook:
     ) -> None:
         self.name = name
         self.on = True
-        self._counts = counts
+        self.counts = counts
         self._mark = mark
 
     def fail(self, error: Exception) -> None:
@@ -98,9 +98,9 @@ class Hook:
         preamble = "" if is_expected else f"the probe failed with {type(error).__name__}: "
         why = f"{self.name}: {preamble}{message_of(error)}"
         log(f"switched off {why}", "ERROR", error)
-        if self._counts:
-            _report("off", self._counts)
-        _report("blind" if self._counts == "communication" else "notes", why)
+        if self.counts:
+            _report("off", self.counts)
+        _report("blind" if self.counts == "communication" else "notes", why)
 
     def attempt(self, bookkeeping: Callable[..., Result], *arguments: Any) -> Result | None:
         """Run the probe's own work, never the job's. An interrupt passes through."""

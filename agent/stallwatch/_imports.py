@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 
+from stallwatch import _output
 from stallwatch._ending import find_main_frame
 from stallwatch._guard import Hook
 from stallwatch._log import log
@@ -34,6 +35,9 @@ _HOOKS = {
     "keras.src.backend.tensorflow.trainer": "keras_data",
     "multiprocessing.process": "multiprocessing",
     "threading": "threading",
+    "http.client": "http_client",
+    "httpx._models": "httpx",
+    "httpx2._models": "httpx",
 }
 """For each of the job's modules, the module in ``_hooks`` that wraps it.
 
@@ -51,6 +55,8 @@ def _notify(name: str, event: str, *arguments: object) -> None:
         module.HOOK.attempt(getattr(module, event), *arguments)
     if event == "install" and module.HOOK.on:
         log(f"ran the hook for {name}")
+        if module.HOOK.counts:  # Only a process that trains needs its output watched.
+            _output.HOOK.attempt(_output.watch_streams)
 
 
 class _Loader(Proxy):

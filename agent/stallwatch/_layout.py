@@ -32,6 +32,10 @@ HOOK_OVERFLOWED = 14
 """Set once a hook has switched off at the recursion limit."""
 RECYCLED_OPERATIONS = 15
 """Those of calls that have been recycled. It changes only during a revision."""
+OUTPUT_LENGTH = 28
+"""Of all that was ever written to the ring."""
+PHASE_STEPS = 29
+"""The explicit and the optimizer's steps when the phase began."""
 TRAINING_SLOT = 30
 """That of the thread which made the latest step, of those that have one."""
 PHASE_LENGTH = 31
@@ -40,7 +44,13 @@ PHASE_BYTES = 128
 
 FACTS = 48
 FACTS_BYTES = 7808
-HEAD_BYTES = FACTS * WORD + FACTS_BYTES
+
+# A ring of text. An entry is ENTRY, its thread's id, PRINTED or ANSWERED, and its text.
+OUTPUT = FACTS + FACTS_BYTES // WORD
+OUTPUT_BYTES = 2048
+ENTRY, PRINTED, ANSWERED = "\x1e", ">", "<"
+
+HEAD_BYTES = OUTPUT * WORD + OUTPUT_BYTES
 """All that a process reserves until it communicates or reads data."""
 
 # One slot for each thread that communicates. The first is the main thread's.

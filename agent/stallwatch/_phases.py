@@ -16,6 +16,7 @@ def _show_innermost() -> None:
     name = str(_open[-1].name) if _open else ""
     text = name.encode("utf-8", "replace")[: layout.PHASE_BYTES]
     record.words[layout.PHASE_LENGTH] = 0
+    record.words[layout.PHASE_STEPS] = _open[-1].steps_before if _open else 0
     record.write(layout.PHASE * layout.WORD, text)
     record.words[layout.PHASE_LENGTH] = len(text)
 
@@ -27,10 +28,13 @@ def checkpoint_completed() -> None:
 class Phase:
     def __init__(self, name: str, watched: bool) -> None:
         self.name = name
+        self.steps_before = 0
         self._watched = watched
 
     def __enter__(self) -> None:
         if self._watched:
+            words = record.words
+            self.steps_before = words[layout.EXPLICIT_STEPS] + words[layout.OPTIMIZER_STEPS]
             _open.append(self)
             HOOK.attempt(_show_innermost)
 

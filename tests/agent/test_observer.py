@@ -20,7 +20,7 @@ from stallwatch_agent.process import (
     sockets,
     starvation,
 )
-from stallwatch_agent.process.activity import activity, made_output, was_idle
+from stallwatch_agent.process.activity import activity, made_output
 from stallwatch_agent.process.tree import descendants
 from stallwatch_agent.wire.process import Process
 from tests.support import observing
@@ -295,24 +295,22 @@ def test_a_process_that_is_gone_has_no_observation(stage):
     job.wait()
     wait_for(lambda: stage.look(job.pid) is None, "the observation to be dropped")
     assert descendants(job.pid) == []
-    assert activity(job.pid) == (0, 0, 0, 0)
+    assert activity(job.pid) == (0, 0)
 
 
-def test_activity_counts_the_work_and_output_of_descendants(stage):
+def test_activity_counts_the_output_of_descendants(stage):
     script = "read a; sh -c 'head -c 9999999 /dev/zero >/dev/null; echo done; touch ready'; read b"
     with (stage.folder / "out").open("w") as out:
         job = stage.start("sh", "-c", script, stdout=out, stderr=subprocess.STDOUT)
     blocked = stage.observe(job.pid, lambda seen: main(seen).blocker)
     before = activity(job.pid)
     assert blocked.kind == "stdin"
-    assert was_idle(before, activity(job.pid), 1.0)
     assert not made_output(before, activity(job.pid))
     job.stdin.write(b"\n")
     job.stdin.flush()
     wait_for((stage.folder / "ready").exists, "the child to finish")
     wait_for(lambda: not descendants(job.pid), "the child to be reaped")
     assert made_output(before, activity(job.pid))
-    assert not was_idle(before, activity(job.pid), 1.0)
 
 
 @pytest.mark.parametrize(

@@ -85,9 +85,7 @@ def test_timing(main, quiet_s, expected):
     assert verdict(rank(main, quiet_s=quiet_s)) == expected
 
 
-def test_only_idle_pauses_stretch_the_time_to_a_page():
-    assert verdict(rank(ASLEEP, longest_idle_s=90)) is None
-    assert verdict(rank(ASLEEP, longest_idle_s=90, quiet_s=181)) == ("blocked", "page")
+def test_long_steps_stretch_only_the_time_that_work_gets():
     assert verdict(rank(ASLEEP, step_s=90, quiet_s=61)) == ("blocked", "page")
     assert verdict(rank(COMPUTING, step_s=2000, quiet_s=2100)) is None
 

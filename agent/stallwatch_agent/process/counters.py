@@ -51,15 +51,16 @@ class ProcessUsage(NamedTuple):
         return self.cpu < self.wakes * _POLL_CPU_S
 
 
-def read_counters(pid: int, main_only: bool = False) -> Counters | None:
+def read_counters(pid: int, only: int | None = None) -> Counters | None:
+    """Read those of all threads, or ``only`` of one."""
     stat = procfs.stat(pid)
     if stat is None:
         return None
     at = time.monotonic()
     read, written = procfs.transferred(f"/proc/{pid}")
-    tids = [] if main_only else procfs.numbered(f"/proc/{pid}/task")[:_MAX_THREADS]
+    tids = [only] if only else procfs.numbered(f"/proc/{pid}/task")[:_MAX_THREADS]
     threads = {tid: counters for tid in {pid, *tids} if (counters := _read_thread(pid, tid))}
-    return Counters(at, stat, threads, read, written, {} if main_only else descriptors.targets(pid))
+    return Counters(at, stat, threads, read, written, {} if only else descriptors.targets(pid))
 
 
 def _read_thread(pid: int, tid: int) -> ThreadCounters | None:

@@ -2,10 +2,11 @@
 
 import threading
 import time
+from collections.abc import Collection
 
 from stallwatch_agent.process.guard import log_error
 from stallwatch_agent.process.python_stacks import py_spy
-from stallwatch_agent.process.sampler import Sampler
+from stallwatch_agent.process.sampler import Briefing, Sampler
 from stallwatch_agent.wire.base import MAX_TEXT, clip
 from stallwatch_agent.wire.process import Process
 
@@ -13,10 +14,10 @@ from stallwatch_agent.wire.process import Process
 class _SamplerThread(threading.Thread):
     """Samples one rank. Each has its own, so that a read that hangs on one delays no other."""
 
-    def __init__(self, pid: int, quiet_s: float, rest_factor: float) -> None:
+    def __init__(self, pid: int, briefing: Briefing, rest_factor: float) -> None:
         super().__init__(name=f"observe-{pid}", daemon=True)
         self._pid, self._rest_factor = pid, rest_factor
-        self.quiet_s = quiet_s
+        self.briefing = briefing
         self.latest: Process | None = None
         self.sampler: Sampler | None = None
         self.stop = threading.Event()
@@ -26,7 +27,7 @@ class _SamplerThread(threading.Thread):
             try:
                 sampler = self.sampler = Sampler(self._pid, self._rest_factor)
                 while sampler.wait(self.stop.wait):
-                    self.latest = sampler.sample(self.quiet_s)
+                    self.latest = sampler.sample(self.briefing)
                     if self.latest is None:
                         return
             except Exception as error:
@@ -44,12 +45,19 @@ class Observer:
         py_spy()  # Finding it is not safe from several threads at once.
         self._threads: dict[int, _SamplerThread] = {}
 
-    def watch(self, pid: int, quiet_s: float) -> None:
+    def watch(
+        self,
+        pid: int,
+        quiet_s: float,
+        training_thread: int | None = None,
+        other_ranks: Collection[int] = (),
+    ) -> None:
         """Begin or go on observing. Call it on every tick, since it is the observer's clock."""
+        briefing = Briefing(quiet_s, training_thread, other_ranks)
         if thread := self._threads.get(pid):
-            thread.quiet_s = quiet_s
+            thread.briefing = briefing
             return
-        thread = _SamplerThread(pid, quiet_s, self._rest_factor)
+        thread = _SamplerThread(pid, briefing, self._rest_factor)
         try:
             thread.start()
             self._threads[pid] = thread

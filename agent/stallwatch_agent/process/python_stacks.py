@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from stallwatch._files import is_user_file, place
+from stallwatch._files import is_user_file
 from stallwatch_agent.process import procfs
-from stallwatch_agent.wire.base import MAX_TEXT, clip
+from stallwatch_agent.process.line_names import name_line
+from stallwatch_agent.wire.base import clip
 from stallwatch_agent.wire.process import MAX_FRAMES, Frame
 
 NO_INTERPRETER = "its interpreter has shut down, or py-spy cannot read that version"
@@ -23,7 +24,7 @@ NO_INTERPRETER = "its interpreter has shut down, or py-spy cannot read that vers
 _TIMEOUT_S = 5.0
 _ATTEMPTS = 3
 _AT_ONCE = threading.BoundedSemaphore(4)
-_PACKAGE_ROOT = re.compile(r".*/(?:(?:site|dist)-packages|lib(?:64)?/python\d+\.\d+t?)/")
+_WORKER_START = re.compile(r"/multiprocess(ing)?/process\.py$")
 _PROBE_FILE = re.compile(r"/stallwatch/_\w+(/\w+)*\.py$")
 
 
@@ -58,13 +59,13 @@ def py_spy() -> str | None:
     return shutil.which("py-spy", path=os.pathsep.join([*beside, os.environ.get("PATH", "")]))
 
 
-def take_stacks(pid: int) -> dict[int, PythonThread]:
-    """Return each Python thread by its kernel id."""
+def take_stacks(pid: int, whole: bool = False) -> dict[int, PythonThread]:
+    """Return each Python thread by its kernel id. A stack fits a report, unless it is ``whole``."""
     threads = _dump(pid)
     folder = procfs.link(f"/proc/{pid}/cwd")
     return {
         tid: PythonThread(
-            clip(thread.thread_name or ""), _stack(thread.frames, folder), thread.owns_gil
+            clip(thread.thread_name or ""), _stack(thread.frames, folder, whole), thread.owns_gil
         )
         for tid, thread in _by_kernel_id(pid, threads).items()
     }
@@ -138,7 +139,11 @@ def _inner_id(pid: int, tid: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def _stack(frames: tuple[_Frame, ...], folder: str) -> tuple[Frame, ...]:
+def _stack(frames: tuple[_Frame, ...], folder: str, whole: bool) -> tuple[Frame, ...]:
+    # A forked worker has its parent's frames beneath its own, and will never return to them.
+    starts = (at for at, frame in enumerate(frames) if _WORKER_START.search(frame.filename))
+    start = next((at for at in starts if frames[at].name.endswith("_bootstrap")), len(frames))
+    frames = frames[: start + 1]
     files = {frame.filename for frame in frames}
     # Beside a real script, <string> is code that a library generated, or `python -c` at the root.
     generated = "<string>" if any(map(is_user_file, files - {"<string>"})) else None
@@ -148,7 +153,7 @@ def _stack(frames: tuple[_Frame, ...], folder: str) -> tuple[Frame, ...]:
         if frame.filename != generated or frame is frames[-1]
         if not _PROBE_FILE.search(frame.filename)
     ]
-    if len(stack) <= MAX_FRAMES:
+    if whole or len(stack) <= MAX_FRAMES:
         return tuple(stack)
     # Both ends and the user's own frames say the most.
     ends = {*range(MAX_FRAMES // 2), len(stack) - 1}
@@ -156,10 +161,20 @@ def _stack(frames: tuple[_Frame, ...], folder: str) -> tuple[Frame, ...]:
     return tuple(stack[at] for at in sorted(by_worth[:MAX_FRAMES]))
 
 
+def line_and_callee(stack: tuple[Frame, ...]) -> tuple[Frame, str]:
+    """Return the frame to look at, and what it has called, in words that a user knows."""
+    known = (frame for frame in stack if not frame.where.startswith("<frozen"))
+    line = next((frame for frame in stack if frame.user), None) or next(known, stack[0])
+    called = stack[: stack.index(line)]
+    if any(frame.where.startswith("<frozen importlib") for frame in called):
+        return line, "an import"
+    for frame in called:
+        package, function = re.match(r"\w*", frame.where), frame.function.rpartition(".")[2]
+        if package and package[0] and function[:1].isalpha():
+            return line, clip(f"{package[0]}'s {function}")
+    return line, ""
+
+
 def _frame(frame: _Frame, folder: str) -> Frame:
-    user = is_user_file(frame.filename)
-    if user:
-        where = place(frame.filename, frame.line, folder)
-    else:
-        where = f"{_PACKAGE_ROOT.sub('', frame.filename)}:{frame.line}"
-    return Frame(where=clip(where, MAX_TEXT), function=clip(frame.name), user=user)
+    where = name_line(frame.filename, frame.line, folder)
+    return Frame(where=where, function=clip(frame.name), user=is_user_file(frame.filename))

@@ -44,6 +44,7 @@ _MAX_RESOLVED = 64
 _HEARTBEAT_BYTES = 256
 _CONDITION_BYTES = 8
 """A condition variable has two futexes, side by side."""
+_OWN_WAITS = ("socket", "file", "file_lock", "child", "stdin", "pipe_write")
 _FRAMEWORK_THREAD = re.compile(r"gloo|nccl|tcpstore|^cuda|^ucx|^async$|^ZMQ|^jemalloc", re.I)
 _MONITOR_FILE = re.compile(r"(wandb|mlflow|comet_ml|neptune|clearml|sentry_sdk|codecarbon)/")
 
@@ -51,6 +52,8 @@ _MONITOR_FILE = re.compile(r"(wandb|mlflow|comet_ml|neptune|clearml|sentry_sdk|c
 class SampledProcess:
     def __init__(self, pid: int, counters: Counters) -> None:
         self.pid = pid
+        self.main = pid
+        """The thread that trains."""
         self.counters = counters
         self.program = identify_program(pid, counters.stat.name)
         self.stacks: dict[int, PythonThread] = {}
@@ -81,9 +84,9 @@ class SampledProcess:
 
     @property
     def main_blocker(self) -> Blocker | None:
-        return self.blockers.get(self.pid)
+        return self.blockers.get(self.main)
 
-    def advance(self, family: Sequence[int]) -> bool:
+    def advance(self, family: Sequence[int], main: int | None = None) -> bool:
         """Take the next reading; False if the process is gone or its pid is another's."""
         counters = read_counters(self.pid)
         if counters is None or counters.stat.started != self.counters.stat.started:
@@ -91,12 +94,13 @@ class SampledProcess:
         if counters.stat.name != self.counters.stat.name:
             self.program = identify_program(self.pid, counters.stat.name)
         self._before, self.counters = self.counters, counters
+        self.main = main if main and main in counters.threads else self.pid
         self.usages = usages(self._before, counters)
         self.problems.clear()
 
         resolver = Blockers(self.pid, counters.opened, family)
         threads = sorted(
-            counters.threads, key=lambda tid: (tid != self.pid, tid not in self.stacks)
+            counters.threads, key=lambda tid: (tid != self.main, tid not in self.stacks)
         )
         self.blockers = {}
         self._awaited_sockets = set()
@@ -108,9 +112,13 @@ class SampledProcess:
                 self.blockers[tid] = call and resolver.resolve(call, in_disk_wait)
             if call and call.family == "futex" and call.arguments:
                 self._futexes[tid] = call.arguments[0] // _CONDITION_BYTES
-            if tid == self.pid:
+            if tid == self.main:
                 self._main_call = call
-            if tid == self.pid or (tid in self.stacks and not self._is_monitor(tid)):
+            # A trickle to another thread is no progress for one that has its own peer or file.
+            may_be_awaited = not self.main_blocker or self.main_blocker.kind not in _OWN_WAITS
+            if tid == self.main or (
+                may_be_awaited and tid in self.stacks and not self._is_monitor(tid)
+            ):
                 self._awaited_sockets |= resolver.sockets
             resolver.sockets.clear()
         return True
@@ -154,13 +162,13 @@ class SampledProcess:
     def classify_threads(self, traffic: dict[int, float]) -> None:
         """Decide who worked between the last two readings, given each socket's bytes a second."""
         own = {tid: self.usages[tid] for tid in self._own_threads()}
-        helpers = {tid: usage for tid, usage in own.items() if tid != self.pid}
+        helpers = {tid: usage for tid, usage in own.items() if tid != self.main}
         departed = departed_usage(self._before, self.counters, self.usages.values())
         self.total = ProcessUsage(*map(sum, zip(departed, *own.values(), strict=True)))
 
         working = {tid for tid, usage in own.items() if _moves_data(usage)}
-        if self.pid in own and computes([own[self.pid]], _MAIN_CORES):
-            working.add(self.pid)
+        if self.main in own and computes([own[self.main]], _MAIN_CORES):
+            working.add(self.main)
         if helpers and computes(helpers.values(), _HELPER_CORES):
             most = max(usage.cpu for usage in helpers.values())
             working |= {tid for tid, usage in helpers.items() if usage.cpu > most / 100}
@@ -181,7 +189,7 @@ class SampledProcess:
         )
         if self.transferred and not working:
             waiting = (tid for tid in own if (on := self.blockers.get(tid)) and on.kind == "socket")
-            working.add(next(waiting, self.pid))
+            working.add(next(waiting, self.main))
 
         # A loop that polls by starting `sleep` or `ls` reads their libraries every time.
         moved = self.total._replace(read=self.total.read - min(departed.read, _LOADING_PER_S))
@@ -215,7 +223,7 @@ class SampledProcess:
         native = [
             tid
             for tid, thread in threads.items()
-            if tid != self.pid
+            if tid != self.main
             and tid not in self.stacks
             and not _FRAMEWORK_THREAD.search(thread.name)
         ]
@@ -228,24 +236,27 @@ class SampledProcess:
             native.remove(max(native, key=lambda t: threads[t].sleeps + threads[t].preemptions))
             # Over Gloo, further threads carry its chatter, which would pass for writing.
             native = [tid for tid in native if not _sends_heartbeats(self.usages.get(tid))]
-        return list({self.pid, *python, *native} & self.usages.keys())
+        return list({self.main, *python, *native} & self.usages.keys())
 
     def _is_monitor(self, tid: int) -> bool:
         stack = self.stacks[tid].stack
-        return tid != self.pid and any(_MONITOR_FILE.match(frame.where) for frame in stack)
+        return tid != self.main and any(_MONITOR_FILE.match(frame.where) for frame in stack)
 
     def wrote_anything(self) -> bool:
         return self.counters.written > self._before.written
 
-    def has_file_open_for_writing(self) -> bool:
+    def has_main_written(self) -> bool:
+        return self.main in self.usages and self.usages[self.main].written > 0
+
+    def files_open_for_writing(self) -> dict[int, str]:
         opened = self.counters.opened
         output = (opened.get(1), opened.get(2))
-        return any(
-            descriptors.is_file(path)
-            and path not in output
-            and descriptors.is_writable(self.pid, fd)
+        return {
+            fd: path
             for fd, path in opened.items()
-        )
+            if descriptors.is_file(path) and path not in output
+            if descriptors.is_writable(self.pid, fd)
+        }
 
     def describe(self, parent: int | None) -> Member:
         stat = self.counters.stat
@@ -280,12 +291,12 @@ class SampledProcess:
         python = self.stacks.get(tid)
         library = ""
         call = self._main_call
-        if tid == self.pid and not (python and python.stack) and call and call.stack_pointer:
+        if tid == self.main and not (python and python.stack) and call and call.stack_pointer:
             with guarded(calling_library.__module__, "finding its library", self.problems):
                 library = calling_library(self.pid, call.stack_pointer)
         return ThreadState(
             name=(python and python.name) or clip(self.counters.threads[tid].name),
-            main=tid == self.pid,
+            main=tid == self.main,
             stack=python.stack if python else None,
             cpu=self.usages[tid].cpu,
             wakes=round(self.usages[tid].wakes, 1),

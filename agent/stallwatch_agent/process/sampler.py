@@ -3,14 +3,17 @@
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import msgspec
 
 from stallwatch_agent.process import sockets
+from stallwatch_agent.process.completions import Completions
 from stallwatch_agent.process.counters import read_counters
 from stallwatch_agent.process.guard import guarded
 from stallwatch_agent.process.merging import merge_relatives
+from stallwatch_agent.process.python_stacks import line_and_callee
 from stallwatch_agent.process.sampled_process import SampledProcess
 from stallwatch_agent.process.starvation import Starvation
 from stallwatch_agent.process.tree import descendants
@@ -27,6 +30,15 @@ _GLIMPSE_S = 2.0
 _GLIMPSE_SAMPLES = 3
 
 
+class Briefing(NamedTuple):
+    """What is known of a rank that cannot be seen from outside."""
+
+    quiet_s: float
+    training_thread: int | None = None
+    other_ranks: Collection[int] = ()
+    """A rank that has started these does not own their work."""
+
+
 class Sampler:
     def __init__(self, pid: int, rest_factor: float) -> None:
         """Start sampling. Each sample is followed by a rest of ``rest_factor`` times its cost."""
@@ -37,6 +49,8 @@ class Sampler:
         self._began = self._sampled_at = time.monotonic()
         self._traffic: dict[int, int] = {}
         self._starvation = Starvation()
+        self._completions = Completions()
+        self._main = pid
         self._rates = [0.0] * 4
         self._quiet_s = 0.0
         self._main_ran_at = self._began
@@ -65,13 +79,14 @@ class Sampler:
             if stopped(window / _POLLS_PER_WINDOW):
                 return False
             with guarded(Starvation.__module__, "timing waits for the GIL", self._problems):
-                self._starvation.poll(self._pid)
+                self._starvation.poll(self._pid, self._main)
         return True
 
-    def sample(self, quiet_s: float) -> Process | None:
+    def sample(self, briefing: Briefing) -> Process | None:
         """Take the next sample, or return ``None`` once the process is gone."""
         cpu_before = time.thread_time()
-        family = [self._pid, *descendants(self._pid)][:_MAX_PROCESSES]
+        self._main = briefing.training_thread or self._pid
+        family = [self._pid, *descendants(self._pid, briefing.other_ranks)][:_MAX_PROCESSES]
         self._processes = {
             pid: process
             for pid, process in self._processes.items()
@@ -94,7 +109,9 @@ class Sampler:
             self._count_hotspots(root, processes)
         with guarded(Starvation.__module__, "timing waits for the GIL", self._problems):
             self._starvation.update(root, began)
-        self._note_work(processes, quiet_s, seconds)
+        self._note_work(processes, briefing.quiet_s, seconds)
+        with guarded(Completions.__module__, "following files and children", self._problems):
+            self._completions.update(root, processes, briefing.quiet_s)
         described = self._describe(root, processes)
 
         self._lock_holders = {
@@ -110,7 +127,7 @@ class Sampler:
     def _advance(self, process: SampledProcess, family: list[int]) -> bool:
         """Take a process's next reading. All rests on the rank's own, so that has no guard here."""
         if process.pid == self._pid:
-            return process.advance(family)
+            return process.advance(family, self._main)
         with guarded(read_counters.__module__, "reading a relative's counters", self._problems):
             return process.advance(family)
         return False
@@ -167,8 +184,8 @@ class Sampler:
         return True
 
     def _count_hotspots(self, root: SampledProcess, processes: list[SampledProcess]) -> None:
-        if self._pid in root.working_threads and not self._starvation.seconds:
-            stacks = [root.stacks.get(self._pid)]
+        if root.main in root.working_threads and not self._starvation.seconds:
+            stacks = [root.stacks.get(root.main)]
         else:
             stacks = [
                 process.stacks.get(tid)
@@ -177,18 +194,20 @@ class Sampler:
                 for tid in process.working_threads
             ]
         for stack in [thread.stack for thread in stacks if thread and thread.stack]:
-            frame = next((frame for frame in stack if frame.user), stack[0])
-            self._hotspots[frame]["" if frame is stack[0] else stack[0].function] += 1
+            frame, callee = line_and_callee(stack)
+            self._hotspots[frame][callee] += 1
 
     def _note_work(self, processes: list[SampledProcess], quiet_s: float, seconds: float) -> None:
         if quiet_s < self._quiet_s:
             self._worked_s = self._main_worked_s = self._wrote_s = None
+            self._completions = Completions()
         self._quiet_s = quiet_s
         if any(process.working for process in processes):
             self._worked_s = quiet_s
-        if self._pid in self._processes[self._pid].working_threads:
+        root = self._processes[self._pid]
+        if root.main in root.working_threads:
             self._main_worked_s = quiet_s
-        usage = self._processes[self._pid].usages.get(self._pid)
+        usage = root.usages.get(root.main)
         if usage is None or usage.cpu or usage.wakes:
             self._main_ran_at = self._sampled_at
         writers = [process for process in processes if process.wrote_anything()]
@@ -202,7 +221,7 @@ class Sampler:
                 rest = self._sampled_at - self._wrote_at
                 self._longest_rest_s = max(self._longest_rest_s, rest)
             self._wrote_at = self._sampled_at
-        if any(process.has_file_open_for_writing() for process in writers):
+        if any(process.files_open_for_writing() for process in writers):
             self._wrote_s = quiet_s
 
         weight = seconds / min(self._sampled_at - self._began, _AVERAGED_S)
@@ -252,5 +271,6 @@ class Sampler:
                 for frame, insides in hottest[:MAX_HOTSPOTS]
             ),
             samples=samples,
+            events=self._completions.events.totals(),
             unseen=tuple(clip(each, MAX_TEXT) for each in sorted(problems)[:MAX_UNSEEN]),
         )

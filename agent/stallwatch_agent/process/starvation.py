@@ -1,4 +1,4 @@
-"""Measures how long a main thread has been kept from the GIL."""
+"""Measures how long a training thread has been kept from the GIL."""
 
 from stallwatch_agent.process.counters import Counters, ProcessUsage, read_counters, usages
 from stallwatch_agent.process.sampled_process import SampledProcess
@@ -22,17 +22,17 @@ class StarvationHint:
         self._before: Counters | None = None
         self._due_at = self._holds_until = 0.0
 
-    def holds(self, now: float) -> bool:
+    def holds(self, now: float, tid: int) -> bool:
         if now >= self._due_at:
-            before, self._before = self._before, read_counters(self._pid, main_only=True)
+            before, self._before = self._before, read_counters(self._pid, only=tid)
             self._due_at = now + _HINT_EVERY_S
-            if before and self._before and self._seems_starved(before, self._before):
+            if before and self._before and self._seems_starved(before, self._before, tid):
                 self._holds_until, self._due_at = now + _HINT_HOLDS_S, now + _HINT_RESTS_S
                 self._before = None
         return now < self._holds_until
 
-    def _seems_starved(self, before: Counters, after: Counters) -> bool:
-        main = usages(before, after).get(self._pid)
+    def _seems_starved(self, before: Counters, after: Counters, tid: int) -> bool:
+        main = usages(before, after).get(tid)
         cpu = (after.stat.cpu_s - before.stat.cpu_s) / (after.at - before.at)
         return main is not None and main.cpu < cpu / 4 and _asks_for_the_gil(main)
 
@@ -48,8 +48,8 @@ class Starvation:
         self._since: float | None = None
         self._last = 0.0
 
-    def poll(self, pid: int) -> None:
-        if call := sleeping_in(pid, pid):
+    def poll(self, pid: int, tid: int) -> None:
+        if call := sleeping_in(pid, tid):
             self._asleep += 1
             self._on_futex += call.family == "futex"
 
@@ -65,13 +65,13 @@ class Starvation:
         self._asleep = self._on_futex = 0
 
     def _is_starved(self, process: SampledProcess) -> bool:
-        main = process.usages.get(process.pid)
+        main = process.usages.get(process.main)
         if main is None or not process.program.python:
             return False
-        busy = process.working_threads - {process.pid}
+        busy = process.working_threads - {process.main}
         if process.stacks:
             holders = {tid for tid, thread in process.stacks.items() if thread.holds_gil}
-            busy = (busy & process.stacks.keys()) | (holders - {process.pid})
+            busy = (busy & process.stacks.keys()) | (holders - {process.main})
         rivals_cpu = sum(process.usages[tid].cpu for tid in busy & process.usages.keys())
         return (
             bool(busy)

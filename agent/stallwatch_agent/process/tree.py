@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Collection
 
 from stallwatch_agent.process import procfs
 
@@ -18,11 +19,11 @@ def children(pid: int) -> list[int]:
     ]
 
 
-def descendants(pid: int) -> list[int]:
-    """List a process's descendants, parents before their children."""
+def descendants(pid: int, without: Collection[int] = ()) -> list[int]:
+    """List a process's descendants, parents first, ``without`` some and all of theirs."""
     children_of = children if _KERNEL_LISTS_CHILDREN else _all_children().__getitem__
     found = [pid]
-    seen = {pid}
+    seen = {pid, *without}
     for parent in found:
         fresh = [child for child in children_of(parent) if child not in seen]
         seen.update(fresh)

@@ -12,6 +12,7 @@ from stallwatch_agent.channel import Channel, RunState
 from stallwatch_agent.process.foreground import foreground
 from stallwatch_agent.records.reader import DamagedRecord, RecordReader
 from stallwatch_agent.sidecar.command import Command
+from stallwatch_agent.sidecar.expected import expect_ranks
 from stallwatch_agent.sidecar.handles import find_writer
 from stallwatch_agent.sidecar.watched import Watched
 from stallwatch_agent.wire.log_file import swallowing
@@ -134,9 +135,10 @@ class Discovery:
         for watched in others:
             if not watched.is_helper:
                 watched.is_helper = any(_are_related(watched, rank) for rank in joined)
-        candidates = [watched for watched in others if not watched.is_helper]
+        expected = expect_ranks(joined, others)
+        candidates = [each for each in others if not each.is_helper and not each.expected]
         launched = [watched for watched in candidates if watched.facts.launched_as]
-        ranks = joined + _innermost_launched(launched)
+        ranks = joined + expected + _innermost_launched(launched)
         if not ranks:
             ranks = self._world_of_one(candidates, now)
         self._forget_the_rest(ranks)

@@ -64,11 +64,20 @@ class Handle:
                 os.kill(self.pid, number)
 
     def has_thread(self, thread_id: int) -> bool:
+        return self.find_thread(thread_id) is not None
+
+    def find_thread(self, thread_id: int) -> int | None:
+        """Return our id of a thread that the probe knows by this one, if it is alive."""
         if os.path.exists(procfs.task(self.pid, thread_id)):
-            return True
+            return thread_id
         # In a container the probe knows its threads by other numbers.
         threads = procfs.numbered(f"/proc/{self.pid}/task")
-        return any(_own_number(procfs.task(self.pid, tid)) == thread_id for tid in threads)
+        alike = (tid for tid in threads if _own_number(procfs.task(self.pid, tid)) == thread_id)
+        return next(alike, None)
+
+    def own_number(self, tid: int) -> int:
+        """Return the id by which the probe knows one of our threads."""
+        return _own_number(procfs.task(self.pid, tid)) or tid
 
     def ancestors(self) -> frozenset[int]:
         found: list[int] = []

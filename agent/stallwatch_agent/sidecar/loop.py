@@ -113,11 +113,12 @@ class Sidecar:
         if is_only_a_driver and rank.is_unusually_quiet(now) and holds_another_job(pid):
             rank.resume(now)  # It waits for a job that is watched in its own right.
         if rank.is_worth_observing(now):
-            self._observer.watch(pid, rank.quiet_s(now))
-            rank.process = self._observer.latest(pid)
+            others = {each.handle.pid for each in self._ranks if each is not rank}
+            self._observer.watch(pid, rank.quiet_s(now), rank.training_thread(), others)
+            rank.take_observation(self._observer.latest(pid), now)
         else:
             self._observer.forget(pid)
-            rank.process = None
+            rank.take_observation(None, now)
 
     def _obey(self, now: float) -> None:
         order = self._sender.reply.end

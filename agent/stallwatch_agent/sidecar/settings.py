@@ -41,8 +41,11 @@ def _for_the_server(options: SidecarOptions, environment: Mapping[str, str]) -> 
     warn_after = number(environment, "HOROVOD_STALL_CHECK_TIME_SECONDS") or None
     end_after = number(environment, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS") or 0
     # As in Horovod, a time that comes before the warning is ignored.
-    if not options.on_stall and end_after >= (warn_after or 60):
-        chosen = {"on_stall": "kill", "act_after": end_after, "end_after": end_after} | chosen
+    if end_after >= (warn_after or 60):
+        if not number(environment, "HOROVOD_STALL_CHECK_DISABLE"):
+            chosen["shutdown_after"] = end_after
+        if not options.on_stall:
+            chosen = {"on_stall": "kill", "act_after": end_after, "end_after": end_after} | chosen
     restarts = _total(environment, "STALLWATCH_RESTARTS", "STALLWATCH_REQUEUES")
     if options.on_stall in ("restart", "requeue") and restarts >= options.max_restarts:
         chosen["on_stall"] = "kill"

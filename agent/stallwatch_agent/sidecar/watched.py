@@ -1,10 +1,11 @@
 """One process under watch: what its record says, and for how long it has said so."""
 
 import time
+from typing import NamedTuple
 
 from stallwatch import _layout as layout
 from stallwatch_agent.process import procfs
-from stallwatch_agent.process.activity import Activity, activity, made_output, was_idle
+from stallwatch_agent.process.activity import Activity, activity, made_output
 from stallwatch_agent.process.starvation import StarvationHint
 from stallwatch_agent.records.data import MeterTracker
 from stallwatch_agent.records.entries import FailureFact, RankFacts
@@ -12,6 +13,7 @@ from stallwatch_agent.records.ledger import read_ledger
 from stallwatch_agent.records.reader import RecordReader
 from stallwatch_agent.sidecar.handles import Handle
 from stallwatch_agent.sidecar.pace import CRAWL_FACTOR, Pace
+from stallwatch_agent.sidecar.pauses import Pauses
 from stallwatch_agent.wire.base import MAX_TEXT, clip
 from stallwatch_agent.wire.ledger import Ledger
 from stallwatch_agent.wire.process import Process
@@ -29,6 +31,13 @@ def age(at_ns: int) -> float:
     return max(time.monotonic_ns() - at_ns, 0) / 1e9
 
 
+class ExpectedRank(NamedTuple):
+    """What a process will join as, going by the ranks that were started with it."""
+
+    place: tuple[int, int]
+    launch: str
+
+
 class Watched:
     """All times are on the sidecar's clock, which stands still while the sidecar does."""
 
@@ -39,6 +48,7 @@ class Watched:
         self.ancestors = handle.ancestors()
         self.is_helper = False
         """It is a rank's ancestor or descendant, so its launcher's variables are not its own."""
+        self.expected: ExpectedRank | None = None
         self.exited_at: float | None = None if handle.started is not None else now
         self.stopped_at: float | None = None
         self.output_steps: int | None = None
@@ -54,12 +64,11 @@ class Watched:
         self._activity_mark: object = None
         self._communication_mark: object = None
         self._changed_at = self._communicated_at = self._output_checked_at = now
-        self._pause: tuple[float, Activity] | None = None
+        self._pauses = Pauses(record)
         self._output = Activity()
         self._output_pace = Pace()
         self._runner_wrote = 0
         self._hint = StarvationHint(handle.pid)
-        self._longest_idle_s = 0.0
         self._last_ledger: Ledger | None = None
         self._gaps: object = None
         self._gap_opened_at = self._stepped_at = now
@@ -116,7 +125,25 @@ class Watched:
         if self.is_unusually_quiet(now) or self.pace.is_crawling():
             return True
         is_starved = self.process is not None and self.process.starved_s > 0
-        return self._slowdown() > CRAWL_FACTOR and (is_starved or self._hint.holds(now))
+        return self._slowdown() > CRAWL_FACTOR and (
+            is_starved or self._hint.holds(now, self.training_thread())
+        )
+
+    def training_thread(self) -> int:
+        """The thread that makes the steps or, where none are counted, that alone communicates."""
+        record = self.record
+        used = [
+            slot
+            for slot in record.slots()
+            if record.word(slot) or record.word(slot + layout.SLOT_WAITED_NS)
+        ]
+        thread = record.training_thread()
+        if len(used) == 1 and not record.word(layout.TRAINING_SLOT):
+            thread = record.count(used[0] + layout.SLOT_THREAD)
+        return (self.handle.find_thread(thread) if thread else None) or self.handle.pid
+
+    def progress(self) -> int:
+        return self._operations + self.steps + self.data.batches() + self._outputs
 
     def _slowdown(self) -> float:
         return (self.pace if self.steps else self._output_pace).slowdown()
@@ -173,11 +200,7 @@ class Watched:
         return steps, "site" if steps else None
 
     def _advance(self, now: float) -> None:
-        if self._pause is not None:
-            since, before = self._pause
-            if now - since > 1 and was_idle(before, activity(self.handle.pid), now - since):
-                self._longest_idle_s = max(self._longest_idle_s, self.quiet_s(now))
-        self._pause = None
+        self._pauses.end()
         self._changed_at = now
 
     def _look_from_outside(self, now: float) -> None:
@@ -189,14 +212,18 @@ class Watched:
             self.stopped_at = now if self.stopped_at is None else self.stopped_at
         elif self.stopped_at is not None:
             self.resume(now)
-        elif self._pause is None and self.quiet_s(now) >= SILENT_AFTER_S:
-            is_between_steps = (self.steps or self._outputs) and not self.has_ended()
-            if is_between_steps and not self.is_waiting():
-                self._pause = now, activity(self.handle.pid)
+
+    def take_observation(self, process: Process | None, now: float) -> None:
+        self.process = process
+        if self.quiet_s(now) >= SILENT_AFTER_S and self.stopped_at is None:
+            is_early = self.steps <= 1 and (bool(self.facts.framework) or self.progress() <= 2)
+            thread = self.handle.own_number(self.training_thread())
+            self._pauses.follow(self.quiet_s(now), process, is_early, thread)
 
     def resume(self, now: float) -> None:
         """Start its clocks afresh: a suspension is no pause of the job's own."""
-        self.stopped_at = self._pause = None
+        self.stopped_at = None
+        self._pauses.interrupt()
         self._changed_at = self._communicated_at = now
         self.pace.interrupt()
 
@@ -225,7 +252,10 @@ class Watched:
         self, now: float, ledger: int | None, status: int | None, steady: bool = False
     ) -> RankReport:
         facts, record = self.facts, self.record
-        place = facts.joined_as or facts.launched_as or (0, 1)
+        place, launch = self.expected or (
+            facts.joined_as or facts.launched_as or (0, 1),
+            facts.launch,
+        )
         until = now if self.exited_at is None else self.exited_at
         is_waiting = record.word(record.training_slot())
         still_waiting_s = until - self._communicated_at if is_waiting else 0.0
@@ -236,14 +266,14 @@ class Watched:
             world_size=place[1],
             pid=self.handle.pid,
             started=self.handle.started or 0,
-            launch=clip(facts.launch),
+            launch=clip(launch),
             framework=facts.framework and clip(facts.framework),
-            launched_as=facts.launched_as if facts.launched_as != place else None,
+            launched_as=None if self.expected or facts.launched_as == place else facts.launched_as,
             generation=facts.generation,
             elastic=facts.elastic,
             stage=self.stage,
             age_s=round(self.age_s(now), 2),
-            progress=self._operations + self.steps + self.data.batches() + self._outputs,
+            progress=self.progress(),
             quiet_s=round(self.quiet_s(now), 2),
             silent_s=round(now - self._communicated_at, 2),
             steps=self.steps,
@@ -251,7 +281,6 @@ class Watched:
             step_s=_rounded(self.pace.usual_s),
             current_step_s=_rounded(self.pace.current_s),
             slowdown=round(self._slowdown(), 1),
-            longest_idle_s=round(self._longest_idle_s, 2),
             operations=self._operations,
             waited_s=round(record.waited_ns() / 1e9 + max(still_waiting_s, 0), 3),
             waiting=self.is_waiting(),
@@ -273,6 +302,7 @@ class Watched:
             steady=steady,
             data=self.data.report(),
             process=self.process,
+            pause=self._pauses.report(self.process),
         )
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from stallwatch_agent.wire.base import Count, Name, Seconds, Struct, Text
+from stallwatch_agent.wire.pause import EventsByKind
 
 MAX_FRAMES = 32
 MAX_THREADS = 16
@@ -54,6 +55,7 @@ class ThreadState(Struct, frozen=True, kw_only=True):
 
     name: Name = ""
     main: bool = False
+    """It runs the training loop, if one is known; otherwise it is the process's first."""
     stack: Stack | None = None
     """Innermost frame first."""
     count: Count = 1
@@ -85,7 +87,7 @@ class Hotspot(Struct, frozen=True, kw_only=True):
     frame: Frame
     """The innermost of the user's own, if there is one."""
     inside: Name = ""
-    """The library function that it was in most often."""
+    """What it had called most often, as users know it: ``torch's save``, ``an import``."""
     share: Share
 
 
@@ -142,5 +144,6 @@ class Process(Member, frozen=True, kw_only=True):
     """Bytes through its busiest TCP connection."""
     hotspots: Annotated[tuple[Hotspot, ...], Meta(max_length=MAX_HOTSPOTS)] = ()
     samples: Count = 0
+    events: EventsByKind = ()
     unseen: Annotated[tuple[Text, ...], Meta(max_length=MAX_UNSEEN)] = ()
     """What could not be observed, and why."""

@@ -9,6 +9,7 @@ from stallwatch_agent.wire.base import Count, Name, RankNumber, Seconds, Struct,
 from stallwatch_agent.wire.data import Data
 from stallwatch_agent.wire.evidence import SourceEvidence
 from stallwatch_agent.wire.ledger import Site
+from stallwatch_agent.wire.pause import Pause
 from stallwatch_agent.wire.process import Process
 
 VERSION = 1
@@ -39,6 +40,8 @@ class JobOptions(Struct, frozen=True, kw_only=True):
     """How long a stall that is not proven must last before ``on_stall`` applies."""
     end_after: Seconds = 0.0
     """The same for any stall, as Horovod's own variable asks."""
+    shutdown_after: Seconds | None = None
+    """Horovod itself ends the job once an operation has waited for this long."""
 
 
 class JobInfo(Struct, frozen=True, kw_only=True):
@@ -100,8 +103,6 @@ class RankReport(Struct, frozen=True, kw_only=True):
     """The usual length of its latest steps."""
     slowdown: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
     """How many times longer its latest steps take than its quickest early ones did."""
-    longest_idle_s: Seconds = 0.0
-    """The longest pause between steps that it spent idle, outside any wait, and came back from."""
     operations: Count = 0
     waited_s: Seconds = 0.0
     """In all operations so far, the current one included."""
@@ -136,6 +137,8 @@ class RankReport(Struct, frozen=True, kw_only=True):
     data: Data | None = None
     process: Process | None = None
     """Sent once the rank is quiet for unusually long."""
+    pause: Pause | None = None
+    """Sent with ``process``."""
 
 
 class Ending(Struct, frozen=True, kw_only=True):

@@ -8,19 +8,22 @@ from stallwatch_server.diagnosis import policy
 from stallwatch_server.diagnosis.facts.blocking import FINALIZING, BlockingRanks
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.phases import STARTUP, is_importing
+from stallwatch_server.diagnosis.facts.stacks import user_line
 from stallwatch_server.diagnosis.facts.suspects import Suspect, at_prompt, is_starved_across_steps
 from stallwatch_server.diagnosis.facts.wait_chain import start_of
 from stallwatch_server.diagnosis.hypothesis import Cause, Explained, Hypothesis
 from stallwatch_server.diagnosis.kinds import kinds
 from stallwatch_server.diagnosis.model import Evidence, Quiet, Rank, numbers_of
 from stallwatch_server.diagnosis.rank_causes import evidence_of, group_alike, numbers, summary_of
+from stallwatch_server.text.words import format_duration, name_ranks
 
 Ask = Callable[[object], Iterable[Cause]]
 
 
 def blame(situation: BlockingRanks, facts: Facts, ask: Ask) -> Hypothesis | Quiet:
     thresholds, blocking, stalled_s = facts.thresholds, situation.blocking, situation.stalled_s
-    if stalled_s < thresholds.usual_s:
+    is_patient = not facts.is_out_of_time
+    if stalled_s < thresholds.usual_s and is_patient:
         return thresholds.usual_pause("The job has stood still", stalled_s)
     processes = [rank.report.process for rank in blocking]
     if not situation.waiting and all(each and at_prompt(each) for each in processes):
@@ -33,7 +36,11 @@ def blame(situation: BlockingRanks, facts: Facts, ask: Ask) -> Hypothesis | Quie
     explained, finalizing = _explain_each(blocking, facts, ask)
     queued = _queued_for_locks(explained)
     free = [each for each in explained if each[0] not in queued]
-    blamed = policy.most_suspect(free)
+    usual_s = {rank: _usual_left_s(rank, cause, facts) for rank, cause in free}
+    unusual = [each for each in free if usual_s[each[0]] <= 0]
+    if not unusual and is_patient:
+        return _as_before(free, facts, max(min(usual_s.values()), thresholds.stall_s - stalled_s))
+    blamed = policy.most_suspect(unusual or free)
     groups = group_alike(blamed)
     cause = groups[0][0][1]
     lasted_s = _lasted_s(cause, blamed, explained, stalled_s)
@@ -42,7 +49,8 @@ def blame(situation: BlockingRanks, facts: Facts, ask: Ask) -> Hypothesis | Quie
     is_crawl = cause.kind == "gil_contention" and any(map(is_starved_across_steps, reports))
     if is_crawl and stalled_s < thresholds.stall_s:
         return Quiet("The job crawls, and a step may yet complete.", thresholds.stall_s - stalled_s)
-    if cause.kind == "slow_phase" and not is_overdue and any(_imports(r.report) for r in blocking):
+    is_slow = cause.kind == "slow_phase" and is_patient and not is_overdue
+    if is_slow and any(_imports(rank.report) for rank in blocking):
         return Quiet("The ranks are still importing.", thresholds.busy_s - lasted_s)
 
     named = cause.overdue if cause.overdue and is_overdue else cause
@@ -53,6 +61,8 @@ def blame(situation: BlockingRanks, facts: Facts, ask: Ask) -> Hypothesis | Quie
     evidence += evidence_of(group_alike(each for each in explained if each[0] not in chosen))
     evidence += [Evidence(finalizing, FINALIZING)] if finalizing else []
     is_glimpse = any(each and each.is_glimpse for each in processes)
+    # It may be waiting for what a rank in a usual pause will bring.
+    awaited_s = 0.0 if cause.self_inflicted else max(usual_s.values())
     return Hypothesis(
         kind=kind,
         ranks=numbers(blamed),
@@ -61,9 +71,32 @@ def blame(situation: BlockingRanks, facts: Facts, ask: Ask) -> Hypothesis | Quie
         advice=named.advice,
         evidence=tuple(evidence),
         outlook=cause.outlook,
-        grace_s=max(cause.grace_s, lasted_s + policy.LOOK_S if is_glimpse else 0.0),
+        grace_s=max(cause.grace_s, lasted_s + max(awaited_s, policy.LOOK_S * is_glimpse)),
         lasted_s=lasted_s,
         is_own_fault=cause.self_inflicted or kinds()[kind].fault_in == "code",
+    )
+
+
+def _usual_left_s(rank: Rank, cause: Cause, facts: Facts) -> float:
+    """For how much longer it may idle, since the job has come back from this place before."""
+    process = rank.report.process
+    if process is None or cause.outlook == "harmless" or cause.kind == "gil_contention":
+        return 0.0
+    idle_s = rank.report.quiet_s - (process.worked_s or 0.0)
+    is_idle = process.worked_s != process.seen_s
+    return max(policy.MARGIN * facts.usual.idle_s(rank.report) - idle_s, 0.0) if is_idle else 0.0
+
+
+def _as_before(explained: list[Explained], facts: Facts, left_s: float) -> Quiet:
+    rank = explained[0][0]
+    where, took = (
+        user_line(rank) or "the same place",
+        format_duration(facts.usual.idle_s(rank.report)),
+    )
+    return Quiet(
+        f"The job waits for {name_ranks(numbers(explained))}, at {where}. It has come back from "
+        f"there after {took} before, so it pages only after twice that, or after --stall-after.",
+        left_s,
     )
 
 

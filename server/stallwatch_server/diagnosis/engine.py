@@ -83,7 +83,9 @@ class Evaluation:
                 yield replace(answer, kind=kind)
 
     def judge(self, found: Hypothesis, situation: Situation) -> tuple[Finding | None, Quiet | None]:
-        return policy.judge(found, situation, self.facts.thresholds, self.facts.options)
+        facts = self.facts
+        deadline = facts.deadline if situation.waiting else None
+        return policy.judge(found, situation, facts.thresholds, facts.options, deadline)
 
     def explain(self, situation: Situation) -> Hypothesis | Quiet | None:
         if not isinstance(situation, BlockingRanks):

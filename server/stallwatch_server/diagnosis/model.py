@@ -159,6 +159,8 @@ class Finding:
     """For how much of that time its cause has held, if not for all: work may have come first."""
     is_own_fault: bool = False
     """The job's own code is the cause, on whichever host it runs."""
+    is_warning: bool = False
+    """It pages only because the framework will soon give up, so the job may still come back."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,9 +7,19 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from stallwatch_agent.wire.pause import SlowPlace
 from stallwatch_agent.wire.report import EndOrder, RankReport
+from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.hypothesis import Cause, Explained, Hypothesis, Outlook, Situation
-from stallwatch_server.diagnosis.model import Certainty, Finding, Job, Options, Quiet, Rank
+from stallwatch_server.diagnosis.model import (
+    Certainty,
+    Evidence,
+    Finding,
+    Job,
+    Options,
+    Quiet,
+    Rank,
+)
 from stallwatch_server.text.words import format_duration, name_ranks
 
 # Pauses.
@@ -21,6 +31,10 @@ REST_S = 5.0
 """Work comes in bursts, and a rest this short between two is not idleness."""
 MARGIN = 2.0
 """How many times longer than any before a pause may be."""
+SPINS_AFTER_STEPS = 100
+"""Code that every step runs, and that now takes as long as this many steps, is stuck."""
+DEADLINE_SHARES = (0.75, 0.95)
+"""How much of the framework's timeout passes before a page: as a rule, and at most."""
 LONGEST_NAP_STALLS = 10
 """A first sleep of up to this many times ``stall_after`` is waited out."""
 ENDLESS_NAP_S = 1800.0
@@ -83,7 +97,7 @@ def precedence(kind: str) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Thresholds:
-    """The options, stretched by the pauses that this job has already come back from."""
+    """The options, stretched for a job whose steps are long."""
 
     notice_s: float
     stall_s: float
@@ -95,13 +109,12 @@ class Thresholds:
         if options.is_one_look:
             return cls(0.0, 0.0, math.inf, math.inf)
         reports = [rank.report for rank in job.ranks.values()]
-        idle_s = MARGIN * max((report.longest_idle_s for report in reports), default=0.0)
         step_s = MARGIN * max((report.step_s or 0.0 for report in reports), default=0.0)
         soon_s = min(NOTICE_S, options.stall_after / 2, options.busy_after / 2)
         return cls(
-            notice_s=max(soon_s, idle_s, step_s),
-            stall_s=max(options.stall_after, idle_s),
-            busy_s=max(options.busy_after, idle_s, step_s),
+            notice_s=max(soon_s, step_s),
+            stall_s=options.stall_after,
+            busy_s=max(options.busy_after, step_s),
             rest_s=min(REST_S, options.stall_after),
         )
 
@@ -118,6 +131,14 @@ class Thresholds:
             "working": self.busy_s,
             "harmless": math.inf,
         }[outlook]
+
+    def usual_idle_s(self, known: SlowPlace) -> float:
+        """A pause that was long enough to page teaches nothing, unless it recurs there."""
+        longest_s, usual_s = known.idle_s
+        if known.early_idle_s < self.busy_s:
+            usual_s = max(usual_s, known.early_idle_s)
+        has_paged = longest_s >= max(self.stall_s, MARGIN * usual_s)
+        return usual_s if has_paged else max(usual_s, longest_s)
 
     def to_connect(self, ranks: list[Rank]) -> float:
         """Allow as much time for first connections as the ranks were slow to start."""
@@ -140,6 +161,27 @@ class Thresholds:
             "--stall-after, or after --busy-after where a rank is working.",
             self.stall_s - paused_s,
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Deadline:
+    """The framework's own timeout on a wait."""
+
+    ranks: tuple[int, ...]
+    timeout_s: float
+    waited_s: float
+    survived_s: float
+    """The job has come back from the same place after this long."""
+
+    @property
+    def pages_in_s(self) -> float:
+        usual_s, latest_s = (share * self.timeout_s for share in DEADLINE_SHARES)
+        due_s = latest_s if self.survived_s > usual_s else usual_s
+        return due_s - self.waited_s
+
+    @property
+    def evidence(self) -> Evidence:
+        return Evidence(self.ranks, f"will give up after waiting {format_duration(self.timeout_s)}")
 
 
 def has_settled(rank: Rank) -> bool:
@@ -178,7 +220,11 @@ def most_suspect(explained: list[Explained]) -> list[Explained]:
 
 
 def judge(
-    found: Hypothesis, situation: Situation, thresholds: Thresholds, options: Options
+    found: Hypothesis,
+    situation: Situation,
+    thresholds: Thresholds,
+    options: Options,
+    deadline: Deadline | None = None,
 ) -> tuple[Finding | None, Quiet | None]:
     """Return the finding, unless it is too early for one, and why it does not page, if so."""
     proof = None if options.is_one_look else situation.proof
@@ -193,6 +239,11 @@ def judge(
     lasted_s = age_s if found.lasted_s is None else found.lasted_s
     left_s = due_s - (lasted_s or 0.0)
     quiet = _why_no_page(found, outlook, due_s, left_s) if left_s > 0 else None
+    is_warning = False
+    if quiet and deadline and deadline.pages_in_s < left_s < math.inf:
+        found, quiet = _before_the_deadline(found, deadline)
+        is_warning = quiet is None
+        situation = replace(situation, evidence=(*situation.evidence, deadline.evidence))
     if quiet and age_s is not None and age_s < thresholds.notice_s and not proof:
         return None, replace(quiet, waits_for=f"{found.summary} {quiet.waits_for}")
     certainty: Certainty = "predicted" if found.is_forecast else "proven" if proof else "likely"
@@ -211,8 +262,21 @@ def judge(
         stalled_s=situation.stalled_s,
         lasted_s=lasted_s,
         is_own_fault=found.is_own_fault,
+        is_warning=is_warning,
     )
     return finding, quiet
+
+
+def _before_the_deadline(found: Hypothesis, deadline: Deadline) -> tuple[Hypothesis, Quiet | None]:
+    timeout = f"the framework's timeout of {format_duration(deadline.timeout_s)}"
+    if deadline.pages_in_s > 0:
+        why = f"No deadlock is proven, so it pages when the wait comes close to {timeout}."
+        return found, Quiet(why, deadline.pages_in_s)
+    advice = profiles.fix("timeout") + (
+        "" if found.kind == "slow_phase" else f" If not, {found.advice}"
+    )
+    summary = f"{found.summary} The wait is close to {timeout}, which will end the job."
+    return replace(found, summary=summary, advice=advice), None
 
 
 def _why_no_page(found: Hypothesis, outlook: Outlook, due_s: float, left_s: float) -> Quiet:
@@ -272,7 +336,7 @@ def end_order(
     job: Job, stall: Finding, incident: str, options: Options, paged_s: float
 ) -> EndOrder | None:
     """Decide whether to end a job that opted in. The stall has been a page for ``paged_s``."""
-    if stall.severity != "page" or stall.stalled_s is None:
+    if stall.severity != "page" or stall.stalled_s is None or stall.is_warning:
         return None
     chosen, restarts = job.info.options, job.info.restarts
     if stall.kind == "exit_hang" and chosen.on_exit_hang == "finish":

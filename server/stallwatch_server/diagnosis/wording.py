@@ -3,11 +3,13 @@
 import re
 import signal
 
+from stallwatch_agent.wire.pause import Events
 from stallwatch_agent.wire.process import Growth, Member, ThreadState
 from stallwatch_server.text.words import counted, format_duration
 
 _OF_THE_RANK = re.compile(
-    r"^(waits|polls|sleeps|sits|uses|makes|is|has)\b|(?<=, )(reads|writes|transfers)\b"
+    r"^(waits|polls|sleeps|sits|spins|prints|gets|retries|writes|runs|uses|makes|is|has)\b"
+    r"|(?<=, )(reads|writes|transfers)\b"
 )
 
 
@@ -35,7 +37,9 @@ def conjugate(count: int, phrase: str) -> str:
     """``waits for a lock`` or, of several, ``wait for a lock``."""
     verb, space, rest = phrase.partition(" ")
     if count > 1:
-        verb = {"is": "are", "was": "were", "has": "have"}.get(verb, verb.removesuffix("s"))
+        verb = {"is": "are", "was": "were", "has": "have", "retries": "retry"}.get(
+            verb, verb.removesuffix("s")
+        )
     return verb + space + rest
 
 
@@ -66,6 +70,18 @@ def describe_growth(growth: Growth) -> str:
         noun = "thread" if growth.resource == "threads" else "open descriptor"
         change = f"went from {growth.start:,} to {counted(growth.now, noun)}"
     return f"{change} in {format_duration(growth.over_s)}"
+
+
+def describe_events(events: Events) -> str:
+    what = {
+        "line": "prints new lines",
+        "answer": "gets answers to its requests",
+        "file": "writes to a file that grows",
+        "child": "runs one command after another",
+        "repeat": "prints the same lines again",
+        "retry": "retries without success",
+    }[events.kind]
+    return f"{what} ({events.count:,} in {format_duration(events.last_s - events.first_s)})"
 
 
 def name_hosts(hosts: list[str], limit: int = 4) -> str:

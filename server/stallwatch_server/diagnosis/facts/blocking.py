@@ -94,7 +94,7 @@ def find_blocking(facts: Facts) -> Situation | Quiet | Abstention:
         if not cohort.waits and cohort.condition not in ("gone", "lost")
         for rank in ranks
     ]
-    if waited_s < facts.thresholds.usual_s:
+    if waited_s < facts.thresholds.usual_s and not facts.is_out_of_time:
         waiting = numbers_in(facts.waiting)
         what = f"{sentence(name_ranks(waiting))} {agree(waiting, 'has', 'have')} been waiting"
         whom = f" on {name_ranks(numbers_of(absent))}" if absent else ""

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from stallwatch_server.diagnosis.facts.cohorts import Cohorts
+from stallwatch_server.diagnosis.facts.deadline import find_deadline
 from stallwatch_server.diagnosis.facts.lifecycle import Lifecycle
 from stallwatch_server.diagnosis.facts.load import Overload, find_overload
 from stallwatch_server.diagnosis.facts.peers import Peers
 from stallwatch_server.diagnosis.facts.rank_groups import RankGroup, waiting_group
+from stallwatch_server.diagnosis.facts.usual import UsualPauses
 from stallwatch_server.diagnosis.facts.wait_graph import WaitGraph
 from stallwatch_server.diagnosis.model import Job, Options
-from stallwatch_server.diagnosis.policy import WENT_ON_AFTER_S, Thresholds
+from stallwatch_server.diagnosis.policy import WENT_ON_AFTER_S, Deadline, Thresholds
 from stallwatch_server.text.words import counted
 
 
@@ -46,6 +48,19 @@ class Facts:
     def waiting(self) -> list[RankGroup]:
         """The ranks whose main thread waits in an operation."""
         return [waiting_group(cohort) for cohort in self.graph.waiters]
+
+    @cached_property
+    def usual(self) -> UsualPauses:
+        return UsualPauses(self.job, self.thresholds)
+
+    @cached_property
+    def deadline(self) -> Deadline | None:
+        return find_deadline(self.job, self.graph, self.usual)
+
+    @property
+    def is_out_of_time(self) -> bool:
+        """The framework will soon give up, so no pause is usual any more."""
+        return self.deadline is not None and self.deadline.pages_in_s <= 0
 
     @cached_property
     def peers(self) -> Peers:

@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from stallwatch_agent.wire.pause import Pause
 from stallwatch_agent.wire.process import Process
 from stallwatch_agent.wire.report import RankReport
 from stallwatch_server.diagnosis import profiles
@@ -40,13 +41,19 @@ _BY_ROLE: dict[profiles.Role, Phase] = {
     "evaluating": _EVALUATING,
     "preparing": _PREPARING,
 }
-_TRAINING = re.compile(r"(train(ing)?|fit|step|epoch|forward|backward|batch)([\W_\d]|$)", re.I)
+_WORDS_OF_A_STEP = {
+    *("train", "training", "fit", "step", "steps", "epoch", "batch", "forward", "backward"),
+    *("loop", "pass", "one", "of", "and"),
+}
+_TRAINS = re.compile(r":(\w*_)?train(_\w+)?$")
+_RUNS_THE_MODEL = re.compile(r":(forward|backward)$", re.MULTILINE)
 
 
 def recognise_phase(
     report: RankReport, process: Process, is_working: bool, waits_for_data: bool
 ) -> Phase | None:
-    if report.phase and not _TRAINING.match(report.phase):
+    pause = report.pause or Pause()
+    if report.phase and not pause.is_phase_of_steps and not _names_a_step(report.phase):
         named = _from_calls(f":{report.phase}")
         if named in (CHECKPOINT, _COMPILING, _DOWNLOADING):
             return named
@@ -55,16 +62,26 @@ def recognise_phase(
     main = main_thread(process)
     if main.blocker is not None and main.blocker.kind == "flush":
         return CHECKPOINT
-    calls = all_calls(main)
-    phase = _from_calls(calls)
+    # Frames that enclose the training loop are on every stack, and say nothing.
+    calls = all_calls(main).splitlines()
+    # Until a step has shown which they are, a function that says it trains is taken for one.
+    trains = (depth for depth, call in enumerate(calls) if _TRAINS.search(call))
+    depth = max(len(calls) - pause.enclosing, 0) if pause.enclosing else next(trains, None)
+    inner = "\n".join(calls[:depth])
+    phase = _from_calls(inner, bool(_RUNS_THE_MODEL.search(all_calls(main))))
     for thread in process.threads:
-        if phase is None and thread.working:
+        if phase is None and thread.working and not thread.main:
             phase = _from_calls(all_calls(thread))
-    if phase is None and is_working and process.transferred and profiles.shows("network", calls):
+    if phase is None and is_working and process.transferred and profiles.shows("network", inner):
         phase = _DOWNLOADING
     if _is_starting(report, process, waits_for_data):
         return phase._replace(long=True) if phase else STARTUP
     return phase
+
+
+def _names_a_step(name: str) -> bool:
+    words = set(re.findall(r"[^\W\d_]+", name.lower()))
+    return bool(words) and words <= _WORDS_OF_A_STEP
 
 
 def _is_starting(report: RankReport, process: Process, waits_for_data: bool) -> bool:
@@ -83,6 +100,11 @@ def is_importing(process: Process) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _from_calls(calls: str) -> Phase | None:
-    shown = (role for call in calls.splitlines() for role in _BY_ROLE if profiles.shows(role, call))
-    return next((_BY_ROLE[role] for role in shown), None)
+def _from_calls(calls: str, is_in_model: bool = False) -> Phase | None:
+    """Within a model's pass, a function called "checkpoint" recomputes activations."""
+    for call in calls.splitlines():
+        for role, phase in _BY_ROLE.items():
+            is_only_a_name = role == "checkpoint" and profiles.shows(role, call[call.rfind(":") :])
+            if profiles.shows(role, call) and not (is_in_model and is_only_a_name):
+                return phase
+    return None

@@ -29,7 +29,12 @@ def line_of(thread: ThreadState) -> str | None:
     """The user's own line; for a program that is installed as a package, the innermost."""
     frames = thread.stack or ()
     frame = user_frame(thread) or next(
-        (frame for frame in frames if not _HANDOVER_FILES.match(frame.where)), None
+        (
+            frame
+            for frame in frames
+            if not _HANDOVER_FILES.match(frame.where) and not frame.where.startswith("<frozen")
+        ),
+        None,
     )
     return frame.where if frame else None
 
@@ -59,6 +64,11 @@ def _spell(stack: tuple[Frame, ...], stop_at_user: bool) -> str:
         file = "" if frame.user else frame.where.rpartition(":")[0]
         lines.append(f"{file}:{frame.function.rpartition('.')[2]}")
     return "\n".join(lines)
+
+
+def is_bystander(thread: ThreadState) -> bool:
+    """It is a pool's or a loader's worker, and has nothing to do."""
+    return waits_for_handover(thread) and user_frame(thread) is None
 
 
 def waits_for_handover(thread: ThreadState) -> bool:

@@ -7,9 +7,13 @@ from stallwatch_agent.wire.process import Member, Process, ThreadState
 from stallwatch_agent.wire.report import RankReport
 from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.phases import Phase, recognise_phase
+from stallwatch_server.diagnosis.facts.progress import Progress
 from stallwatch_server.diagnosis.facts.stacks import all_calls, library_calls, main_thread
 from stallwatch_server.diagnosis.facts.wait_chain import ChainLink, follow, start_of, workers
 from stallwatch_server.diagnosis.policy import SEEN_AFTER_S, TEARDOWN_S
+
+_RETRYING_CORES = 0.25
+_RETRYING_BYTES_PER_S = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -18,8 +22,10 @@ class Suspect:
     process: Process
     quiet_s: float
     idle_s: float
-    """Since it or a relative last worked."""
-    working: bool
+    """Since it or a relative last worked, or completed something."""
+    is_busy: bool
+    """It computes or moves data."""
+    progress: Progress
 
     @classmethod
     def of(cls, report: RankReport, process: Process, lag_s: float, rest_s: float) -> "Suspect":
@@ -30,13 +36,21 @@ class Suspect:
             worked_s = min(worked_s, TEARDOWN_S)
         if report.stage in ("script_ended", "finalizing") and process.wrote_s is not None:
             worked_s = max(worked_s or 0.0, process.wrote_s)
+        progress = Progress.of(report, process, rest_s)
+        retries = [each.first_s for each in progress.circles if each.kind == "retry"]
+        if retries and worked_s is not None and _is_light(process):
+            worked_s = min(worked_s, *retries)  # Since then, its work has been to try again.
         quiet_s = report.quiet_s + lag_s
-        idle_s = max(0.0, quiet_s - (worked_s or 0.0))
+        idle_s = max(0.0, quiet_s - max(worked_s or 0.0, progress.last_s or 0.0))
         if process.observed_s is not None:
             # As after a sidecar's restart, what came before was not seen and may have been work.
             idle_s = min(idle_s, process.observed_s + SEEN_AFTER_S + quiet_s - process.seen_s)
-        working = worked_s is not None and process.seen_s - worked_s < rest_s
-        return cls(report, process, quiet_s, idle_s, working)
+        is_busy = worked_s is not None and process.seen_s - worked_s < rest_s
+        return cls(report, process, quiet_s, idle_s, is_busy, progress)
+
+    @property
+    def working(self) -> bool:
+        return self.is_busy or bool(self.progress.advances)
 
     @property
     def script_ended(self) -> bool:
@@ -81,6 +95,11 @@ class Suspect:
             return profiles.shows("finalizes", main.library)
         # MPI polls, or reads from its launcher.
         return bool(main.wakes) or not main.blocker or main.blocker.kind not in ("sleep", "lock")
+
+
+def _is_light(process: Process) -> bool:
+    moved = process.read + process.written + process.transferred
+    return process.cpu < _RETRYING_CORES and moved < _RETRYING_BYTES_PER_S
 
 
 def is_starved_across_steps(report: RankReport) -> bool:

@@ -8,6 +8,7 @@ from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.stacks import (
     all_calls,
     helpers,
+    is_bystander,
     library_calls,
     line_of,
     main_thread,
@@ -129,7 +130,7 @@ def _onward(process: Process, link: ChainLink) -> list[ChainLink]:
         found += [into_member(each, role) for each in process.relatives if each.pid in awaited]
     if link.awaits == "child" or _FOR_CHILD.search(calls):
         own = (each for each in workers(process) if each.parent == link.member.pid)
-        found += [into_member(each, role) for each in own]
+        found += [into_member(each, role) for each in own if not is_bystander(main_thread(each))]
     return found
 
 

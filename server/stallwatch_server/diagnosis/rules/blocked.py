@@ -6,6 +6,7 @@ from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.blocking import Holdup
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.logged import Absent
+from stallwatch_server.diagnosis.facts.spinning import hot_lines, spins
 from stallwatch_server.diagnosis.facts.stacks import (
     all_calls,
     library_calls,
@@ -27,7 +28,8 @@ from stallwatch_server.diagnosis.hypothesis import Cause, Hypothesis, Line
 from stallwatch_server.diagnosis.kinds import Rule
 from stallwatch_server.diagnosis.model import Abstention, Rank
 from stallwatch_server.diagnosis.policy import ITERATOR_CLOSES_S
-from stallwatch_server.text.words import name_ranks, sentence
+from stallwatch_server.diagnosis.wording import describe_events
+from stallwatch_server.text.words import agree, name_ranks, sentence
 
 RULE = Rule("a rank is blocked")
 
@@ -38,7 +40,7 @@ def _waits_for_a_person(suspect: Suspect, facts: Facts) -> Cause | Abstention:
     for member in (process, *process.relatives):
         debugged = [each for each in member.threads if profiles.shows("debugger", all_calls(each))]
         thread = main_thread(member)
-        if member.state == "traced" or (debugged and not suspect.working):
+        if member.state == "traced" or (debugged and not suspect.is_busy):
             thread = debugged[0] if debugged else thread
             state, what = "stopped in a debugger", "sits in a debugger"
         elif at_prompt(member) and (member is process or not member.python or thread.stack):
@@ -93,6 +95,22 @@ def _idles(suspect: Suspect, facts: Facts) -> Cause | Abstention:
     return _describe(suspect)
 
 
+@RULE.explains(Suspect)
+def _spins(suspect: Suspect, facts: Facts) -> Cause | Abstention:
+    loop = suspect.report.pause and suspect.report.pause.step_loop
+    if not loop or not suspect.main.working or not spins(suspect, facts.usual, []):
+        return Abstention("the rank does not spin in a loop that its steps go through")
+    lines = hot_lines(suspect)
+    if all(where != loop for _, where in lines):
+        lines.append(("has not left this loop", loop))
+    return Cause(
+        state="spinning in a loop that its earlier steps left at once",
+        lines=tuple(lines),
+        advice="find why this loop's condition no longer ends it, and limit its tries.",
+        lasted_s=suspect.quiet_s,
+    )
+
+
 def _describe(suspect: Suspect) -> Cause:
     chain = suspect.chain
     end = chain[-1]
@@ -106,9 +124,14 @@ def _describe(suspect: Suspect) -> Cause:
     if telling.member is not suspect.process:
         name = f"{telling.member.command}, which is blocked on {name}"
     lines = lines_of(chain)
+    circles = [(describe_events(each), None) for each in suspect.progress.circles]
     return Cause(
         state=f"blocked on {name}",
-        lines=(*(lines if telling is end else lines[::-1]), *_idle_workers(suspect, chain)),
+        lines=(
+            *(lines if telling is end else lines[::-1]),
+            *circles,
+            *_idle_workers(suspect, chain),
+        ),
         advice=advice_for(telling),
         lasted_s=suspect.idle_s,
         self_inflicted=end.awaits == "stdin" and all(on.awaits != "file_lock" for on in chain),
@@ -147,7 +170,8 @@ def _never_came(absent: Absent, facts: Facts) -> Hypothesis:
     who = name_ranks(absent.ranks)
     return Hypothesis(
         ranks=absent.ranks,
-        summary=f"{sentence(who)} {absent.sign}. The log does not say why.",
+        summary=f"{sentence(who)} {absent.sign}. Nothing here tells whether "
+        f"{agree(absent.ranks, 'it is', 'they are')} stuck or still working.",
         advice=f"read the last output of {who}. While the job still hangs, `stallwatch inspect "
         "PID` shows the line that holds it; next time, start it with `stallwatch run`.",
     )

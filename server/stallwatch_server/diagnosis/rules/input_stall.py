@@ -1,8 +1,9 @@
-"""A rank waits for data from workers that are idle or dead."""
+"""A rank waits for data from workers that are idle, dead or in a loop that does not end."""
 
 import re
 
 from stallwatch_server.diagnosis.facts.job import Facts
+from stallwatch_server.diagnosis.facts.spinning import awaited_loaders, hot_lines, spins
 from stallwatch_server.diagnosis.facts.stacks import (
     helpers,
     library_calls,
@@ -24,6 +25,7 @@ from stallwatch_server.diagnosis.facts.wait_ends import advice_for, may_end_unai
 from stallwatch_server.diagnosis.hypothesis import Cause, Line
 from stallwatch_server.diagnosis.kinds import Rule
 from stallwatch_server.diagnosis.model import Abstention
+from stallwatch_server.diagnosis.wording import name_member
 
 RULE = Rule("no input arrives")
 
@@ -78,6 +80,26 @@ def _gets_no_data(suspect: Suspect, facts: Facts) -> Cause | Abstention:
         lasted_s=suspect.idle_s,
         self_inflicted=True,
         may_pass=may_pass,
+    )
+
+
+@RULE.explains(Suspect)
+def _spins_on_a_batch(suspect: Suspect, facts: Facts) -> Cause | Abstention:
+    loaders = awaited_loaders(suspect)
+    if not loaders or not spins(suspect, facts.usual, loaders):
+        return Abstention("no loader spins on one batch")
+    busy = next((each for each in workers(suspect.process) if each.working), None)
+    lines = (
+        hot_lines(suspect, name_member(busy, "worker"), busy.count) if busy else hot_lines(suspect)
+    )
+    asked_at = line_of(suspect.main) if suspect.waits_for_data else loaders[0].site.where
+    return Cause(
+        state="waiting for a batch on which the loader spins, though earlier ones came quickly",
+        lines=(*lines, ("waits for data", asked_at)),
+        advice="look at this line, not the trainer's. A loop that skips or replaces bad samples "
+        "needs a limit on its tries.",
+        lasted_s=suspect.quiet_s,
+        self_inflicted=True,
     )
 
 

@@ -38,7 +38,8 @@ def _leaks(suspect: Suspect, facts: Facts) -> Cause | Abstention:
     growth, member = min(growing, key=lambda found: found[0].resource == "memory")
     left_s = _time_left(growth)
     running_out = left_s is not None and left_s < RUNS_OUT_SOON_S
-    excused = in_known_phase or (suspect.working and _could_be_work(suspect, growth, member))
+    could_be_work = suspect.is_busy and _could_be_work(suspect, growth, member)
+    excused = in_known_phase or could_be_work or bool(suspect.progress.advances)
 
     what = describe_growth(growth)
     if member is not process:

@@ -4,18 +4,21 @@ from dataclasses import replace
 
 from stallwatch_agent.wire.process import Process
 from stallwatch_server.diagnosis.facts.job import Facts
+from stallwatch_server.diagnosis.facts.logged import Late
 from stallwatch_server.diagnosis.facts.stacks import line_of, main_thread
 from stallwatch_server.diagnosis.facts.suspects import Suspect
 from stallwatch_server.diagnosis.facts.wait_chain import lines_of
-from stallwatch_server.diagnosis.hypothesis import Cause, Line
+from stallwatch_server.diagnosis.hypothesis import Cause, Hypothesis, Line
 from stallwatch_server.diagnosis.kinds import Rule
 from stallwatch_server.diagnosis.model import Rank
 from stallwatch_server.diagnosis.wording import (
     conjugate,
+    describe_events,
     describe_growth,
     format_bytes,
     name_member,
 )
+from stallwatch_server.text.words import name_ranks
 
 RULE = Rule("working, not stuck")
 
@@ -29,7 +32,9 @@ def _works(suspect: Suspect, facts: Facts) -> Cause:
     process, phase = suspect.process, suspect.phase
     if suspect.working:
         state = "working, not stuck" + (f": {phase.doing}" if phase else "")
-        lines = _where_time_goes(process)
+        lines = _where_time_goes(process) if suspect.is_busy else []
+        for events in suspect.progress.advances:
+            lines.append((describe_events(events), None if lines else line_of(suspect.main)))
     else:
         state = f"{phase.doing if phase else 'in a long phase'}, which can look idle for a while"
         lines = list(lines_of(suspect.chain))
@@ -53,6 +58,18 @@ def _goes_on_alone(rank: Rank, facts: Facts) -> Cause:
     )
 
 
+@RULE.explains(Late)
+def _comes_late(found: Late, facts: Facts) -> Hypothesis:
+    return Hypothesis(
+        ranks=found.ranks,
+        summary=found.sign,
+        advice=f"look at what {name_ranks(found.ranks)} must do before this collective: loading, "
+        "evaluating or saving. Share that work evenly. If the same ranks stay listed, they are "
+        "stuck.",
+        outlook="working",
+    )
+
+
 def _cause(state: str, lines: list[Line], advice: str, quiet_s: float) -> Cause:
     overdue = Cause(
         state=state,
@@ -61,7 +78,7 @@ def _cause(state: str, lines: list[Line], advice: str, quiet_s: float) -> Cause:
         lasted_s=quiet_s,
         outlook="working",
     )
-    advice = f"none may be needed; this pages only after --busy-after. {advice}"
+    advice = f"none may be needed; this pages after --busy-after. {advice}"
     return replace(overdue, advice=advice, overdue=overdue)
 
 
@@ -71,12 +88,14 @@ def _where_time_goes(process: Process) -> list[Line]:
     for hotspot in process.hotspots:
         if lines and hotspot.share < _WORTH_A_LINE:
             break
-        inside = f" > {hotspot.inside}" if hotspot.inside else ""
+        function = hotspot.frame.function
+        names = filter(None, ["" if function.startswith("<") else function, hotspot.inside])
+        inside = " > ".join(names) or "this line"
         is_sampled = process.samples >= _ENOUGH_SAMPLES
         what = (
             f"{hotspot.share:.0%} of {process.samples:,} samples in " if is_sampled else "seen in "
         )
-        lines.append((f"{what}{hotspot.frame.function}{inside}", hotspot.frame.where))
+        lines.append((f"{what}{inside}", hotspot.frame.where))
     main_line = line_of(main_thread(process))
     busy = next((member for member in process.relatives if member.working), None)
     if busy is not None and not process.working:
