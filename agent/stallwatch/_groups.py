@@ -124,6 +124,7 @@ class Group:
         pairing: str,
         members: Sequence[int],
         remote: Sequence[int] = (),
+        timeout_s: float | None = None,
     ) -> None:
         self.number = next(_numbers)
         self.key = key
@@ -145,6 +146,7 @@ class Group:
             "pairing": pairing,
             "members": as_runs(members),
             "remote": as_runs(remote),
+            "timeout_s": timeout_s,
         }
         with record.lock:
             _recycling.make_room()

@@ -80,6 +80,7 @@ class GroupEntry(Entry, frozen=True, kw_only=True, tag="group"):
     remote: tuple[Run, ...]
     earlier: tuple[tuple[str, Needs, RankNumber | None, Count | None, Tally], ...]
     """Its recycled calls: the operation, what it needs, the peer, the tag, and how often."""
+    timeout_s: Annotated[float, Meta(ge=0)] | None = None
 
     def __post_init__(self) -> None:
         if any(step == 0 for _, _, step in self.members + self.remote):

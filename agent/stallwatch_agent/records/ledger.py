@@ -22,6 +22,7 @@ from stallwatch_agent.wire.ledger import (
     Thread,
     Wait,
 )
+from stallwatch_agent.wire.report import NEVER_S
 
 _RECENT_SINGLE_NAMES = 64
 _MESSAGE_SITES_KEPT = 256
@@ -167,6 +168,7 @@ class _LedgerBuilder:
             recent=tuple(reversed(recent)),
             steps=tuple(reversed(steps)) if any(steps) else (),
             turns=0 if submitted else latest,
+            timeout_s=group.timeout_s and min(group.timeout_s, NEVER_S),
         )
 
     def _call(self, merged: _Merged, waiting_threads: int) -> Call:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from stallwatch_agent.wire.base import MAX_RANKS, Count, Name, RankNumber, Struct, Text
+from stallwatch_agent.wire.base import MAX_RANKS, Count, Name, RankNumber, Seconds, Struct, Text
 
 Bound = Annotated[int, Meta(ge=-MAX_RANKS, le=2 * MAX_RANKS)]
 Run = tuple[RankNumber, Bound, Bound]
@@ -92,6 +92,8 @@ class Group(Struct, frozen=True, kw_only=True):
     """For each of ``recent``, the steps made before it. Empty if none were counted."""
     turns: Count = 0
     """By name: how long ``recent`` would be if nothing were forgotten."""
+    timeout_s: Seconds | None = None
+    """The framework gives up on an operation that has waited for this long."""
 
 
 class Call(Struct, frozen=True, kw_only=True):

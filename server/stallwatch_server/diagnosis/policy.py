@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 from stallwatch_agent.wire.pause import SlowPlace
 from stallwatch_agent.wire.report import EndOrder, RankReport
-from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.hypothesis import Cause, Explained, Hypothesis, Outlook, Situation
 from stallwatch_server.diagnosis.model import (
     Certainty,
@@ -172,6 +171,7 @@ class Deadline:
     waited_s: float
     survived_s: float
     """The job has come back from the same place after this long."""
+    advice: str
 
     @property
     def pages_in_s(self) -> float:
@@ -272,9 +272,7 @@ def _before_the_deadline(found: Hypothesis, deadline: Deadline) -> tuple[Hypothe
     if deadline.pages_in_s > 0:
         why = f"No deadlock is proven, so it pages when the wait comes close to {timeout}."
         return found, Quiet(why, deadline.pages_in_s)
-    advice = profiles.fix("timeout") + (
-        "" if found.kind == "slow_phase" else f" If not, {found.advice}"
-    )
+    advice = deadline.advice + ("" if found.kind == "slow_phase" else f" If not, {found.advice}")
     summary = f"{found.summary} The wait is close to {timeout}, which will end the job."
     return replace(found, summary=summary, advice=advice), None
 

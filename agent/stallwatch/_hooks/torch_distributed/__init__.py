@@ -73,7 +73,9 @@ def _wrap_new_group(real: Function) -> Function:
         name, path = given.get("group_name"), path_of(invocation.frame)
         if numbering := groups.numbering(name):
             numbering.call(path, "new_group", "none", blocking=True).submit()
-        group = groups.about_to_be_made(name, given.get("global_ranks_in_group"))
+        group = groups.about_to_be_made(
+            name, given.get("global_ranks_in_group"), given.get("timeout")
+        )
         call = group and group.call(path, "new_group", "all", blocking=True)
         yield from _waits.blocked(*[call.submit()] if call else ())
         _ending.raised_by_framework(invocation.error)

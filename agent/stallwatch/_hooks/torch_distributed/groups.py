@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
+from datetime import timedelta
 from typing import NamedTuple
 
 from stallwatch import _recycling, _waits, _world
@@ -59,13 +60,16 @@ def leave() -> None:
     device.forget()
 
 
-def _group(world: _world.World, name: str, ranks: Sequence[int], backend: str = "") -> Group:
+def _group(
+    world: _world.World, name: str, ranks: Sequence[int], timeout: object, backend: str = ""
+) -> Group:
     # PyTorch numbers groups in the order of their making, whoever their members are.
     key = f"{name}:{checksum(ranks)}:{backend}"
     if key not in _groups:
         is_world = name == getattr(default_group(), "group_name", None)
         label = "world" if is_world else f"group {name[:8]}"
-        _groups[key] = Group(world, key, label, "order", sorted(ranks))
+        timeout_s = max(timeout.total_seconds(), 0) if isinstance(timeout, timedelta) else None
+        _groups[key] = Group(world, key, label, "order", sorted(ranks), timeout_s=timeout_s)
     return _groups[key]
 
 
@@ -79,13 +83,15 @@ def numbering(name: str | None) -> Group | None:
     return _numbering[0]
 
 
-def about_to_be_made(name: str | None, ranks: Sequence[int] | None) -> Group | None:
+def about_to_be_made(
+    name: str | None, ranks: Sequence[int] | None, timeout: object
+) -> Group | None:
     world = _world.current.get(HOOK.name)
     if world is None or name is None:
         return None
     if not ranks:
         _other_worlds.add(name)  # As trainers connect to inference servers: its ranks are not ours.
-    return _group(world, name, ranks) if ranks and world.rank in ranks else None
+    return _group(world, name, ranks, timeout) if ranks and world.rank in ranks else None
 
 
 def _open(process_group: Any, tensor_device: Any) -> WatchedGroup | None:
@@ -105,7 +111,8 @@ def _open(process_group: Any, tensor_device: Any) -> WatchedGroup | None:
     if name == "fake":
         return None
     on_host = name in _HOST_BACKENDS
-    group = _group(world, process_group.group_name, ranks, "" if on_host else name)
+    timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+    group = _group(world, process_group.group_name, ranks, timeout, "" if on_host else name)
     queue = None if on_host else device.queue_for(group, backend)
     return WatchedGroup(group, ranks, world.rank, queue)
 

@@ -1,5 +1,6 @@
 """Finds when the framework itself will give up on a wait, and so end the job."""
 
+from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.usual import UsualPauses
 from stallwatch_server.diagnosis.facts.wait_graph import WaitGraph
 from stallwatch_server.diagnosis.model import Job, numbers_of
@@ -12,8 +13,9 @@ def find_deadline(job: Job, graph: WaitGraph, usual: UsualPauses) -> Deadline | 
     found = []
     for cohort in graph.waiters:
         group = cohort.index.group_of(cohort.index.call_of(cohort.index.main.waits[0]))
-        timeout_s = job.info.options.shutdown_after if group.pairing == "name" else None
+        timeout_s = job.info.options.shutdown_after if group.pairing == "name" else group.timeout_s
         if timeout_s:
             waited_s = max(rank.report.silent_s for rank in cohort.ranks)
-            found.append(Deadline(numbers_of(cohort.ranks), timeout_s, waited_s, survived_s))
+            ranks, advice = numbers_of(cohort.ranks), profiles.fix("timeout")
+            found.append(Deadline(ranks, timeout_s, waited_s, survived_s, advice))
     return min(found, key=lambda deadline: deadline.pages_in_s, default=None)
