@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from itertools import combinations
 
 from stallwatch_agent.wire.ledger import Call, Group
-from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES, LedgerIndex, difference
+from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES, LedgerIndex
+from stallwatch_server.diagnosis.facts.lineup import Lane as Remembered
+from stallwatch_server.diagnosis.facts.lineup import Lineup
+from stallwatch_server.diagnosis.facts.paths import activities, activity_of
 from stallwatch_server.diagnosis.model import Job
 from stallwatch_server.document.model import History, Lane, Operation
 
@@ -67,7 +69,7 @@ def _history(key: str, members: list[_Side]) -> History:
     alike: dict[object, _Side] = {}
     for side in members:
         index = side.index
-        calls = tuple((call.op, call.peer, call.site.where) for call in index.history(key))
+        calls = tuple((call.op, call.peer, index.path_key(call)) for call in index.history(key))
         if group.pairing == "name":
             # Rings that began at different moments hold the same news at their ends.
             state: object = calls[-2 * _AROUND :], tuple(_pending_names(index, key).items())
@@ -100,10 +102,19 @@ def _name(call: Call) -> str:
     return call.op if call.peer is None else f"{call.op}, root {call.peer}"
 
 
+def _operation(index: LedgerIndex, call: Call, what: str, pending: bool) -> Operation:
+    """Under a trainer all calls have one line, so say what the library does in each."""
+    usual = index.path(index.busiest) if index.busiest else ()
+    path = index.path(call)
+    activity = activity_of(path, usual) or next(reversed(activities(path)), None)
+    doing = f", {activity.doing}" if activity else ""
+    return Operation(what=what + doing, where=call.site.where, pending=pending)
+
+
 def _fill_by_order(history: History, indexes: list[LedgerIndex], group: Group) -> None:
     key = group.key
     ends = [index.groups[key].submitted for index in indexes]
-    parting = _parting(indexes, key)
+    parting = _parting(indexes, group)
     numbers = {number for end in ends for number in range(end - _AROUND + 1, end + 1)}
     if parting is not None:
         numbers.update(range(parting - _AROUND, parting + _AROUND))
@@ -119,36 +130,17 @@ def _fill_by_order(history: History, indexes: list[LedgerIndex], group: Group) -
             for wait in thread.waits
             if index.group_of(call := index.call_of(wait)).key == key and call.needs not in MESSAGES
         }
+        entries = Remembered(index, key).entries
         for number in history.numbers:
-            made = index.call_at(key, number)
-            lane.operations.append(
-                Operation(what=_name(made), where=made.site.where, pending=number in waited)
-                if made
-                else None
-            )
+            made = entries[number].call if number in entries else None
+            lane.operations.append(made and _operation(index, made, _name(made), number in waited))
 
 
-def _parting(indexes: list[LedgerIndex], key: str) -> int | None:
-    groups = [index.groups[key] for index in indexes]
-    common_end = min(group.submitted for group in groups)
-    longest = max(len(group.recent) for group in groups)
-    for number in range(max(common_end - longest, 0) + 1, common_end + 1):
-        made = [(index, call) for index in indexes if (call := index.call_at(key, number))]
-        if any(_differ(*one, *other) for one, other in combinations(made, 2)):
-            return number
-    return common_end + 1 if any(group.submitted > common_end for group in groups) else None
-
-
-def _differ(index: LedgerIndex, call: Call, other_index: LedgerIndex, other: Call) -> bool:
-    """Ranks may rightly have a line each for one collective, but then never use each other's."""
-    if difference(call, other):
-        return True
-    where, elsewhere = call.site.where, other.site.where
-    return where != elsewhere and (_uses(index, elsewhere) or _uses(other_index, where))
-
-
-def _uses(index: LedgerIndex, where: str) -> bool:
-    return any(call.site.where == where for call in index.ledger.calls)
+def _parting(indexes: list[LedgerIndex], group: Group) -> int | None:
+    if split := Lineup(indexes, group).split():
+        return max(split.places.values())
+    ends = {index.groups[group.key].submitted for index in indexes}
+    return min(ends) + 1 if len(ends) > 1 else None
 
 
 def _pending_names(index: LedgerIndex, key: str) -> dict[int, tuple[str, ...]]:
@@ -163,11 +155,11 @@ def _pending_names(index: LedgerIndex, key: str) -> dict[int, tuple[str, ...]]:
     return names
 
 
-def _named(call: Call, names: Collection[str], pending: bool) -> Operation:
+def _named(index: LedgerIndex, call: Call, names: Collection[str], pending: bool) -> Operation:
     what = _name(call)
     if given := [name for name in names if name != call.op and not name.startswith("noname.")]:
         what += f' "{min(given)}"' + (f" +{len(given) - 1}" if len(given) > 1 else "")
-    return Operation(what=what, where=call.site.where, pending=pending)
+    return _operation(index, call, what, pending)
 
 
 def _fill_by_name(history: History, indexes: list[LedgerIndex], group: Group) -> None:
@@ -182,8 +174,10 @@ def _fill_by_name(history: History, indexes: list[LedgerIndex], group: Group) ->
         names: defaultdict[int, list[str]] = defaultdict(list)
         for tensors in index.ledger.tensors:
             names[tensors.call] += tensors.names
-        done.append([_named(calls[i], names[i], False) for i in reversed(turns[:_AROUND])])
-        pending.append([_named(calls[i], some, True) for i, some in unfinished.items()][:_AROUND])
+        done.append([_named(index, calls[i], names[i], False) for i in reversed(turns[:_AROUND])])
+        pending.append(
+            [_named(index, calls[i], some, True) for i, some in unfinished.items()][:_AROUND]
+        )
     before, after = max(map(len, done)), max(map(len, pending))
     for lane, earlier, later in zip(history.lanes, done, pending, strict=True):
         lane.operations = [None] * (before - len(earlier))

@@ -10,6 +10,7 @@ from stallwatch_server.diagnosis.facts.paths import (
     constructs,
     is_within,
     own_constructs,
+    skipping_jumps,
 )
 from stallwatch_server.diagnosis.facts.rank_groups import RankGroup
 
@@ -35,9 +36,18 @@ def left_loop(parting: Parting, stayer: RankGroup) -> Construct | None:
     if stayer.call is None or parting.first.forgotten:
         return None
     loops = [e for e in own_constructs(stayer.frames, leaver.frames) if e.block.kind == "for"]
+    if not stayer.is_counted:
+        return next((loop for loop in loops if f"left {loop.where}" in leaver.path), None)
     if previous is None:
         return loops[0] if loops and stayer.call.submitted > 1 else None
     return next((loop for loop in loops if is_within(previous, loop, stayer.frames)), None)
+
+
+def is_branch_alone(parting: Parting) -> bool:
+    """Tell whether the histories part at a branch, with no side out of the other's loop."""
+    is_guarded = any(not guard.condition.is_routine for guard in parting.guards)
+    has_left = any(left_loop(parting, side) for side in parting.sides)
+    return bool(parting.first.place) and is_guarded and not has_left
 
 
 def find_early_exit(parting: Parting) -> EarlyExit | None:
@@ -121,11 +131,10 @@ class _LoopInQuestion:
     def _skips(self) -> list[Construct]:
         branches = [each for each in self.inner if each.block.kind != "for"]
         earlier = [
-            Construct(depth, frame, jump.guard, jump)
-            for depth, frame in enumerate(self.stayer.frames)
-            for jump in frame.jumps
-            if depth >= self.loop.depth and jump.line < frame.number
-            if jump.kind == "continue" or (jump.kind == "return" and depth > self.loop.depth)
+            each
+            for depth, frame in list(enumerate(self.stayer.frames))[self.loop.depth :]
+            for each in skipping_jumps(depth, frame)
+            if each.is_continue or depth > self.loop.depth
         ]
         return _likeliest_first([each for each in earlier + branches if each.frame.user])
 

@@ -10,7 +10,7 @@ from stallwatch_server.diagnosis.facts.ledger_index import (
     signature_difference,
 )
 from stallwatch_server.diagnosis.facts.lineup import Lane, Lineup, Split
-from stallwatch_server.diagnosis.facts.paths import Path, PathKey
+from stallwatch_server.diagnosis.facts.paths import Path, PathKey, fork_depth, key_of
 from stallwatch_server.diagnosis.facts.rank_groups import RankGroup, is_loop
 
 _MOST_GROUPS = 16
@@ -31,7 +31,7 @@ class FirstDivergence:
     is_exact: bool = True
     """False where they parted at some earlier step, which is forgotten."""
     forgotten: frozenset[RankGroup] = frozenset()
-    """Those whose call in that place is not known. They stand where they are now."""
+    """Those whose call in that place is not known."""
 
 
 def find_first(groups: list[RankGroup]) -> FirstDivergence:
@@ -83,13 +83,23 @@ def _first_in(groups: list[RankGroup], communicator: Group) -> FirstDivergence |
         if place in lane.entries:
             there.append(_at(group, Lane(group.index, lane.key, lane.prefix), place))
         elif place <= lane.end:
-            there.append(replace(group, prefix=lane.prefix))
+            there.append(_nearest(group, lane, split))
             forgotten.add(there[-1])
         elif not is_here or (group.call and group.call.needs in MESSAGES):
             there.append(replace(group, prefix=lane.prefix))
     if len({_what(group) for group in there}) < 2:
         return None  # The rest only wait in a call that all have made.
     return _describe(there, split, frozenset(forgotten), communicator.key)
+
+
+def _nearest(group: RankGroup, lane: Lane, split: Split) -> RankGroup:
+    """Place ranks whose call is forgotten at their nearest other call to one that is known."""
+    known = next(e.path(e.entries[at].call) for e, at in split.places.items() if at in e.entries)
+    others = [call for call in lane.calls if key_of(lane.path(call)) != key_of(known)]
+    call = max(
+        others, key=lambda c: (fork_depth(lane.path(c), known), c.submitted), default=group.call
+    )
+    return replace(group, call=call, name=None, prefix=lane.prefix)
 
 
 def _what(group: RankGroup) -> tuple[object, PathKey]:
@@ -103,6 +113,8 @@ def _at(group: RankGroup, lane: Lane, place: int) -> RankGroup:
     later = tuple(history[max(len(history) - (lane.end - place), 0) :])
     if call is group.call and (not later or lane.end != group.index.groups[lane.key].submitted):
         return replace(group, prefix=lane.prefix)
+    if all(each is group.call for each in (call, *later)):
+        return replace(group, later=later, prefix=lane.prefix)
     return replace(group, call=call, name=None, later=later, is_past=True, prefix=lane.prefix)
 
 

@@ -32,7 +32,11 @@ class LedgerIndex:
         return path_from(call.site) if call.path is None else self._paths[call.path]
 
     def path_key(self, call: Call) -> PathKey:
-        return key_of(self.path(call))
+        return key_of(self.path(call)) if call.path is None else self._keys[call.path]
+
+    @cached_property
+    def _keys(self) -> list[PathKey]:
+        return list(map(key_of, self._paths))
 
     @cached_property
     def busiest(self) -> Call | None:

@@ -123,6 +123,10 @@ class Lineup:
             return None  # After a join the counts differ by right.
         return self._after_last_completed() or self._by_place()
 
+    @cached_property
+    def _forgotten_until(self) -> int:
+        return max(lane.end - len(lane.index.history(lane.key)) for lane in self.lanes)
+
     def _at(self, place: int) -> dict[Lane, Entry]:
         return {lane: lane.entries[place] for lane in self.lanes if place in lane.entries}
 
@@ -142,6 +146,8 @@ class Lineup:
             found = self._at(place)
             reached = [lane for lane in self.lanes if lane.end >= place]
             is_whole = len(found) == len(self.lanes)
+            if place > max(agreed + 1, self._forgotten_until):
+                break  # The histories have differed since before they are remembered.
             if is_whole and clash and place < clash and not self._may_lead_to(place, clash):
                 agreed += place == agreed + 1
                 continue
@@ -176,13 +182,34 @@ class Lineup:
 
     def _after_drift(self, places: list[int]) -> Split | None:
         """Find where ranks that have made the same calls so far make different ones."""
-        oldest = max(lane.end - len(lane.index.history(lane.key)) for lane in self.lanes)
+        oldest = self._forgotten_until
         differing = [at for at in places if at > oldest and not _are_alike(self._at(at))]
         for place in differing:
             counts = [lane.made_before(place) for lane in self.lanes]
             if all(each == counts[0] for each in counts):
                 return self._split_at(place, is_exact=False)
-        return self._split_at(differing[0], is_exact=False) if differing else None
+        places = [*self._surplus_before(oldest + 1), *differing]
+        return self._split_at(places[0], is_exact=False) if places else None
+
+    def _surplus_before(self, place: int) -> list[int]:
+        """Find the last place of the rarest call that some rank had made more often by then."""
+        if any(lane.end < place for lane in self.lanes):
+            return []
+        counts = {lane: lane.made_before(place) for lane in self.lanes}
+        surplus = [
+            (_count(call), call.last)
+            for lane, own in counts.items()
+            for call in lane.calls
+            if call.last < place and not self._has_twin(call.last)
+            if any(
+                other[lane.identity(call)] < own[lane.identity(call)] for other in counts.values()
+            )
+        ]
+        return [min(surplus)[1]] if surplus else []
+
+    def _has_twin(self, place: int) -> bool:
+        found = self._at(place)
+        return len(found) == len(self.lanes) and _are_alike(found)
 
     def _after_last_completed(self) -> Split | None:
         """By name, healthy ranks may take different numbers of turns. Line up what all finished."""

@@ -47,7 +47,8 @@ class Parting:
 
     @cached_property
     def _unusual(self) -> list[Alike]:
-        return odd_ones(self.by_call)
+        known = [alike for alike in self.by_call if alike[0] not in self.first.forgotten]
+        return known if 0 < len(known) < len(self.by_call) else odd_ones(self.by_call)
 
     @cached_property
     def _pair(self) -> tuple[RankGroup, RankGroup]:

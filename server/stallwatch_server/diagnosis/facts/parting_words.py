@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
+from stallwatch_agent.wire.ledger import Line
 from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.parting import Parting
 from stallwatch_server.diagnosis.facts.paths import (
     Construct,
-    Path,
-    activities,
+    activity_of,
+    fork_depth,
     libraries,
     shared_frames,
     where,
@@ -19,25 +20,27 @@ from stallwatch_server.text.words import name_ranks
 _CONDITIONS_SHOWN = 3
 
 
-def opening(parting: Parting) -> str:
-    """``The ranks parted after step 120, in Model.training_step``"""
+def opening(parting: Parting, loop: Construct | None = None) -> str:
+    """``The ranks parted after step 120, in Model.training_step``
+
+    That is the last frame which the sides share, or the one whose ``loop`` a side has left.
+    """
     first, words = parting.first, []
     if first.step:
         words.append(f"{'after' if first.is_exact else 'no later than'} step {first.step:,}")
-    shared = parting.shared
+    elif first.place > 1:
+        words.append(f"{'at' if first.is_exact else 'no later than'} collective {first.place:,}")
+    shared = (*parting.shared, loop.frame) if loop else parting.shared
     if parting.has_one_path:
         shared = shared[: max((at + 1 for at, f in enumerate(shared) if f.user), default=0)]
-    if shared and (shared[-1].user or any(frame.user for frame in shared)):
-        frame = shared[-1]
-        function = frame.function.rpartition("<locals>.")[2]
-        words.append(f"in {frame.file if function in ('', '<module>') else function}")
+    if any(frame.user for frame in shared):
+        words.append(f"in {_function(shared[-1])}")
     return " ".join(["The ranks parted", ", ".join(words)]).strip()
 
 
-def activity_of(frames: Path, other: Path) -> profiles.Activity | None:
-    """Return what a library does on this path and not on the other, as its user asked for it."""
-    own = activities(frames[len(shared_frames(frames, other)) :])
-    return next((each for each in own if each.skipped), own[0] if own else None)
+def _function(frame: Line) -> str:
+    function = frame.function.rpartition("<locals>.")[2]
+    return frame.file if function in ("", "<module>") else function
 
 
 def _while(activity: profiles.Activity | None) -> str:
@@ -129,11 +132,16 @@ def _is_present(group: RankGroup, now: list[RankGroup]) -> bool:
 def _lines_of(
     group: RankGroup, other: RankGroup, is_present: bool
 ) -> list[tuple[RankGroup, tuple[str, str], str | None]]:
-    own = group.frames[max(len(shared_frames(group.frames, other.frames)) - 1, 0) :]
-    users = [frame for frame in own if frame.user]
+    frames, shared = group.frames, len(shared_frames(group.frames, other.frames))
     lines: list[tuple[RankGroup, tuple[str, str], str | None]] = []
-    if len(users) > 1 and users[0].source and group.path_key != other.path_key:
-        lines.append((group, (f"ran {_source(users[0].source)}",) * 2, where(users[0])))
+    is_at_own_line = shared > fork_depth(frames, other.frames)
+    own = frames[shared - is_at_own_line :] if group.path_key != other.path_key else ()
+    users = [frame for frame in own if frame.user]
+    if is_at_own_line and not own[0].user and len(own) > 1:
+        lines.append((group, (f"called {_function(own[1])}",) * 2, where(own[0])))
+    if len(users) > 1:
+        what = f"ran {_source(users[0].source)}" if users[0].source else "came from"
+        lines.append((group, (what, what), where(users[0])))
     nearest = next((frame for frame in reversed(group.frames) if frame.user), None)
     source = f": {_source(nearest.source)}" if nearest and nearest.source else ""
     one, many = doing(group) if is_present else (f"submitted {_operation(group)}",) * 2

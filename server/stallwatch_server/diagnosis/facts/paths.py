@@ -32,6 +32,10 @@ class Construct(NamedTuple):
         return f"{heading} {self.jump.kind}" if self.jump else heading if self.block.text else ""
 
     @property
+    def is_continue(self) -> bool:
+        return self.jump is not None and self.jump.kind == "continue"
+
+    @property
     def names_rank(self) -> bool:
         return profiles.shows("names_rank", self.block.text)
 
@@ -45,7 +49,7 @@ class Construct(NamedTuple):
         if not same_function(frame, self.frame):
             return False
         if self.jump:
-            return self.jump in frame.jumps and self.jump.line < frame.number
+            return any(each.jump == self.jump for each in skipping_jumps(0, frame))
         return self.block in frame.blocks
 
 
@@ -108,15 +112,23 @@ def own_constructs(path: Path, other: Path) -> list[Construct]:
     return [each for each in beyond if not is_within(other, each, path)]
 
 
+def skipping_jumps(depth: int, frame: Line) -> list[Construct]:
+    """List the jumps that lead past a frame's line. One after an error may also follow it."""
+    return [
+        Construct(depth, frame, jump.guard, jump)
+        for jump in frame.jumps
+        if jump.kind != "break"
+        and (jump.line < frame.number or jump.guard.text.startswith("except"))
+    ]
+
+
 def own_conditions(path: Path, other: Path) -> list[Construct]:
     """List what may have kept the other from this path: branches, and jumps that come earlier."""
     found = [each for each in own_constructs(path, other) if each.block.kind != "for"]
     shared = len(shared_frames(path, other))
     for depth in range(fork_depth(path, other), len(path)):
-        frame = path[depth]
-        kinds = ("continue",) if depth < shared else ("continue", "return")
-        earlier = (jump for jump in frame.jumps if jump.kind in kinds and jump.line < frame.number)
-        found += (Construct(depth, frame, jump.guard, jump) for jump in earlier)
+        skips = skipping_jumps(depth, path[depth])
+        found += (each for each in skips if depth >= shared or each.is_continue)
     return found
 
 
@@ -134,6 +146,12 @@ def activities(path: Path) -> list[profiles.Activity]:
     """List what libraries are doing on a path, outermost first."""
     found = (profiles.activity(f.file, f.function.rpartition(".")[2]) for f in path if not f.user)
     return [activity for activity in found if activity]
+
+
+def activity_of(frames: Path, other: Path) -> profiles.Activity | None:
+    """Return what a library does on this path and not on the other, as its user asked for it."""
+    own = activities(frames[len(shared_frames(frames, other)) :])
+    return next((each for each in own if each.skipped), own[0] if own else None)
 
 
 def libraries(*paths: Path) -> list[str]:

@@ -19,7 +19,6 @@ from stallwatch_server.diagnosis.facts.ledger_index import (
 from stallwatch_server.diagnosis.facts.logged import LoggedMismatch
 from stallwatch_server.diagnosis.facts.parting import Parting
 from stallwatch_server.diagnosis.facts.parting_words import (
-    activity_of,
     aftermath,
     condition_lines,
     deed,
@@ -29,7 +28,7 @@ from stallwatch_server.diagnosis.facts.parting_words import (
     side_lines,
     tell,
 )
-from stallwatch_server.diagnosis.facts.paths import activities, constructs
+from stallwatch_server.diagnosis.facts.paths import activities, activity_of, constructs
 from stallwatch_server.diagnosis.facts.peers import first_odd_batch
 from stallwatch_server.diagnosis.facts.rank_groups import (
     RankGroup,
@@ -54,8 +53,8 @@ _ADVICE = {
     "operation": "choose the operation by something that is the same on every rank.",
 }
 _UNSEEN_CONDITION = (
-    "look for a condition, before these lines, that is true on some ranks only. The ranks' calls "
-    "do not show it."
+    "look for a condition on the rank or its data before these lines, and for loaders of different "
+    "lengths."
 )
 _UNNAMED = (
     "pass name= to it. Each rank numbers its unnamed operations itself, across all process sets, "
@@ -205,7 +204,7 @@ def _stopped(parting: Parting, now: list[RankGroup], early: EarlyExit) -> Hypoth
     lines = side_lines(parting, now, early.leaver)
     return Hypothesis(
         ranks=ranks,
-        summary=f"{opening(parting)}: {name_ranks(ranks)} left {name}{how}, while "
+        summary=f"{opening(parting, loop)}: {name_ranks(ranks)} left {name}{how}, while "
         f"{name_ranks(parting.ranks_of(early.stayer))} went on in it.{by}",
         advice=fix_for("stop", early.stayer, early.leaver),
         evidence=tuple(conditions + lines if loop.frame.user else lines + conditions),
@@ -232,7 +231,7 @@ def _skipped(parting: Parting, now: list[RankGroup], early: EarlyExit) -> Hypoth
     in_library = not skips and early.loop.frame.user and activity and activity.skipped
     return Hypothesis(
         ranks=ranks,
-        summary=f"{sentence(name_ranks(ranks))} {what}, while {tell(parting, stayer)}.",
+        summary=f"{sentence(name_ranks(ranks))} {what}. {sentence(tell(parting, stayer))}.",
         advice=in_library or fix_for("skip", stayer, early.leaver),
         evidence=(
             *condition_lines(ranks, "may have skipped at", skips),
@@ -263,11 +262,11 @@ def _guarded(parting: Parting, now: list[RankGroup]) -> Hypothesis:
     else:
         summary += f". {sentence(_both(parting, taker))}"
     under = [each.skipped for each in activities(side.frames[condition.depth :]) if each.skipped]
-    is_skip = condition.jump is not None and condition.jump.kind == "continue"
+    advice = under[0] if under else fix_for("guard", side)
     return Hypothesis(
         ranks=_blamed(parting),
         summary=summary + aftermath(parting),
-        advice=fix_for("skip", side) if is_skip else under[0] if under else fix_for("guard", side),
+        advice=fix_for("skip", side) if condition.is_continue else advice,
         evidence=(*condition_lines(ranks, verb, rivals), *side_lines(parting, now, side)),
         cause_is_guess=not is_shown,
     )

@@ -6,6 +6,7 @@ from stallwatch_agent.wire.data import Pass
 from stallwatch_agent.wire.ledger import Call
 from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.divergence import Divergence
+from stallwatch_server.diagnosis.facts.early_exit import is_branch_alone
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.loop_counts import LoopCounts, count_batches, count_passes
 from stallwatch_server.diagnosis.facts.parting_words import condition_lines, fix_for, opening
@@ -39,7 +40,7 @@ _COUNTS_LISTED = 6
 def _left_the_loop(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
     tally = count_batches(found.groups)
     saw_the_end = tally is not None
-    if tally is None and not found.early_exit:
+    if tally is None and not found.early_exit and not is_branch_alone(found.parting):
         tally = count_passes(found.groups, found.parting.first.groups)
     if tally is None:
         return Abstention("no rank has come to the end of a loop that others are still in")
@@ -64,7 +65,7 @@ def _left_the_loop(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
             "complete."
         )
     if found.parting.first.step:
-        summary += f" {opening(found.parting)}."
+        summary += f" {opening(found.parting, loop)}."
     evidence = merged(_line(group, tally) for group in dict.fromkeys([*odd, *tally.passes]))
     if loop and loop.text:
         evidence += condition_lines(numbers_in(stayers), "stayed in", [loop])
