@@ -1,6 +1,6 @@
 """Turns the ranks' figures into text: the table of ``why``, the last lines of ``run``."""
 
-from statistics import median_low
+from statistics import fmean, median_low
 
 from stallwatch_server.document.model import Document, RankRow
 from stallwatch_server.text.words import counted, format_duration, name_ranks
@@ -72,12 +72,18 @@ def summary(document: Document) -> list[str]:
     if job.world_size > 1:
         waits = {row.rank: row.waited_seconds for row in rows}
         least, most = min(waits.values()), max(waits.values())
-        line = f"waiting for other ranks took {lost(sum(waits.values()) / len(waits))} per rank"
         # The ranks that wait least are the ones that the others wait for.
-        late = [rank for rank, waited in waits.items() if waited - least < (most - least) / 4]
-        if late and most - least > max(_NOTABLE_SHARE * seconds, most / 2):
-            line += f", mostly for {name_ranks(late)}"
-        lines.append(line)
+        late = {rank for rank, waited in waits.items() if waited - least < (most - least) / 4}
+        if most - least <= max(_NOTABLE_SHARE * seconds, most / 2):
+            late = set()
+        held_up = [row for row in rows if row.rank not in late]
+        waited_s = fmean(row.waited_seconds for row in held_up)
+        shares = [row.waited_share for row in held_up if row.waited_share is not None]
+        amount = lost(waited_s)
+        if shares:
+            amount = f"{format_duration(waited_s)} ({fmean(shares):.0%})"
+        whom = f", mostly for {name_ranks(late)}" if late else ""
+        lines.append(f"waiting for other ranks took {amount} per rank{whom}")
     inputs = {row.rank: row.input_seconds for row in rows if row.input_seconds}
     if inputs and max(inputs.values()) > _NOTABLE_SHARE * seconds:
         usual = median_low([row.input_seconds or 0 for row in rows])

@@ -2,8 +2,11 @@
 
 import contextlib
 import logging
+import math
 import os
+import stat
 import sys
+import time
 from collections.abc import Iterable
 
 from stallwatch_server.text.words import printable
@@ -11,12 +14,34 @@ from stallwatch_server.text.words import printable
 _log = logging.getLogger(__name__)
 _log.addHandler(logging.NullHandler())  # Or logging would say it again.
 _told: set[str] = set()
+_ONE_BREATH_S = 0.05
+_said_at: float | None = None
+"""``None`` until a job writes to the same place."""
+
+
+def share_output() -> None:
+    """From now on, begin on a new line: the job may have left one open, as progress bars do."""
+    global _said_at
+    _said_at = -math.inf
+
+
+def _may_be_mid_line() -> bool:
+    if _said_at is None:
+        return False
+    status = os.fstat(2)
+    if stat.S_ISREG(status.st_mode):
+        with contextlib.suppress(OSError), open("/proc/self/fd/2", "rb", buffering=0) as file:
+            return os.pread(file.fileno(), 1, max(status.st_size - 1, 0)) not in (b"", b"\n")
+    return time.monotonic() - _said_at > _ONE_BREATH_S
 
 
 def say(text: str) -> None:
     """Write to stderr, which may be closed or full without that being the job's problem."""
+    global _said_at
     with contextlib.suppress(OSError, ValueError, AttributeError):
-        os.write(2, f"{text}\n".encode(sys.stderr.encoding, "replace"))
+        start = "\n" if _may_be_mid_line() else ""
+        os.write(2, f"{start}{text}\n".encode(sys.stderr.encoding, "replace"))
+        _said_at = _said_at and time.monotonic()
 
 
 def tell(text: str) -> None:

@@ -1,26 +1,37 @@
 """Turns a job document into text for a terminal."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import TextIO
 
 from stallwatch_cli.figures import rank_cells
+from stallwatch_cli.stall_evidence import frame_rows, history_rows, name_bystanders, stack_heading
 from stallwatch_server.document.headlines import evidence_rows, facts, headline, title
-from stallwatch_server.document.model import Document, Incident, JobSummary, MergedStack, Quiet
+from stallwatch_server.document.model import (
+    Document,
+    History,
+    Incident,
+    JobSummary,
+    MergedStack,
+    Quiet,
+)
+from stallwatch_server.document.overview import last_word
 from stallwatch_server.text.words import (
     counted,
     format_duration,
     format_ranges,
-    name_ranks,
     printable,
 )
 
 _STYLES = {"red": "1;31", "yellow": "1;33", "green": "32", "bold": "1", "dim": "2"}
 _WIDEST_PADDING = 72
 _EARLIER_SHOWN = 5
-_STACKS_SHOWN = 4
-_FRAMES_SHOWN = 6
+_HISTORIES_SHOWN = 2
+_STACKS_SHOWN = 6
+_LONG_PATH = re.compile(r"(?<![^\s(])/[^\s:]{32,300}(?=:\d)")
 
 
 def wants_color(stream: TextIO) -> bool:
@@ -51,8 +62,25 @@ def _explanation(incident: Incident, color: bool) -> list[str]:
     return lines
 
 
+def _with_short_paths(text: str) -> str:
+    """Spell out a long path once, and then give its file's name, unless another shares that."""
+    names = Counter(map(os.path.basename, set(_LONG_PATH.findall(text))))
+    spelled: set[str] = set()
+
+    def shorten(path: re.Match[str]) -> str:
+        name, is_new = os.path.basename(path[0]), path[0] not in spelled
+        spelled.add(path[0])
+        return path[0] if is_new or names[name] > 1 else name
+
+    return _LONG_PATH.sub(shorten, text)
+
+
 def render_incident(document: Document, incident: Incident, color: bool) -> str:
     """Show the verdict, the evidence and the fix; or one line, once it is resolved."""
+    return _with_short_paths(_verdict(document, incident, color))
+
+
+def _verdict(document: Document, incident: Incident, color: bool) -> str:
     verdict = headline(document.job, incident)
     if incident.resolved_at:
         return f"stallwatch: {paint(verdict, 'green', color)}"
@@ -89,14 +117,26 @@ def _footnote(job: JobSummary, incident: Incident) -> str:
     return printable(" | ".join(parts))
 
 
-def _stack_lines(stack: MergedStack) -> list[str]:
-    """Show the innermost frame, then the user's own."""
-    times = f" x{stack.count}" if stack.count > 1 else ""
-    doing = f": {stack.doing}" if stack.doing else ""
-    frames = [frame for depth, frame in enumerate(stack.frames) if frame.user or not depth]
-    lines = table([(frame.where, frame.function) for frame in frames[:_FRAMES_SHOWN]])
-    heading = printable(f"{name_ranks(stack.ranks)}, {stack.thread}{times}{doing}")
-    return [f"  {heading}", *(f"    {line}" for line in lines)]
+def _history_lines(history: History, color: bool) -> list[str]:
+    heading = f"Last collectives of {history.group} ({counted(history.size, 'rank')}):"
+    lines = table(list(history_rows(history)))
+    if history.ranks_omitted:
+        lines.append(f"and {counted(history.ranks_omitted, 'rank')} with other histories")
+    return [paint(printable(heading), "bold", color), *(f"  {line}" for line in lines)]
+
+
+def _stack_lines(stacks: list[MergedStack], color: bool) -> list[str]:
+    involved = [stack for stack in stacks if not stack.bystander]
+    lines = [paint("Stacks, the suspect's first (> marks your code):", "bold", color)]
+    for stack in involved[:_STACKS_SHOWN]:
+        lines.append(printable(stack_heading(stack)))
+        for line in table(list(frame_rows(stack.frames))):
+            lines.append(f"  {line if line.startswith('>') else paint(line, 'dim', color)}")
+    if len(involved) > _STACKS_SHOWN:
+        lines.append(f"and {counted(len(involved) - _STACKS_SHOWN, 'more stack')}: see --json")
+    if bystanders := name_bystanders(stacks):
+        lines.append(paint(printable(f"Idle bystanders: {bystanders}"), "dim", color))
+    return lines
 
 
 def _quiet_lines(quiet: Quiet) -> list[str]:
@@ -115,47 +155,63 @@ def _quiet_lines(quiet: Quiet) -> list[str]:
     return [f"  {printable(line)}" for line in lines]
 
 
-def render_document(document: Document, color: bool) -> str:
-    """Show the open incidents, pages first; with none open, the latest that mattered."""
+def _indented(lines: Iterable[str]) -> str:
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def _verdicts(document: Document, shown: list[Incident], color: bool) -> list[str]:
     job = document.job
-    ranked = sorted(
-        document.incidents,
-        key=lambda incident: (incident.severity == "page", incident.opened_at),
-        reverse=True,
+    if shown and not shown[0].resolved_at:
+        return [
+            f"{_verdict(document, incident, color)}\n"
+            f"  {paint(_footnote(job, incident), 'dim', color)}"
+            for incident in shown
+        ]
+    state = _state_line(job) + (
+        ", with no open incident" if document.incidents else ", no incident"
     )
-    earlier = [incident for incident in ranked if incident.resolved_at]
-    blocks = [
-        f"{render_incident(document, incident, color)}\n"
-        f"  {paint(_footnote(job, incident), 'dim', color)}"
-        for incident in ranked
-        if not incident.resolved_at
-    ]
-    if not blocks:
-        blocks.append(
-            _state_line(job) + (", with no open incident" if earlier else ", no incident")
-        )
-        if earlier:
-            latest = earlier.pop(0)
-            lines = [render_incident(document, latest, color), *_explanation(latest, color)]
-            blocks.append("\n".join(lines))
+    is_seen = job.watched == job.world_size and job.steps and not document.quiet
+    if is_seen and (job.state == "running" or (job.state == "finished" and not shown)):
+        state += paint(": healthy", "green", color)
+    past = ([_verdict(document, each, color), *_explanation(each, color)] for each in shown)
+    return [state, *map("\n".join, past)]
+
+
+def _worth_showing(document: Document) -> list[Incident]:
+    """Pick the open incidents, pages first; with none open, what the job ended with, or a page."""
+    latest_first = sorted(document.incidents, key=lambda each: each.opened_at, reverse=True)
+    ranked = sorted(latest_first, key=lambda each: each.severity != "page")
+    pages = [each for each in ranked if each.severity == "page"]
+    last = last_word(document)
+    return [each for each in ranked if not each.resolved_at] or ([last] if last else pages[:1])
+
+
+def render_document(document: Document, color: bool) -> str:
+    """Show the verdict, what it rests on, the ranks' figures, and the earlier incidents."""
+    job, shown = document.job, _worth_showing(document)
+    blocks = _verdicts(document, shown, color)
     if document.quiet:
         blocks.append("\n".join(_quiet_lines(document.quiet)))
+    if shown or document.quiet or not document.incidents:
+        parted = [each for each in document.histories if each.parts_at is not None and each.lanes]
+        blocks += [_indented(_history_lines(each, color)) for each in parted[:_HISTORIES_SHOWN]]
+        if document.stacks:
+            blocks.append(_indented(_stack_lines(document.stacks, color)))
     cells, left_out = rank_cells(document)
     if cells:
         more = [f"and {counted(left_out, 'more rank')}: see --json"] if left_out else []
-        blocks.append("\n".join(f"  {line}" for line in table(cells) + more))
-    if stacks := document.stacks[:_STACKS_SHOWN]:
-        heading = f"  {paint('Stacks, the odd one first:', 'bold', color)}"
-        blocks.append("\n".join([heading, *(line for s in stacks for line in _stack_lines(s))]))
-    if earlier:
+        blocks.append(_indented(table(cells) + more))
+    if earlier := [each for each in reversed(document.incidents) if each not in shown]:
+        earlier.sort(key=lambda each: each.severity != "page")
         rows = [
-            (moment(past.opened_at), title(past), format_ranges(past.ranks), past.id)
+            (moment(past.opened_at), past.severity, title(past), format_ranges(past.ranks), past.id)
             for past in earlier[:_EARLIER_SHOWN]
         ]
-        lines = table([("Earlier", "cause", "ranks", "incident"), *rows])
-        blocks.append("\n".join(f"  {line}" for line in lines))
+        blocks.append(_indented(table([("Earlier", "as a", "cause", "ranks", "incident"), *rows])))
     remarks = [f"not watched: {note}" for note in job.not_watched]
+    if job.steps and document.ranks and not any(row.epoch or row.samples for row in document.ranks):
+        remarks.append("no loader is seen, so batches are not counted. stallwatch.track counts any")
     remarks += [f"page not delivered: {reason}" for reason in document.undelivered]
     if remarks:
         blocks.append("\n".join(f"stallwatch: {printable(remark)}" for remark in remarks))
-    return "\n\n".join(blocks)
+    return _with_short_paths("\n\n".join(blocks))

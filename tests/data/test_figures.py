@@ -26,7 +26,7 @@ def document(size, odd_rank=2, steps=100, **odd):
 def test_the_summary_says_whom_the_ranks_waited_for():
     assert summary(document(4, waited_seconds=0.0, input_seconds=41.0)) == [
         "100 steps, 3,200 samples in 100 s",
-        "waiting for other ranks took 30 s (30%) per rank, mostly for rank 2",
+        "waiting for other ranks took 40 s (40%) per rank, mostly for rank 2",
         "waiting for data took 41 s (41%) on rank 2",
     ]
 

@@ -67,3 +67,16 @@ class Pace:
 
     def slowdown(self) -> float:
         return min(self.recent_s / self.early_s, 1e6) if self.recent_s and self.early_s else 1.0
+
+
+class WaitShare:
+    """How much of its training a rank has spent waiting, without start-up and shutdown."""
+
+    def __init__(self) -> None:
+        self.value: float | None = None
+        self._first: tuple[float, int] | None = None
+
+    def note_step(self, now: float, waited_ns: int) -> None:
+        since, before_ns = self._first = self._first or (now, waited_ns)
+        if now - since >= _WINDOW_S:
+            self.value = round(min(max((waited_ns - before_ns) / 1e9 / (now - since), 0), 1), 2)

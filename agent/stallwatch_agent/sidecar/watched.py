@@ -12,7 +12,7 @@ from stallwatch_agent.records.entries import FailureFact, RankFacts
 from stallwatch_agent.records.ledger import read_ledger
 from stallwatch_agent.records.reader import RecordReader
 from stallwatch_agent.sidecar.handles import Handle
-from stallwatch_agent.sidecar.pace import CRAWL_FACTOR, Pace
+from stallwatch_agent.sidecar.pace import CRAWL_FACTOR, Pace, WaitShare
 from stallwatch_agent.sidecar.pauses import Pauses
 from stallwatch_agent.wire.base import MAX_TEXT, clip
 from stallwatch_agent.wire.ledger import Ledger
@@ -55,6 +55,7 @@ class Watched:
         self.process: Process | None = None
         self.data = MeterTracker(record)
         self.pace = Pace()
+        self._wait_share = WaitShare()
         self.steps = 0
         self._step_source: StepSource | None = None
         self._born_at = self._read_at = now - handle.age_s()
@@ -166,6 +167,8 @@ class Watched:
         self._operations = record.operations()
         before = self.steps
         self.steps, self._step_source = self._count_steps()
+        if self.steps != before:
+            self._wait_share.note_step(now, record.waited_ns())
         if self.steps != before and self._step_source != "site":
             self._stepped_at = now
         gaps = self.facts.blind, self.facts.off, record.word(layout.HOOK_OVERFLOWED)
@@ -283,6 +286,7 @@ class Watched:
             slowdown=round(self._slowdown(), 1),
             operations=self._operations,
             waited_s=round(record.waited_ns() / 1e9 + max(still_waiting_s, 0), 3),
+            waited_share=self._wait_share.value,
             waiting=self.is_waiting(),
             phase=record.phase(),
             checkpoint_age_s=round(age(checkpoint_ns), 1) if checkpoint_ns > 0 else None,

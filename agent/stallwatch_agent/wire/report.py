@@ -105,7 +105,9 @@ class RankReport(Struct, frozen=True, kw_only=True):
     """How many times longer its latest steps take than its quickest early ones did."""
     operations: Count = 0
     waited_s: Seconds = 0.0
-    """In all operations so far, the current one included."""
+    """By its training loop, in all operations so far, the current one included."""
+    waited_share: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """Of the time from its first step to its latest."""
     waiting: bool = False
     phase: Name | None = None
     checkpoint_age_s: Seconds | None = None

@@ -13,6 +13,7 @@ from stallwatch_cli.following import follow
 from stallwatch_cli.render import paint, table, wants_color
 from stallwatch_cli.server_options import AsJson, option, with_access
 from stallwatch_server.document import overview
+from stallwatch_server.document.model import Incident
 from stallwatch_server.document.overview import JobStatus
 from stallwatch_server.text.words import counted, format_duration
 
@@ -30,6 +31,7 @@ def app(
     client = connect(access)
 
     def describe() -> str:
+        documents = []
         if lookup.means_own_jobs(access):
             documents = [lookup.refreshed(one, ranks=False) for one in lookup.saved_documents()]
             jobs = [document.job for document in documents]
@@ -42,7 +44,9 @@ def app(
         else:
             with lookup.explaining_absence(access):
                 jobs, incidents = lookup.active_jobs(client), lookup.open_incidents(client)
-        return (_as_json if as_json else _render)(overview.worst_first(jobs, incidents))
+        statuses = overview.worst_first(jobs, incidents)
+        last_words = {document.job.id: overview.last_word(document) for document in documents}
+        return _as_json(statuses) if as_json else _render(statuses, last_words)
 
     if watch:
         follow(describe, as_log=as_json)
@@ -55,11 +59,10 @@ def _as_json(jobs: list[JobStatus]) -> str:
     return json.dumps({"jobs": to_jsonable_python(rows)})
 
 
-def _row(status: JobStatus) -> tuple[str, ...]:
+def _row(status: JobStatus, last_word: Incident | None) -> tuple[str, ...]:
     job, wasted, cause, stalled = status.job, status.wasted_rank_hours, "", ""
-    if status.incidents:
-        worst = status.incidents[0]
-        cause = overview.cause(worst)
+    if worst := next(iter(status.incidents), last_word):
+        cause = overview.cause(worst) + (" (then cancelled)" * (worst.resolution == "cancelled"))
         if worst.stalled_seconds is not None:
             stalled = format_duration(worst.stalled_seconds)
     watched = f"{job.watched}/" if job.watched != job.world_size else ""
@@ -83,11 +86,11 @@ def _tally(jobs: list[JobStatus]) -> str:
     return f"{counted(len(jobs), 'job')}: {states}{cost}"
 
 
-def _render(jobs: list[JobStatus]) -> str:
+def _render(jobs: list[JobStatus], last_words: dict[str, Incident | None]) -> str:
     if not jobs:
         return "No job is being watched."
     color = wants_color(sys.stdout)
-    rows = [_row(job) for job in jobs]
+    rows = [_row(each, last_words.get(each.job.id)) for each in jobs]
     used = [column for column in range(len(_HEADINGS)) if any(row[column] for row in rows)]
     heading, *lines = table([[row[column] for column in used] for row in (_HEADINGS, *rows)])
     styles = {"page": "red", "notice": "yellow"}

@@ -14,7 +14,7 @@ from stallwatch_agent.wire.backoff import backoff_s
 from stallwatch_agent.wire.log_file import swallowing
 from stallwatch_cli import figures, render
 from stallwatch_cli.client import connect
-from stallwatch_cli.messages import say, tell, tell_once
+from stallwatch_cli.messages import say, share_output, tell, tell_once
 from stallwatch_cli.running.link import Link
 from stallwatch_server.auth.leases import LEASE_HEADER
 from stallwatch_server.document import saved
@@ -39,7 +39,7 @@ _HELD = {
 def _gist(incident: Incident) -> object:
     """What makes an incident worth printing again."""
     verdict = incident.kind, incident.severity, incident.certainty, incident.ranks
-    return verdict, bool(incident.resolved_at)
+    return verdict, incident.cause_certainty, bool(incident.resolved_at)
 
 
 class Console:
@@ -65,6 +65,7 @@ class Console:
         self._alerted_at = self._began
         self._is_running = self._has_announced = False
         self._failures, self._backoff_s = 0, 0.0
+        share_output()
         threading.Thread(target=self._follow, name="console", daemon=True).start()
 
     def look_closely(self) -> None:

@@ -131,6 +131,8 @@ class MergedStack(Model):
     count: int = 1
     """How many threads or children are there, on the first of the ranks."""
     doing: str = ""
+    bystander: bool = False
+    """It is an idle helper, which has no part in the stall."""
     frames: list[StackFrame] = []
     """Innermost first."""
 
@@ -190,6 +192,8 @@ class RankRow(Model):
     lag: int = 0
     """Steps behind the furthest rank."""
     waited_seconds: float = 0.0
+    waited_share: float | None = None
+    """Of the time from its first step to its latest."""
     quiet_seconds: float = 0.0
     waits_in: str | None = None
     where: str | None = None

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from stallwatch_server.document.headlines import title
-from stallwatch_server.document.model import Incident, JobSummary
+from stallwatch_server.document.model import Document, Incident, JobSummary
 from stallwatch_server.text.words import name_ranks
 
 _STATES = ("stalled", "failed", "unknown", "paused", "starting", "running", "finished")
@@ -38,6 +38,19 @@ def worst_first(jobs: Iterable[JobSummary], open_incidents: Iterable[Incident]) 
         return False, ("page", "notice", None).index(status.severity), -status.wasted_rank_hours
 
     return sorted((JobStatus(job, by_job[job.id]) for job in jobs), key=urgency)
+
+
+def last_word(document: Document) -> Incident | None:
+    """Return the incident that only the job's end has resolved, a page if there is one."""
+    ended = [
+        each
+        for each in document.incidents
+        if each.resolution in ("cancelled", "ended", "lost")
+        and each.attempt == document.job.attempt
+        # A job that was still working, and then finished, had nothing wrong with it.
+        and (each.severity == "page" or (each.kind, each.resolution) != ("slow_phase", "ended"))
+    ]
+    return max(ended, key=lambda each: (each.severity == "page", each.opened_at), default=None)
 
 
 def cause(incident: Incident) -> str:

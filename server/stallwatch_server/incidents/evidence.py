@@ -15,6 +15,7 @@ class _OfOneStall:
 
     stacks: list[MergedStack] | Callable[[], list[MergedStack]] | None = None
     histories: list[History] | Callable[[], list[History]] | None = None
+    fingerprint: str = ""
     ranks_seen: int = 0
     """How many the stacks are of."""
 
@@ -30,7 +31,12 @@ class StallEvidence:
 
     def gather(self, view: Job, stall: Finding) -> bool:
         """Take a stall's evidence, and say whether a page's stacks have become more complete."""
-        current = self._current = self._current or _OfOneStall()
+        current = self._current
+        # What a notice showed is out of date once the job has moved, however briefly.
+        if not current or (
+            current is not self._last_paged and current.fingerprint != stall.fingerprint
+        ):
+            current = self._current = _OfOneStall(fingerprint=stall.fingerprint)
         if stall.stalled_s is not None or not current.histories:
             current.histories = lambda: compare_histories(view, stall.ranks)
         seen = sum(rank.report.process is not None for rank in view.ranks.values())

@@ -36,6 +36,7 @@ def rank_row(rank: Rank, furthest: int) -> RankRow:
         steps=report.steps,
         lag=furthest - report.steps,
         waited_seconds=round(report.waited_s, 3),
+        waited_share=report.waited_share,
         quiet_seconds=round(report.quiet_s, 1),
         waits_in=waits_in,
         where=where,

@@ -1,10 +1,15 @@
-"""Equal stacks merged across ranks, the odd one first."""
+"""Equal stacks merged across ranks, the suspects' first."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from stallwatch_agent.wire.process import Member, Process, ThreadState
-from stallwatch_server.diagnosis.facts.stacks import user_frame
+from stallwatch_server.diagnosis import profiles
+from stallwatch_server.diagnosis.facts.stacks import (
+    library_calls,
+    user_frame,
+    waits_for_handover,
+)
 from stallwatch_server.diagnosis.facts.wait_chain import ChainLink, describe_wait, workers
 from stallwatch_server.diagnosis.model import Job
 from stallwatch_server.document.model import MergedStack, StackFrame
@@ -13,7 +18,7 @@ _GROUPS_KEPT = 32
 
 
 def merge_stacks(job: Job, suspects: Collection[int] = ()) -> list[MergedStack]:
-    """The rarest come first, and ``suspects`` settle a tie."""
+    """Those of ``suspects`` come first, and bystanders last. Among equals the rarest leads."""
     ranks: defaultdict[object, set[int]] = defaultdict(set)
     examples: dict[object, ChainLink] = {}
     for number in sorted(job.ranks):
@@ -25,8 +30,29 @@ def merge_stacks(job: Job, suspects: Collection[int] = ()) -> list[MergedStack]:
                 if key not in examples:
                     examples[key] = ChainLink(_name(member, thread, own), member, thread)
     blamed = set(suspects)
-    order = sorted(ranks, key=lambda key: (len(ranks[key]), blamed.isdisjoint(ranks[key])))
-    return [_merged(examples[key], ranks[key]) for key in order[:_GROUPS_KEPT]]
+    idle = {key for key in ranks if _is_bystander(examples[key], ranks[key], blamed)}
+
+    def order(key: object) -> tuple[object, ...]:
+        suspicion = not ranks[key] <= blamed, blamed.isdisjoint(ranks[key])
+        return key in idle, *suspicion, not _is_training(examples[key]), len(ranks[key])
+
+    kept = sorted(ranks, key=order)[:_GROUPS_KEPT]
+    return [_merged(examples[key], ranks[key], key in idle) for key in kept]
+
+
+def _is_training(link: ChainLink) -> bool:
+    return link.thread.main and isinstance(link.member, Process)
+
+
+def _is_bystander(link: ChainLink, ranks: set[int], blamed: set[int]) -> bool:
+    """Tell whether a helper waits for work, or idles on a rank that is itself only held up."""
+    thread = link.thread
+    if _is_training(link) or thread.working or link.member.state != "alive":
+        return False
+    if waits_for_handover(thread) and user_frame(thread) is None:
+        return True
+    is_held_up = bool(blamed) and not ranks <= blamed
+    return is_held_up and not profiles.shows("collective", library_calls(thread))
 
 
 def _worth_showing(process: Process) -> Iterator[tuple[Member, ThreadState]]:
@@ -38,18 +64,22 @@ def _worth_showing(process: Process) -> Iterator[tuple[Member, ThreadState]]:
 
 
 def _name(member: Member, thread: ThreadState, own: bool) -> str:
-    name = "main thread" if thread.main else f'thread "{thread.name}"'
+    # The thread that trains counts as ``main``, also where Python's main thread is another.
+    first = next((each for each in member.threads if each.name == "MainThread"), None)
+    is_first = thread is first if first else thread.main
+    name = "main thread" if is_first else f'thread "{thread.name}"'
     if own:
         return name
     return f"child {member.command}" + ("" if thread.main else f", {name}")
 
 
-def _merged(link: ChainLink, ranks: set[int]) -> MergedStack:
+def _merged(link: ChainLink, ranks: set[int], is_bystander: bool) -> MergedStack:
     return MergedStack(
         ranks=sorted(ranks),
         thread=link.who,
         count=link.member.count * link.thread.count,
         doing="runs" if link.thread.working else describe_wait(link),
+        bystander=is_bystander,
         frames=[
             StackFrame(where=frame.where, function=frame.function, user=frame.user)
             for frame in link.thread.stack or ()
