@@ -210,7 +210,7 @@ def render_document(document: Document, color: bool) -> str:
         blocks.append(_indented(table([("Earlier", "as a", "cause", "ranks", "incident"), *rows])))
     remarks = [f"not watched: {note}" for note in job.not_watched]
     if job.steps and document.ranks and not any(row.epoch or row.samples for row in document.ranks):
-        remarks.append("no loader is seen, so batches are not counted. stallwatch.track counts any")
+        remarks.append("no loader is seen. To have batches counted, use stallwatch.track")
     remarks += [f"page not delivered: {reason}" for reason in document.undelivered]
     if remarks:
         blocks.append("\n".join(f"stallwatch: {printable(remark)}" for remark in remarks))

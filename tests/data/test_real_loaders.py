@@ -83,3 +83,15 @@ def test_batches_are_counted_where_the_loop_takes_them(tmp_path):
         "lightning, in a stream": [[2, None, 8, False, "other"]],
         "notes": ["the batches of Unseen: use stallwatch.track"],
     }
+
+
+def test_a_loop_in_a_thread_has_its_figures(tmp_path):
+    variables = {"CULPRIT": 1, "MOMENT": 0}
+    with jobs.start(tmp_path, "threads.py", "torch", 2, ["slow"], variables=variables) as job:
+        assert job.finish() == 0, job.story()
+        assert "per rank, mostly for rank 1" in job.stderr
+        document = job.document()
+    held_up, slow_one = document["ranks"]
+    assert held_up["waited_share"] > slow_one["waited_share"]
+    assert (held_up["batches"], held_up["length"]) == (30, 30)
+    assert document["job"]["checkpoint_age_seconds"] is not None

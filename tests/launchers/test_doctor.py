@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from stallwatch_cli.checkup.interpreter import judge_frameworks
+from stallwatch_cli.checkup.interpreter import judge_frameworks, judge_libraries
 from tests.support.server import Server, command
 from tests.support.tools import tool_environment
 
@@ -69,3 +69,10 @@ def test_the_oldest_python_loads_the_probe(tmp_path):
 )
 def test_versions_that_the_hooks_do_not_know_are_gaps(versions, verdicts):
     assert [result.verdict for result in judge_frameworks(versions)] == verdicts
+
+
+def test_doctor_names_the_installed_libraries_that_it_does_not_see():
+    jax, loaders = judge_libraries({"torch": "2.8.0", "ffcv": "1.0.2", "jax": "0.6.0"})
+    assert (jax.verdict, loaders.verdict) == ("partly", "ok")
+    assert "collectives are not seen" in jax.what
+    assert loaders.what.endswith("need stallwatch.track, as do those of ffcv")

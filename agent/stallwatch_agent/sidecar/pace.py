@@ -42,7 +42,7 @@ class Pace:
             self._mark = (now, steps) if steps else None
             return
         since, before = self._mark
-        if steps > before and now - since >= _WINDOW_S:
+        if made > 0 and now - since >= _WINDOW_S:  # A window begins and ends with a step.
             self._mark = now, steps
             self.recent_s = (now - since) / (steps - before)
             self._latest.append((now - since, steps - before))

@@ -34,6 +34,10 @@ sys.stdout.flush()
 sys.stdin.read()
 """
 _FRAMEWORKS = {name: each.versions for name, each in profiles().items() if each.versions}
+_DALI = tuple(f"nvidia-dali-cuda{version}" for version in (110, 120, 130))
+_OWN_LOADERS = ("ffcv", "grain", "ray", "torchdata", *_DALI)
+"""Distributions with loaders that are not PyTorch's."""
+_OWN_COLLECTIVES = ("jax", "tensorflow")
 
 
 def check_interpreter(python: str, environment: Mapping[str, str]) -> list[Result]:
@@ -49,7 +53,8 @@ def check_interpreter(python: str, environment: Mapping[str, str]) -> list[Resul
                 return [Result("python", "failed", f"{what}, and does not load the probe", advice)]
             return [
                 Result("python", "ok", f"{what}, and loads the probe"),
-                *judge_frameworks(versions),
+                *judge_frameworks({n: v for n, v in versions.items() if n in _FRAMEWORKS}),
+                *judge_libraries(versions),
                 _check_stacks(process.pid),
             ]
     except OSError as error:
@@ -64,7 +69,7 @@ def _trial(
     paths = dict.fromkeys([BOOT_FOLDER, *environment.get("PYTHONPATH", "").split(os.pathsep)])
     trial["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with subprocess.Popen(
-        [python, "-c", _TRIAL, *_FRAMEWORKS],
+        [python, "-c", _TRIAL, *_FRAMEWORKS, *_OWN_LOADERS, *_OWN_COLLECTIVES],
         env={**trial, "STALLWATCH_JOB_ID": "doctor", "STALLWATCH_SHM_DIR": root},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -108,6 +113,28 @@ def judge_frameworks(versions: Mapping[str, str]) -> list[Result]:
             Result("framework", "partly", what, "pass the job's interpreter with --job-python.")
         ]
     return results
+
+
+def judge_libraries(versions: Mapping[str, str]) -> Iterator[Result]:
+    """Say which loaders are seen, and which installed libraries communicate out of sight."""
+    if "jax" in versions:
+        what = f"{versions['jax']}: its collectives are not seen, so no deadlock in them is proven"
+        yield Result(
+            "jax", "partly", what, "if the job uses it, call stallwatch.step() in its loop."
+        )
+    if "tensorflow" in versions:
+        what = f"{versions['tensorflow']}: tf.data and Keras fit are seen; tf.distribute is not"
+        yield Result("tensorflow", "ok" if "horovod" in versions else "partly", what)
+    if "torch" in versions:
+        what = "DataLoader and its subclasses are seen; other loaders need stallwatch.track"
+        others = [
+            f"{name}.nodes" if name == "torchdata" else name
+            for name in _OWN_LOADERS
+            if name in versions
+        ]
+        yield Result(
+            "loaders", "ok", what + (f", as do those of {', '.join(others)}" if others else "")
+        )
 
 
 def _check_stacks(pid: int) -> Result:

@@ -52,14 +52,20 @@ def _is_bystander(link: ChainLink, ranks: set[int], blamed: set[int]) -> bool:
     if waits_for_handover(thread) and user_frame(thread) is None:
         return True
     is_held_up = bool(blamed) and not ranks <= blamed
-    return is_held_up and not profiles.shows("collective", library_calls(thread))
+    return is_held_up and not _is_in_collective(thread)
+
+
+def _is_in_collective(thread: ThreadState) -> bool:
+    return profiles.shows("collective", library_calls(thread))
 
 
 def _worth_showing(process: Process) -> Iterator[tuple[Member, ThreadState]]:
     """Leaves out the threads that libraries keep asleep in every process."""
     for member in (process, *workers(process)):
         for thread in member.threads:
-            if thread.main or (thread.stack and (thread.working or user_frame(thread))):
+            if thread.main or (
+                thread.stack and (thread.working or user_frame(thread) or _is_in_collective(thread))
+            ):
                 yield member, thread
 
 
@@ -73,12 +79,19 @@ def _name(member: Member, thread: ThreadState, own: bool) -> str:
     return f"child {member.command}" + ("" if thread.main else f", {name}")
 
 
+def _doing(link: ChainLink) -> str:
+    if link.thread.working:
+        return "runs"
+    is_waiting = link.member.state == "alive" and _is_in_collective(link.thread)
+    return "waits in a collective" if is_waiting else describe_wait(link)
+
+
 def _merged(link: ChainLink, ranks: set[int], is_bystander: bool) -> MergedStack:
     return MergedStack(
         ranks=sorted(ranks),
         thread=link.who,
         count=link.member.count * link.thread.count,
-        doing="runs" if link.thread.working else describe_wait(link),
+        doing=_doing(link),
         bystander=is_bystander,
         frames=[
             StackFrame(where=frame.where, function=frame.function, user=frame.user)

@@ -46,8 +46,8 @@ def train():
         time.sleep(0.15 * (variant == "slow" and world.rank == CULPRIT))
         model(batch).sum().backward()
         optimizer.step()
-    saved = model.state_dict() if world.rank == CULPRIT else {"predictions": batch}
-    torch.save(saved, os.path.join(os.environ["OUT"], f"{world.rank}.pt"))
+    if world.rank == 0:
+        torch.save(model.state_dict(), os.path.join(os.environ["OUT"], "model.pt"))
 
 
 if variant in ("loop", "slow"):

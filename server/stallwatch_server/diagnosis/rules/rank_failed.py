@@ -36,7 +36,7 @@ def _fell_first(found: FirstFailure, facts: Facts) -> Hypothesis:
         ranks=found.ranks,
         summary=sentence(f"{name_ranks(found.ranks)} {what}{at}{rest}.")
         + (f" The error: {message}" if message else ""),
-        advice=_advice(found.first.rank),
+        advice=_advice(found.first.rank, has_others),
         evidence=(evidence,),
         is_own_fault=found.first.manner in ("raised", "exited", "asked"),
     )
@@ -109,7 +109,7 @@ def _evidence(ranks: list[Rank]) -> Evidence:
     return Evidence(numbers_of(ranks), what, place.where if place else None)
 
 
-def _advice(rank: Rank) -> str:
+def _advice(rank: Rank, has_others: bool) -> str:
     report = rank.report
     if manner_of(report) == "struck":
         return (
@@ -119,7 +119,8 @@ def _advice(rank: Rank) -> str:
     if report.failure:
         is_alive = report.stage != "exited"
         more = profiles.fix("survives_exception", report.framework) if is_alive else ""
-        return f"mend this error; those of the other ranks only follow from it. {more}".rstrip()
+        rest = "; those of the other ranks only follow from it" if has_others else ""
+        return f"mend this error{rest}. {more}".rstrip()
     if report.status is not None and report.status < 0:
         general = "find out what sent that signal on {host}."
         return _SIGNAL_ADVICE.get(report.status, general).replace("{host}", rank.node.host)
