@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 from stallwatch_agent.wire.process import Member, Process, ThreadState
 from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.stacks import (
+    is_bystander,
     library_calls,
     user_frame,
-    waits_for_handover,
 )
 from stallwatch_server.diagnosis.facts.wait_chain import ChainLink, describe_wait, workers
 from stallwatch_server.diagnosis.model import Job
@@ -30,7 +30,7 @@ def merge_stacks(job: Job, suspects: Collection[int] = ()) -> list[MergedStack]:
                 if key not in examples:
                     examples[key] = ChainLink(_name(member, thread, own), member, thread)
     blamed = set(suspects)
-    idle = {key for key in ranks if _is_bystander(examples[key], ranks[key], blamed)}
+    idle = {key for key in ranks if _has_no_part(examples[key], ranks[key], blamed)}
 
     def order(key: object) -> tuple[object, ...]:
         suspicion = not ranks[key] <= blamed, blamed.isdisjoint(ranks[key])
@@ -44,12 +44,12 @@ def _is_training(link: ChainLink) -> bool:
     return link.thread.main and isinstance(link.member, Process)
 
 
-def _is_bystander(link: ChainLink, ranks: set[int], blamed: set[int]) -> bool:
+def _has_no_part(link: ChainLink, ranks: set[int], blamed: set[int]) -> bool:
     """Tell whether a helper waits for work, or idles on a rank that is itself only held up."""
     thread = link.thread
     if _is_training(link) or thread.working or link.member.state != "alive":
         return False
-    if waits_for_handover(thread) and user_frame(thread) is None:
+    if is_bystander(thread):
         return True
     is_held_up = bool(blamed) and not ranks <= blamed
     return is_held_up and not _is_in_collective(thread)
@@ -86,13 +86,13 @@ def _doing(link: ChainLink) -> str:
     return "waits in a collective" if is_waiting else describe_wait(link)
 
 
-def _merged(link: ChainLink, ranks: set[int], is_bystander: bool) -> MergedStack:
+def _merged(link: ChainLink, ranks: set[int], is_idle: bool) -> MergedStack:
     return MergedStack(
         ranks=sorted(ranks),
         thread=link.who,
         count=link.member.count * link.thread.count,
         doing=_doing(link),
-        bystander=is_bystander,
+        bystander=is_idle,
         frames=[
             StackFrame(where=frame.where, function=frame.function, user=frame.user)
             for frame in link.thread.stack or ()
