@@ -39,9 +39,11 @@ def joining(framework: str, rank: int | None = None, size: int | None = None) ->
     is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and bool(record.facts.get("launch"))
     if launch is not None and not (is_torchrun and launch[1] == 1):
         record.state(launched_as=launch)
-    if not _worlds:
+    # A framework that was only imported makes a world of one, which gives way to a larger one.
+    is_outgrown = launch is not None and launch[1] > 1
+    if all(is_outgrown and world.size == 1 for world in _worlds.values()):
         key = record.facts["launch"] if is_torchrun else _launch.launch_key(os.environ)
-        record.state(framework=framework, launch=key)
+        record.state(framework=framework, launch=key, joined_as=None)
     record.state(stage="joining")
 
 

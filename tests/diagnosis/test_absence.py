@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from stallwatch_agent.wire.data import Data, Loader
 from stallwatch_agent.wire.ledger import Site
+from stallwatch_agent.wire.pause import Pause
 from stallwatch_agent.wire.process import Blocker, Frame, Growth, Member, Process, ThreadState
 from stallwatch_agent.wire.report import JobInfo, RankReport
 from stallwatch_server.diagnosis.engine import Evaluation, audit
@@ -106,6 +107,8 @@ def test_the_second_step_may_take_as_long_as_the_first():
     [
         rank(ASLEEP, steps=0),
         rank(ASLEEP, phase="waiting for scores"),
+        rank(ASLEEP, phase="epoch-end upload"),
+        rank(thread("sleep", "my.py save_checkpoint", "my.py run"), pause=Pause(enclosing=1)),
         rank(thread("flush", "my.py train")),
         rank(thread("file", "torch/serialization.py _save", "my.py train")),
         rank(thread("sleep", "my.py Trainer.save_checkpoint", "my.py train")),
@@ -123,6 +126,12 @@ def test_a_known_long_phase_may_look_idle(report):
         rank(thread("stdin", "my.py login"), steps=0),
         rank(thread("lock", "my.py save_checkpoint")),
         rank(ASLEEP, phase="training"),
+        rank(ASLEEP, phase="epoch 3 of 10"),
+        rank(ASLEEP, phase="stage two", pause=Pause(is_phase_of_steps=True)),
+        rank(thread("socket", "my.py log", "my.py resume_checkpoint"), pause=Pause(enclosing=1)),
+        rank(thread("socket", "my.py log", "my.py download_and_train")),
+        rank(thread("socket", "my.py forward", "my_megatron.py checkpoint", "my.py run")),
+        rank(thread("socket", "my.py f", "deepspeed/activation_checkpointing/c.py checkpoint")),
         rank(thread("sleep", "my.py validate")),
         rank(thread("sleep", "my.py forward", "torch/utils/checkpoint.py checkpoint", "my.py f")),
         rank(thread("sleep", "my.py forward", "torch/_dynamo/eval_frame.py compile_wrapper")),

@@ -12,32 +12,46 @@ from stallwatch_agent.sidecar.watched import ExpectedRank, Watched
 
 
 def expect_ranks(joined: list[Watched], others: list[Watched]) -> list[Watched]:
-    """Mark and return those of ``others`` that the ranks in ``init`` are waiting for."""
-    joining = [each for each in joined if each.stage == "joining" and each.facts.launched_as]
-    has_got_going = not joining and any(each.exited_at is None for each in joined)
-    places = (
-        each.facts.joined_as or each.facts.launched_as for each in joined if not each.has_ended()
-    )
+    """Mark the processes that ranks in ``init`` wait for, and return those of ``others``."""
+    members = [each for each in joined if not _is_alone(each)]
+    outsiders = [each for each in joined if _is_alone(each)] + others
+    alive = [each for each in members if each.exited_at is None]
+    joining = [each for each in alive if each.stage == "joining"]
+    places = (each.facts.joined_as or each.facts.launched_as for each in alive)
     taken = {place[0] for place in places if place}
-    for each in (*joined, *others):
-        if each.expected and (
-            has_got_going or each.facts.framework or each.expected.place[0] in taken
-        ):
+    for each in members:
+        each.expected = None
+    for each in outsiders:
+        if each.expected and (each.expected.place[0] in taken or (alive and not joining)):
             each.expected = None
-    unnamed = [each for each in others if each.exited_at is None and not each.expected]
-    if unnamed and joining and (place := joining[0].facts.launched_as):
-        first, (number, size) = joining[0], place
-        alive = (each for each in (*joined, *others) if each.exited_at is None)
-        family = [each for each in alive if each is first or _are_started_alike(first, each)]
-        family.sort(key=lambda each: (each.handle.started or 0, each.handle.pid))
-        for rank, each in enumerate(family, number - family.index(first)):
-            # A child inherits the variables that name its parent.
-            named = each.facts.launched_as
-            rank = named[0] if named and named != place else rank
-            is_free = 0 <= rank < size and rank not in taken
-            if each in unnamed and is_free and (each.is_helper or not named):
-                each.expected = ExpectedRank((rank, size), first.facts.launch)
+    if joining:
+        _number(joining[0], alive, [each for each in outsiders if each.exited_at is None], taken)
     return [each for each in others if each.expected]
+
+
+def _is_alone(watched: Watched) -> bool:
+    """Say whether it has only imported a framework, which then makes a world of one."""
+    place = watched.facts.joined_as
+    return place is not None and place[1] == 1 and not watched.progress()
+
+
+def _number(
+    first: Watched, members: list[Watched], outsiders: list[Watched], taken: set[int]
+) -> None:
+    if (place := first.facts.launched_as) is None:
+        return
+    number, size = place
+    unnamed = [each for each in outsiders if not each.expected]
+    if not any(_are_started_alike(first, each) for each in unnamed):
+        return
+    family = [e for e in (*members, *outsiders) if e is first or _are_started_alike(first, e)]
+    family.sort(key=lambda each: (each.handle.started or 0, each.handle.pid))
+    for position, each in enumerate(family, number - family.index(first)):
+        named = each.facts.launched_as  # A child inherits the variables that name its parent.
+        rank = named[0] if named and named != place else position
+        is_reported = named and not (each.is_helper or each.facts.framework)
+        if each in unnamed and not is_reported and 0 <= rank < size and rank not in taken:
+            each.expected = ExpectedRank((rank, size), first.facts.launch)
 
 
 def _are_started_alike(rank: Watched, other: Watched) -> bool:

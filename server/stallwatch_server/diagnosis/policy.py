@@ -12,7 +12,6 @@ from stallwatch_agent.wire.report import EndOrder, RankReport
 from stallwatch_server.diagnosis.hypothesis import Cause, Explained, Hypothesis, Outlook, Situation
 from stallwatch_server.diagnosis.model import (
     Certainty,
-    Evidence,
     Finding,
     Job,
     Options,
@@ -166,7 +165,6 @@ class Thresholds:
 class Deadline:
     """The framework's own timeout on a wait."""
 
-    ranks: tuple[int, ...]
     timeout_s: float
     waited_s: float
     survived_s: float
@@ -178,10 +176,6 @@ class Deadline:
         usual_s, latest_s = (share * self.timeout_s for share in DEADLINE_SHARES)
         due_s = latest_s if self.survived_s > usual_s else usual_s
         return due_s - self.waited_s
-
-    @property
-    def evidence(self) -> Evidence:
-        return Evidence(self.ranks, f"will give up after waiting {format_duration(self.timeout_s)}")
 
 
 def has_settled(rank: Rank) -> bool:
@@ -243,7 +237,6 @@ def judge(
     if quiet and deadline and deadline.pages_in_s < left_s < math.inf:
         found, quiet = _before_the_deadline(found, deadline)
         is_warning = quiet is None
-        situation = replace(situation, evidence=(*situation.evidence, deadline.evidence))
     if quiet and age_s is not None and age_s < thresholds.notice_s and not proof:
         return None, replace(quiet, waits_for=f"{found.summary} {quiet.waits_for}")
     certainty: Certainty = "predicted" if found.is_forecast else "proven" if proof else "likely"

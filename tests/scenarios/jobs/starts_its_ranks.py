@@ -16,6 +16,7 @@ how, fate = sys.argv[1:]
 
 
 def train(rank):
+    import mpi4py.MPI  # noqa: F401  # As Lightning does, to see whether mpirun has started it.
     import torch
     import torch.distributed as dist
 

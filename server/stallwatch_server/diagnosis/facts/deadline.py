@@ -3,7 +3,7 @@
 from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.usual import UsualPauses
 from stallwatch_server.diagnosis.facts.wait_graph import WaitGraph
-from stallwatch_server.diagnosis.model import Job, numbers_of
+from stallwatch_server.diagnosis.model import Job
 from stallwatch_server.diagnosis.policy import Deadline
 
 
@@ -16,6 +16,5 @@ def find_deadline(job: Job, graph: WaitGraph, usual: UsualPauses) -> Deadline | 
         timeout_s = job.info.options.shutdown_after if group.pairing == "name" else group.timeout_s
         if timeout_s:
             waited_s = max(rank.report.silent_s for rank in cohort.ranks)
-            ranks, advice = numbers_of(cohort.ranks), profiles.fix("timeout")
-            found.append(Deadline(ranks, timeout_s, waited_s, survived_s, advice))
+            found.append(Deadline(timeout_s, waited_s, survived_s, profiles.fix("timeout")))
     return min(found, key=lambda deadline: deadline.pages_in_s, default=None)

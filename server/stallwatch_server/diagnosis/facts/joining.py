@@ -58,5 +58,8 @@ def find_joining(facts: Facts) -> Situation | Abstention:
             stalled_s=stalled_s,
             outlook=outlook,
         )
+    processes = filter(None, (rank.report.process for rank in joining))
+    if job.lacks_ranks and any(each.working for one in processes for each in one.relatives):
+        return replace(found, outlook="working")  # The missing ones may be these children.
     is_connecting = len(joining) == job.world_size
     return replace(found, grace_s=facts.thresholds.to_connect(joining) if is_connecting else 0.0)

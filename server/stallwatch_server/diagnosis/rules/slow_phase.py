@@ -5,6 +5,7 @@ from dataclasses import replace
 from stallwatch_agent.wire.process import Process
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.logged import Late
+from stallwatch_server.diagnosis.facts.phases import STARTUP, Phase
 from stallwatch_server.diagnosis.facts.stacks import line_of, main_thread
 from stallwatch_server.diagnosis.facts.suspects import Suspect
 from stallwatch_server.diagnosis.facts.wait_chain import lines_of
@@ -22,6 +23,9 @@ from stallwatch_server.text.words import name_ranks
 
 RULE = Rule("working, not stuck")
 
+_ALONE = Phase(
+    "going on without the other ranks", "If that is too slow, share the work among the ranks."
+)
 _WORTH_A_LINE = 0.15
 _ENOUGH_SAMPLES = 4
 _WORTH_TELLING_PER_S = 1000
@@ -50,10 +54,11 @@ def _works(suspect: Suspect, facts: Facts) -> Cause:
 
 @RULE.explains(Rank)
 def _goes_on_alone(rank: Rank, facts: Facts) -> Cause:
+    phase = _ALONE if rank.report.progress and rank.report.stage == "running" else STARTUP
     return _cause(
-        "working, not stuck: going on without the other ranks",
+        f"working, not stuck: {phase.doing}",
         [("makes progress, outside any collective", None)],
-        "If that is too slow, share the work among the ranks.",
+        phase.advice,
         rank.report.quiet_s,
     )
 
@@ -78,7 +83,7 @@ def _cause(state: str, lines: list[Line], advice: str, quiet_s: float) -> Cause:
         lasted_s=quiet_s,
         outlook="working",
     )
-    advice = f"none may be needed; this pages after --busy-after. {advice}"
+    advice = f"none may be needed; this pages after --busy-after at the latest. {advice}"
     return replace(overdue, advice=advice, overdue=overdue)
 
 
@@ -90,12 +95,10 @@ def _where_time_goes(process: Process) -> list[Line]:
             break
         function = hotspot.frame.function
         names = filter(None, ["" if function.startswith("<") else function, hotspot.inside])
-        inside = " > ".join(names) or "this line"
+        inside = " > ".join(names)
         is_sampled = process.samples >= _ENOUGH_SAMPLES
-        what = (
-            f"{hotspot.share:.0%} of {process.samples:,} samples in " if is_sampled else "seen in "
-        )
-        lines.append((f"{what}{inside}", hotspot.frame.where))
+        what = f"{hotspot.share:.0%} of {process.samples:,} samples" if is_sampled else "seen"
+        lines.append((f"{what} in {inside}" if inside else f"{what} here", hotspot.frame.where))
     main_line = line_of(main_thread(process))
     busy = next((member for member in process.relatives if member.working), None)
     if busy is not None and not process.working:
