@@ -163,6 +163,67 @@ def test_torch_ranks_that_were_spawned_with_no_launcher(stage):
     assert lines == [stage.line("barrier"), stage.line("backward")]
 
 
+def test_a_loop_that_can_be_broken_off_is_not_said_to_lack_batches(stage):
+    body = """
+        for batch in range(4):
+            if rank == 2 and batch == 3:
+                break
+            comm.allreduce(1)
+        comm.barrier()
+    """
+    found = incident(mpi_job(stage, body).pid)
+    assert (found["kind"], found["ranks"]) == ("collective_mismatch", [2])
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("time.sleep(999)", "blocked"), ("comm.barrier()", "collective_mismatch")]
+)
+def test_a_training_loop_in_a_thread(stage, fault, kind):
+    body = f"""
+        import threading
+        def train():
+            if rank == 1:
+                {fault}  # fault
+            comm.allreduce(1)
+        threading.Thread(target=train).start()
+    """
+    found = incident(mpi_job(stage, body).pid)
+    assert (found["kind"], found["ranks"]) == (kind, [1])
+    assert stage.line("fault") in [line["where"] for line in found["evidence"]]
+
+
+@slow
+def test_lightning_whose_first_rank_has_started_the_other(stage):
+    script = """
+        import lightning, torch
+        class Net(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(2, 2)
+            def training_step(self, batch):
+                return self.layer(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+            def on_train_epoch_end(self):
+                open(f"ready{self.global_rank}", "w")
+                if self.trainer.is_global_zero:  # guard
+                    self.trainer.save_checkpoint("model.ckpt")
+        trainer = lightning.Trainer(
+            accelerator="cpu", devices=2, strategy="ddp", logger=False, enable_checkpointing=False
+        )
+        trainer.fit(Net(), torch.utils.data.DataLoader(torch.ones(4, 2)))
+    """
+    job = stage.python(script, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+    wait_until_ready(stage, 2)
+    ranks = find_ranks([job.pid])
+    assert [(rank.rank, rank.world_size) for rank in ranks] == [(0, 2), (1, 2)]
+    assert find_ranks([ranks[1].pid]) == find_ranks([ranks[1].pid, job.pid]) == ranks
+    found = incident(job.pid)
+    assert (found["kind"], found["ranks"]) == ("collective_mismatch", [0])
+    assert stage.line("guard") in found["summary"]
+    assert "save_checkpoint" in found["advice"]
+
+
 def test_a_finished_script_that_does_not_exit(stage):
     job = stage.python("""
         import threading, time

@@ -2,8 +2,9 @@
 
 import io
 
+from stallwatch_agent.logs.dumps import read_dumps
 from stallwatch_agent.logs.reader import read_log
-from stallwatch_server.diagnosis.logs import explain_log
+from stallwatch_server.diagnosis.logs import explain_dumps, explain_log
 
 GRADIENTS = "allreduce.fc.bias, allreduce.fc.weight"
 LOSS = "allreduce.loss"
@@ -66,6 +67,21 @@ def traceback(rank, line, function, error=GLOO_TIMEOUT):
     return "".join(f"[rank{rank}]: {text}\n" for text in lines)
 
 
+TASK = "/job:jax_worker/replica:0/task:{}\n"
+
+
+def jax_barrier(name, tasks, arrived=None):
+    head = "jax.errors.JaxRuntimeError: DEADLINE_EXCEEDED: Barrier timed out. "
+    if arrived is None:
+        return f"{head}Barrier_id: {name}. Timed out task names:\n{tasks}"
+    return (
+        f"{head}Id: {name}. This usually happens because ...\n"
+        f"# of tasks that reached the barrier: {arrived}.\n"
+        f"The first task at the barrier: {TASK.format(0).strip()}. Some timed out task names:\n"
+        f"{tasks}\nRPC: /xla.coordination.CoordinationService/Barrier\n"
+    )
+
+
 UNEVEN = {0: LOSS, 1: LOSS, 2: GRADIENTS, 3: LOSS}
 RANK_2_AT_FAULT = {
     "ready": f"{preamble()}Stalled ops: fc.bias [ready ranks: 3, 0, 1], fc.weight "
@@ -80,6 +96,11 @@ RANK_2_AT_FAULT = {
     + traceback(1, 18, "backward")
     + traceback(2, 25, "barrier")
     + traceback(3, 18, "backward"),
+    "no heading": "allreduce.loss [missing ranks: 2]\nallreduce.top1 [missing ranks: 2]\n",
+    "no heading, by rank": "".join(f"{rank}: [{names}]\n" for rank, names in UNEVEN.items()),
+    "sizes": watchdog(0) + watchdog(2, size=7) + watchdog(3),
+    "jax": jax_barrier("save_7::0", "2\n", arrived="3/4"),
+    "jax with task names": jax_barrier("PjRT_Client_Connect", TASK.format(2)),
     "nccl": watchdog(0) + watchdog(1) + dump_signal(2, 89, 89) + watchdog(3),
 }
 
@@ -89,8 +110,12 @@ def explained(log, world_size=None):
     return explain_log(read_log(io.BytesIO(data)), world_size)
 
 
+def explained_dumps(folder):
+    return explain_dumps(read_dumps(folder))
+
+
 def verdict(log, world_size=None):
-    return explained(log, world_size).history[-1].finding
+    return explained(log, world_size).verdict
 
 
 def blamed(log, world_size=None):

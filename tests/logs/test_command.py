@@ -3,12 +3,14 @@ import gzip
 import json
 import lzma
 import os
+import pickle
 import subprocess
 
 import pytest
 
 from stallwatch_server.document.model import read_document
 from tests.logs.samples import NOISE, RANK_2_AT_FAULT, warning
+from tests.logs.test_dumps import STEPS, call, dump
 from tests.support.tools import STALLWATCH, program
 
 LOG = RANK_2_AT_FAULT["missing ranks"].encode()
@@ -80,3 +82,13 @@ def test_save_never_overwrites_the_log(tmp_path):
     log.write_bytes(LOG)
     assert explain(log, "--save", log)[0] == 2
     assert log.read_bytes() == LOG
+
+
+def test_a_folder_of_dumps(tmp_path):
+    for rank, last in enumerate([call(20), call(40, "barrier"), call(20)]):
+        (tmp_path / f"rank_{rank}").write_bytes(pickle.dumps(dump([*STEPS, last])))
+    status, out, _ = explain(tmp_path)
+    assert status == 0
+    assert "rank 1 submitted barrier at /me/train.py:40" in out
+    assert "Name the folder" in explain(tmp_path / "rank_0")[2]
+    assert "would overwrite" in explain(tmp_path, "--save", tmp_path / "rank_0")[2]

@@ -56,6 +56,28 @@ def test_with_two_ranks_the_one_that_left_the_loop_is_blamed():
     assert blamed(warning({0: GRADIENTS, 1: LOSS})) == ("uneven_batches", (0,))
 
 
+@pytest.mark.parametrize(
+    "metric", ["weighted_loss", "grad_norm", "bias", "kernel_time", "loss_weight", "class.weight"]
+)
+def test_a_metrics_name_changes_no_verdict(metric):
+    for log in (warning(ALL_BUT_2), warning(UNEVEN), warning({0: GRADIENTS, 1: LOSS})):
+        assert blamed(log.replace("allreduce.loss", f"allreduce.{metric}")) == blamed(log)
+
+
+def test_ranks_may_be_slow_while_the_missing_set_shrinks():
+    first, second = "val_top1 [missing ranks: 0, 3, 4]\n", "val_top1 [missing ranks: 0, 4]\n"
+    assert blamed(first + second) == ("slow_phase", (0, 4))
+    assert "rank 3 came" in verdict(first + second).summary
+    assert blamed(first + second * 3) == ("blocked", (0, 4))
+    assert blamed(second + first) == ("blocked", (0, 3, 4))
+
+
+def test_a_list_without_its_heading_needs_a_sign_that_it_is_horovods():
+    assert blamed(f"{preamble()}\n3: [top1]\n") == ("blocked", (3,))
+    assert blamed("3: [allreduce.top1]\n") == ("blocked", (3,))
+    assert verdict("3: [top1]\n") is None
+
+
 def test_a_tie_with_no_evidence_names_all():
     assert blamed(warning({0: "allreduce.a", 1: "allreduce.b"})) == ("collective_mismatch", (0, 1))
 
@@ -110,3 +132,4 @@ def test_a_warning_without_its_list_is_reported():
     explanation = explained(f"{preamble()}\nMissing ranks:\n2: [allred")
     assert not explanation.history
     assert "cut off" in explanation.limits[0]
+    assert "cut off" in explained(preamble()).limits[0]

@@ -1,7 +1,10 @@
 """However a log was tagged, wrapped or saved, it reads like the clean one."""
 
 import gzip
+import html
 import io
+import json
+import re
 import textwrap
 import tracemalloc
 
@@ -53,6 +56,19 @@ MESS = {
     "kubectl": each_line(lambda s: f"[pod/worker-0/main] 2024-03-01T10:00:07.123Z {s}"),
     "word wrap": each_line(lambda s: textwrap.fill(s, 50, break_on_hyphens=False)),
     "terminal wrap": hard_wrapped(80),
+    "quoted": each_line(lambda s: f"> {s}"),
+    "wrapped, then quoted": lambda log: each_line(lambda s: f"> > {s}")(hard_wrapped(72)(log)),
+    "wrapped with an indent": each_line(lambda s: textwrap.fill(s, 60, subsequent_indent="    ")),
+    "fenced": lambda log: f"It hangs:\n```{log.rstrip()}```\nAny idea?\n",
+    "inline code": each_line(lambda s: f"`{s}`\n"),
+    "markdown escapes": lambda log: re.sub(r"[][_<>*#]", r"\\\g<0>", log),
+    "html": lambda log: html.escape(each_line(lambda s: f"[1,0]<stderr>:{s}")(log), quote=False),
+    "colour without escapes": each_line(lambda s: f"^[[1;31m{s}[0m"),
+    "json records": each_line(lambda s: json.dumps({"log": s + "\n", "stream": "stderr"})),
+    "one json string": lambda log: json.dumps({"output": log}),
+    "ray": each_line(lambda s: f"\x1b[36m(Worker pid=71, ip=10.0.0.2)\x1b[0m {s}"),
+    "pdsh": each_line(lambda s: f"10.0.0.2: {s}"),
+    "tee": each_line(lambda s: f"[default0]:{s}"),
     "steps that look like tags": lambda log: "[100] loss 0.5\n[200] loss 0.4\n" + log,
     "amid training output": lambda log: NOISE * 2000 + log + NOISE * 2000,
     "after an endless line": lambda log: "x" * (5 * BLOCK) + "\n" + log,

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.logs.samples import blamed, explained
+from tests.logs.samples import blamed, explained, explained_dumps
 from tests.support.tools import tool_environment, wait_for
 
 JOBS = Path(__file__).parent / "jobs"
@@ -41,11 +41,22 @@ def running(command, log, **variables):
 def test_gloo(tmp_path, fault, debug, kind, errors):
     log = tmp_path / "job.out"
     command = [sys.executable, JOBS / "gloo_faults.py", fault, tmp_path / "store"]
+    folders = [tmp_path / "pickled", tmp_path / "json"]
+    for folder in folders:
+        folder.mkdir()
     with contextlib.ExitStack() as stack:
+        ranks = []
         for rank in "012":
             variables = {"RANK": rank, "WORLD_SIZE": "3", "TORCH_DISTRIBUTED_DEBUG": debug}
-            stack.enter_context(running(command, log, **variables))
+            variables["TORCH_FR_BUFFER_SIZE"] = "100"
+            ranks.append(stack.enter_context(running(command, log, **variables)))
         wait_for(lambda: log.read_bytes().count(b"RuntimeError: ") >= errors, log.read_text)
+        if fault == "fewer_batches":
+            wait_for(lambda: all(rank.poll() is not None for rank in ranks), log.read_text)
+            for folder in folders:
+                found = explained_dumps(folder).verdict
+                assert (found.kind, found.ranks) == ("collective_mismatch", (1,))
+                assert "submitted barrier" in found.summary
     assert blamed(log.read_bytes()) == (kind, (1,)), log.read_text()
 
 

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.logs.samples import (
     GLOO_CLOSED,
     RANK_2_AT_FAULT,
@@ -132,3 +134,104 @@ def test_a_start_up_timeout():
     log = "DistStoreError: Timed out after 601 seconds waiting for clients. 3/4 clients joined.\n"
     assert blamed(log) == ("startup_stall", ())
     assert "3 of 4" in verdict(log).summary
+
+
+def test_a_start_up_that_only_waits_is_no_timeout():
+    counts = "key: store_based_barrier_key:1 (world_size=4, worker_count=2, timeout=0:30:00)\n"
+    assert verdict(f"Waiting in store based barrier ... for rank: 0, {counts}") is None
+    assert "2 of 4" in verdict(f"Timed out initializing ... on rank: 0, for {counts}").summary
+
+
+def test_sizes_that_differ_count_for_more_than_a_rank_that_an_excerpt_lacks():
+    finding = verdict(RANK_2_AT_FAULT["sizes"])
+    assert (finding.kind, finding.ranks) == ("collective_mismatch", (2,))
+    assert "no call paths are recorded" in finding.summary
+
+
+def test_silence_blames_only_a_few_and_says_that_it_is_weak():
+    assert "weak evidence" in verdict(watchdog(0) + watchdog(2)).summary
+    assert verdict(watchdog(1)).ranks == ()
+    assert verdict(watchdog(1), world_size=2).ranks == (0,)
+    assert verdict("".join(map(watchdog, (0, 2, 3, 5, 7)))).ranks == ()
+    assert verdict(watchdog(0) + watchdog(2) + "... [repeated 2x across cluster]\n").ranks == ()
+
+
+def test_a_line_that_is_cut_short_agrees_with_whole_ones():
+    log = watchdog(0) + watchdog(2) + watchdog(1).partition("96, NumelOut")[0]
+    assert blamed(log, world_size=3) == ("transport_stall", ())
+
+
+def test_sizes_of_different_groups_are_not_compared():
+    log = "".join(watchdog(r, size=8 + r // 2, group=1 + r // 2, local=r % 2) for r in range(3))
+    assert blamed(log, world_size=4) == ("blocked", (3,))
+
+
+def test_a_rank_that_passed_a_broadcast_is_no_mismatch_while_another_is_missing():
+    log = watchdog(0, 91) + watchdog(1, 90, "BROADCAST") + watchdog(3, 90, "BROADCAST")
+    assert blamed(log) == ("blocked", (2,))
+
+
+def test_a_gathers_sizes_give_the_number_of_ranks():
+    log = "".join(watchdog(rank, operation="_ALLGATHER_BASE") for rank in range(3))
+    assert blamed(log.replace("Out=4096", "Out=16384")) == ("blocked", (3,))
+
+
+REACHED = "Rank 2 successfully reached monitoredBarrier, but received errors while waiting\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "rank"),
+    [
+        (REACHED, 0),
+        (REACHED + "[Rank 0]: Ranks 1 failed to pass monitoredBarrier in 5000 ms\n", 1),
+        ("[3] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via ...\n", 0),
+        (watchdog(0) + "\t [5] finished collective #89, but didn't join collective #90\n", 5),
+    ],
+)
+def test_a_rank_that_the_log_names_may_still_be_working(log, rank):
+    assert blamed(log) == ("blocked", (rank,))
+    assert "still working" in verdict(log).summary
+
+
+def fingerprint(rank, shape):
+    return (
+        f"Rank {rank} is running collective: CollectiveFingerPrint(SequenceNumber=9, "
+        f"OpType=ALLREDUCE, TensorShape=[{shape}], TensorDtypes=Float, TensorDeviceTypes=...)"
+    )
+
+
+@pytest.mark.parametrize(("line", "is_the_cause"), [(18, True), (25, False)])
+def test_a_shape_is_the_cause_only_where_the_paths_agree(line, is_the_cause):
+    def error(*sides):
+        return "RuntimeError: Detected mismatch between collectives on ranks. " + ", but ".join(
+            fingerprint(rank, "3, 2" if rank == 1 else "4, 2") for rank in sides
+        )
+
+    log = traceback(0, 18, "all_reduce", error(0, 1)) + traceback(2, 18, "all_reduce", error(2, 1))
+    finding = verdict(log + traceback(1, line, "all_reduce", error(1, 0)))
+    assert (finding.kind, finding.ranks) == ("collective_mismatch", (1,))
+    assert ("same shape" in finding.advice) == is_the_cause
+
+
+def test_the_stack_that_the_watchdog_prints_gives_the_line():
+    stack = "#0 all_reduce from /env/site-packages/torch/c10d.py:9\n#1 main from /me/t.py:{}\n"
+    lines = (watchdog(r, size=1 + (r == 1)) + stack.format(30 + (r == 1)) for r in range(3))
+    finding = verdict("".join(lines))
+    assert (finding.ranks, finding.evidence[0].where) == ((1,), "/me/t.py:31")
+    assert "parted in main" in finding.summary
+
+
+def test_a_collective_above_the_backward_pass_is_not_after_the_loop():
+    log = traceback(0, 18, "backward") + traceback(1, 12, "barrier") + traceback(2, 18, "backward")
+    assert blamed(log) == ("collective_mismatch", (1,))
+
+
+def test_an_interrupt_shows_who_was_outside_the_collective():
+    log = "".join(traceback(rank, 18, "barrier", "KeyboardInterrupt") for rank in (0, 2))
+    log += '[rank1]:   File "/home/me/train.py", line 4, in main\n[rank1]: KeyboardInterrupt\n'
+    assert blamed(log) == ("blocked", (1,))
+
+
+def test_an_exception_counts_without_its_traceback():
+    log = "[rank1]: torch.OutOfMemoryError: CUDA out of memory.\n" + watchdog(0)
+    assert blamed(log) == ("rank_failed", (1,))

@@ -11,13 +11,15 @@ from stallwatch_agent.logs.lines import MAX_WRITERS, RANK, Line, Phrases
 from stallwatch_agent.wire.base import clip
 from stallwatch_agent.wire.logs import Listing, StallWarning, Wording
 
-CUES = ("of ranks", "ing ranks:", "Stalled ", "ready ranks:")
+CUES = ("of ranks", "ing ranks:", "Stalled ", "ready ranks:", ": [allreduce.", ": [Horovod")
 
 _PATIENCE = 200
 """Lines of other output that may come between two entries of a warning."""
 _MAX_LISTINGS = 256
 _MAX_TENSORS = 6
 _MAX_ENTRY = 1 << 18
+_MAX_NAMES = 4096
+_CUT_OFF = "A Horovod stall warning is there, but its list of ranks is missing or cut off."
 
 _TIME = r"(\d{4}-\d\d-\d\d) (\d\d:\d\d:\d\d)\. \d{1,9}: [WE] "
 _RANK_ENTRY = re.compile(rf"(?<!\d)({RANK})(!?):\s*\[")
@@ -25,7 +27,9 @@ _RANK_ENTRY = re.compile(rf"(?<!\d)({RANK})(!?):\s*\[")
 _NAMES = re.compile(r"((?:[^\[\]]++|\[[^\[\]]{0,64}\])*+)\]")
 _TENSOR_ENTRY = re.compile(r"\[(ready|missing)\s*ranks:([\d,\s]*+)(\]|$)")
 _WRAPPED_OPENING = re.compile(r"\[[a-z\s]{0,14}$")
-_FLATTENED_BREAK = re.compile(r"(?:\s|\\n|#012)*")
+_HOROVODS_OWN_NAME = re.compile(
+    r"[^\[\]]{0,300}?(?:[Hh]orovod_?(?:[Aa]ll|[Bb]road)|\b(?:all(?:reduce|gather)|broadcast)\.\w)"
+)
 _LOG_HEADER = re.compile(r"\[[^\[\]]{0,200}\.cc:\d+\]")
 
 
@@ -41,6 +45,7 @@ class _Draft:
     wording: Wording = "missing by rank"
     ranks_of: dict[tuple[str, ...], list[int]] = field(default_factory=dict)
     tensors_of: dict[tuple[int, ...], list[str]] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)
     listed: int = 0
     last_rank: int = -1
     unfinished: str = ""
@@ -56,13 +61,16 @@ class HorovodReader:
         self._time: datetime | None = None
         self._previous_time: datetime | None = None
         self._threshold_s: int | None = None
-        self._after_heading: str | None = None
+        self._is_read = False
+        """A phrase has dealt with the current line."""
+        self._awaits_list = False
         self._phrases = Phrases(
             {
                 rf"\[{_TIME}": self._on_time,
                 r"remainder of ranks for more than (\d{1,9}) seconds": self._on_preamble,
                 r"Missing ranks:": self._on_heading,
                 r"Stalled (?:ranks|ops):": self._on_heading,
+                r"\[(?:ready|missing) ranks:": self._on_tensor_entry,
             }
         )
 
@@ -71,15 +79,17 @@ class HorovodReader:
         return self._draft is not None
 
     def read(self, line: Line) -> None:
-        self._after_heading = None
+        self._is_read = False
         self._phrases.read(line)
-        if self._after_heading is None and self._draft:
-            self._continue(self._draft, line)
+        if not self._is_read and not (self._draft and self._continue(self._draft, line)):
+            self._read_without_heading(line)
 
     def pause(self) -> None:
         """Called where lines are skipped, and at the end."""
         self._close()
         self._phrases.forget()
+        if self._awaits_list:
+            self._notes.add(_CUT_OFF)
 
     def _on_time(self, match: re.Match[str], line: Line) -> None:
         try:
@@ -89,41 +99,62 @@ class HorovodReader:
 
     def _on_preamble(self, match: re.Match[str], line: Line) -> None:
         self._close()
-        self._threshold_s = int(match[1])
+        self._threshold_s, self._awaits_list = int(match[1]), True
 
     def _on_heading(self, match: re.Match[str], line: Line) -> None:
+        draft = self._open(line, "ranks" in match[0], _before(match, line))
+        self._is_read = True
+        self._read_entries(draft, match.string[match.end() :].partition(match[0])[0], line, True)
+
+    def _on_tensor_entry(self, match: re.Match[str], line: Line) -> None:
+        if self._draft is None:
+            text = line.text if _before(match, line).strip() else match.string
+            self._is_read = True
+            self._read_entries(self._open(line, by_rank=False), text, line, at_entry=True)
+
+    def _read_without_heading(self, line: Line) -> None:
+        """A list by rank is known by the warning before it, or by names that Horovod gives."""
+        for entry in _RANK_ENTRY.finditer(line.text[:1024]):
+            before = line.text[: entry.start()]
+            follows = self._awaits_list and not (line.rank or before.strip())
+            if follows or _HOROVODS_OWN_NAME.match(line.text, entry.end()):
+                draft = self._open(line, True, before)
+                self._read_entries(draft, line.text[entry.start() :], line, at_entry=True)
+                return
+
+    def _open(self, line: Line, by_rank: bool, prefix: str = "") -> _Draft:
         self._close()
-        start = match.start() - (len(match.string) - len(line.text))
         self._draft = draft = _Draft(
             start=line,
-            by_rank="ranks" in match[0],
-            prefix=_shape(line.text[: max(start, 0)]),
+            by_rank=by_rank,
+            prefix=_shape(prefix),
             time=self._time,
             threshold_s=self._threshold_s,
             last_line=line.number,
         )
-        self._time = None
-        self._after_heading = match.string[match.end() :].partition(match[0])[0]
-        self._read_entries(draft, self._after_heading, line, at_entry=True)
+        self._time, self._awaits_list = None, False
+        return draft
 
-    def _continue(self, draft: _Draft, line: Line) -> None:
+    def _continue(self, draft: _Draft, line: Line) -> bool:
         draft.skipped += 1
+        belongs = False
         if line.rank in (draft.start.rank, None):
             unfinished, draft.unfinished = draft.unfinished, ""
-            if not unfinished or not self._read_entries(
-                draft, unfinished + line.text, line, at_entry=True
-            ):
-                self._read_entries(draft, line.text, line, at_entry=False)
-        if draft.skipped > _PATIENCE:
+            belongs = (
+                bool(unfinished)
+                and self._read_entries(draft, unfinished + line.text.lstrip(), line, at_entry=True)
+            ) or self._read_entries(draft, line.text, line, at_entry=False)
+        if draft.skipped > _PATIENCE and draft is self._draft:
             self._close()
+        return belongs
 
-    def _read_entries(self, draft: _Draft, text: str, line: Line, *, at_entry: bool) -> bool:
+    def _read_entries(self, draft: _Draft, text: str, line: Line, at_entry: bool) -> bool:
         """Says whether the text holds an entry, or the start of one."""
         listed = draft.listed
         if draft.by_rank:
             self._read_ranks(draft, text, at_entry)
-        else:
-            self._read_tensors(draft, text)
+        elif (latest := self._read_tensors(draft, text, line)) is not draft:
+            draft, listed = latest, 0
         if len(draft.unfinished) > _MAX_ENTRY:
             draft.unfinished = ""
         if draft.listed > listed:
@@ -136,9 +167,10 @@ class HorovodReader:
         while entry := _RANK_ENTRY.search(text, position):
             before = text[position : entry.start()]
             if at_entry:
-                expected = _FLATTENED_BREAK.fullmatch(before) is not None
+                expected = _shape(before) in ("", draft.prefix)
             else:
                 expected = _shape(before) == draft.prefix or before.endswith(("/s]", "/it]"))
+            expected |= _HOROVODS_OWN_NAME.match(text, entry.end()) is not None
             if not expected or int(entry[1]) <= draft.last_rank:
                 return
             names = _NAMES.match(text, entry.end())
@@ -154,21 +186,26 @@ class HorovodReader:
                 draft.ranks_of.setdefault(tuple(map(_name, tensors)), []).append(draft.last_rank)
             position, at_entry = names.end(), True
 
-    def _read_tensors(self, draft: _Draft, text: str) -> None:
-        """``name [missing ranks: 2, 3]``"""
+    def _read_tensors(self, draft: _Draft, text: str, line: Line) -> _Draft:
+        """``name [missing ranks: 2, 3]``. A name that comes again begins the next warning."""
         position = 0
         for entry in _TENSOR_ENTRY.finditer(text):
             if not entry[3]:
                 draft.unfinished = text[position:]
-                return
+                return draft
             words = _LOG_HEADER.sub(" ", text[position : entry.start()]).split()
             numbers = "".join(entry[2].split()).split(",")
             ranks = tuple(sorted({int(n) for n in numbers if re.fullmatch(RANK, n)}))
             position = entry.end()
+            name = _name(words[-1].lstrip(",") if words else "?")
+            if name in draft.names:
+                draft = self._open(line, by_rank=False)
+            if len(draft.names) < _MAX_NAMES:
+                draft.names.add(name)
             draft.wording = "ready by tensor" if entry[1] == "ready" else "missing by tensor"
             if ranks and self._has_room(draft, 0 if ranks in draft.tensors_of else len(ranks)):
                 tensors = draft.tensors_of.setdefault(ranks, [])
-                tensors.append(_name(words[-1].lstrip(",") if words else "?"))
+                tensors.append(name)
                 tensors.sort()
                 del tensors[_MAX_TENSORS + 1 :]
                 draft.listed += 1
@@ -178,6 +215,7 @@ class HorovodReader:
             _WRAPPED_OPENING.search(rest) or len(rest.strip(", ").split()) == 1
         ):
             draft.unfinished = rest
+        return draft
 
     def _has_room(self, draft: _Draft, ranks: int) -> bool:
         listings = len(draft.ranks_of) + len(draft.tensors_of)
@@ -192,7 +230,7 @@ class HorovodReader:
         if draft is None:
             return
         if not (listings := _listings(draft)):
-            self._notes.add("The list of a Horovod stall warning is missing or cut off.")
+            self._notes.add(_CUT_OFF)
             return
         warning = StallWarning(
             wording=draft.wording,
@@ -223,9 +261,14 @@ class HorovodReader:
             return None
         interval = draft.threshold_s or 60
         if draft.time is None or self._previous_time is None:
-            return interval
+            return draft.threshold_s or 0
         gap = (draft.time - self._previous_time).total_seconds()
         return gap if 0 <= gap <= 1.5 * interval + 1 else None
+
+
+def _before(match: re.Match[str], line: Line) -> str:
+    """Return what precedes a phrase on the line in which it ends."""
+    return line.text[: max(match.start() - (len(match.string) - len(line.text)), 0)]
 
 
 def _listings(draft: _Draft) -> tuple[Listing, ...]:

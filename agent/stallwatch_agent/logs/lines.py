@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from stallwatch_agent.logs.blocks import BLOCK
+from stallwatch_agent.logs.pasting import undo_pasting
 
 MAX_WRITERS = 1 << 15
 """Ranks that are followed at once."""
@@ -19,7 +20,11 @@ _MAX_UNFINISHED = 256
 _STREAM_TAG = re.compile(rf"\[(?:[\w@.-]{{1,64}},)?({RANK})\]<std(?:err|out)>:")
 _HYDRA_TAG = re.compile(rf"\[({RANK})\](?: |$)")
 _TORCH_TAG = re.compile(rf"\[rank({RANK})\]:")
-_SRUN_LABEL = re.compile(rf" *({RANK}): ")
+# srun --label; torchrun --tee.
+_LABEL = re.compile(rf" *({RANK}): |\[default({RANK})\]:")
+_NEW_RECORD = re.compile(
+    r"Traceback \(|terminate called|\s*what\(\):|.{0,200}?\[[EWI](?:\d{3,4} [\d:.]+)? \w+\.cpp:"
+)
 
 Value = TypeVar("Value")
 Writer = int | None
@@ -33,7 +38,9 @@ class Line:
     rank: int | None
     """From a tag that gives the global rank."""
     label: int | None
-    """From ``srun --label``: a task, which may be a rank or a node."""
+    """From a launcher that numbers its tasks, which may be ranks or nodes."""
+    is_tagged: bool = False
+    """It bears PyTorch's tag itself, so it is no continuation."""
 
     @property
     def writer(self) -> Writer:
@@ -64,7 +71,7 @@ class Untangler:
         return self._torch_tags or {rank for rank in tags if rank < 2 * len(tags)}
 
     def split(self, block: str, first_line: int) -> Iterator[Line]:
-        for number, physical in enumerate(block.split("\n"), first_line):
+        for number, physical in enumerate(undo_pasting(block).split("\n"), first_line):
             for text in physical.split("\r"):
                 if text:
                     yield from self._untangle(text, number)
@@ -99,19 +106,20 @@ class Untangler:
 
     def _untag(self, text: str, number: int, launched: int | None) -> Iterator[Line]:
         before, *tagged = _TORCH_TAG.split(text) if "[rank" in text else [text]
-        label = _SRUN_LABEL.match(before)
+        label = _LABEL.match(before)
         # A line with no tag continues the one before: it was wrapped, or is part of one write.
         if launched is not None or label:
-            self._rank, self._label = launched, int(label[1]) if label else None
-        elif before.startswith("Traceback ("):
-            self._rank = self._label = None  # The launcher's own.
-        if not tagged:
+            self._rank, self._label = launched, int(label[1] or label[2]) if label else None
+        elif _NEW_RECORD.match(before):
+            self._rank = self._label = None
+        # Before a tag stands a prefix, or the end of a line whose break was lost.
+        if not tagged or (before.strip() and not label):
             yield Line(number, before, self._rank, self._label)
         for tag, piece in zip(tagged[::2], tagged[1::2], strict=True):
             self._rank = int(tag)
             if len(self._torch_tags) < MAX_WRITERS:
                 self._torch_tags.add(self._rank)
-            yield Line(number, piece, self._rank, None)
+            yield Line(number, piece, self._rank, None, is_tagged=True)
 
 
 Handler = Callable[[re.Match[str], Line], None]
@@ -131,7 +139,7 @@ class Phrases:
         self._tails: dict[Writer, str] = {}
 
     def read(self, line: Line) -> None:
-        text = self._tails.get(line.writer, "") + line.text
+        text = self._tails.get(line.writer, "").rstrip() + line.text.lstrip()
         found = [
             (match, handler)
             for pattern, handler in self._handlers

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from io import BufferedReader
 from typing import Any
 
-from stallwatch_agent.logs import errors, horovod
+from stallwatch_agent.logs import horovod, jax, torch
+from stallwatch_agent.logs.attempts import Attempts
 from stallwatch_agent.logs.blocks import read_blocks
 from stallwatch_agent.logs.lines import Line, Untangler
 from stallwatch_agent.wire.logs import LogReport
 
-_CUES = tuple(cue.replace(" ", "").encode() for cue in (*horovod.CUES, *errors.CUES))
+_CUES = tuple(cue.replace(" ", "").encode() for cue in (*horovod.CUES, *torch.CUES, *jax.CUES))
 
 
 def read_log(stream: Any) -> LogReport:
@@ -39,14 +40,16 @@ def read_log(stream: Any) -> LogReport:
 
 
 def _has_cue(block: str) -> bool:
-    unwrapped = block.encode("ascii", "ignore").translate(None, b" \r\n")
+    unwrapped = block.encode("ascii", "ignore").translate(None, b" >\r\n")
     return any(cue in unwrapped for cue in _CUES)
 
 
 class _Readers:
     def __init__(self, notes: set[str]) -> None:
         self.horovod = horovod.HorovodReader(notes)
-        self.errors = errors.ErrorReader(notes)
+        self._attempts = Attempts(notes)
+        self._torch = torch.TorchReader(self._attempts, notes)
+        self._jax = jax.JaxReader(self._attempts, notes)
         self.lines = 0
         self._notes = notes
         self._untangler = Untangler()
@@ -57,24 +60,27 @@ class _Readers:
     def pause(self, line: int) -> None:
         self._share(self._untangler.flush(line))
         self.horovod.pause()
-        self.errors.pause()
+        self._torch.pause()
+        self._jax.pause()
 
     def _share(self, lines: Iterable[Line]) -> None:
         for line in lines:
             self.horovod.read(line)
-            self.errors.read(line)
+            self._torch.read(line)
+            self._jax.read(line)
 
     def report(self) -> LogReport:
         self.pause(self.lines)
-        self.errors.finish()
-        hosts = {rank: host for rank, host in self.errors.hosts.items() if rank is not None}
+        self._attempts.finish()
+        hosts = {rank: host for rank, host in self._torch.hosts.items() if rank is not None}
         return LogReport(
             lines=self.lines,
             warnings=tuple(self.horovod.history.items),
-            failures=tuple(self.errors.history.items),
-            left_out=self.horovod.history.left_out + self.errors.history.left_out,
+            failures=tuple(self._attempts.history.items),
+            left_out=self.horovod.history.left_out + self._attempts.history.left_out,
             ranks_seen=tuple(sorted(self._untangler.ranks_seen | hosts.keys())),
-            least_world_size=self.errors.least_world_size,
+            least_world_size=self._torch.least_world_size,
+            hides_repeats=self._torch.hides_repeats,
             hosts=tuple(sorted(hosts.items())),
             notes=tuple(sorted(self._notes)),
         )

@@ -39,7 +39,7 @@ def find_ranks(pids: Sequence[int]) -> list[FoundRank]:
     ranks: dict[int, FoundRank] = {}
     plain = []
     for pid in dict.fromkeys(map(_check, pids)):
-        found = _launched_under(pid) or _spawned_under(pid)
+        found = _launched_under(_starter_of(pid)) or _spawned_under(pid)
         ranks.update((rank.pid, rank) for rank in found if rank.pid not in ranks)
         if not found:
             plain.append(pid)
@@ -48,7 +48,7 @@ def find_ranks(pids: Sequence[int]) -> list[FoundRank]:
         return [_found(pid, at, len(plain)) for at, pid in enumerate(plain)]
 
     # A pattern given to pgrep also matches the ranks' workers, which inherit their environment.
-    chosen = [rank for rank in ranks.values() if not _descends_from(rank.pid, list(ranks))]
+    chosen = [rank for rank in ranks.values() if not _is_worker(rank, list(ranks.values()))]
     chosen.sort(key=lambda rank: rank.rank)
     for rank, other in pairwise(chosen):
         if rank.rank == other.rank or rank.world_size != other.world_size:
@@ -98,6 +98,10 @@ def _descends_from(pid: int, ancestors: Sequence[int]) -> bool:
     return stat is not None
 
 
+def _is_worker(found: FoundRank, ranks: list[FoundRank]) -> bool:
+    return _descends_from(found.pid, [each.pid for each in ranks if each.rank == found.rank])
+
+
 def _found(pid: int, rank: int, world_size: int, all_local: bool = False) -> FoundRank:
     stat = procfs.stat(pid)
     return FoundRank(pid, stat.started if stat else 0, rank, world_size, all_local)
@@ -110,6 +114,8 @@ def _environment(pid: int) -> dict[str, str]:
 
 def _launched_under(pid: int, inherited: object = None) -> list[FoundRank]:
     """Find ranks by their launcher's variables. The innermost counts, as torchrun under srun."""
+    if started := _started_by(pid):
+        return started
     environment = _environment(pid)
     identity = identify(environment)
     given = (identity, {name for name in environment if name.endswith("RANK")})
@@ -123,6 +129,48 @@ def _launched_under(pid: int, inherited: object = None) -> list[FoundRank]:
         return inner
     local = any(number(environment, name) == identity[1] for name in _LOCAL_SIZES)
     return [_found(_past_wrappers(pid), *identity, all_local=local and inherited is not None)]
+
+
+def _started_by(pid: int) -> list[FoundRank]:
+    """Find a rank that has run its own script again for each other rank, as Lightning's does.
+
+    It sets its own variables only after its start, so that ``/proc`` does not show them.
+    """
+    if not _is_python(pid) or (own := _local_rank(_environment(pid))):
+        return []
+    copies = {}
+    for child in children(pid):
+        environment = _environment(child)
+        local = _local_rank(environment)
+        if (
+            local not in (None, own)
+            and "WORLD_SIZE" in environment
+            and _command(child) == _command(pid)
+        ):
+            copies[local or 0] = child, environment
+    # One whose copies include the first rank only launches.
+    if not copies or 0 in copies:
+        return []
+    environment = copies[max(copies)][1]
+    size = number(environment, "WORLD_SIZE") or 0
+    first = (number(environment, "NODE_RANK") or 0) * (max(copies) + 1)
+    members = {0: pid} | {local: child for local, (child, _) in copies.items()}
+    return [_found(each, first + at, size) for at, each in members.items() if first + at < size]
+
+
+def _local_rank(environment: dict[str, str]) -> int | None:
+    return number(environment, "LOCAL_RANK" if "LOCAL_RANK" in environment else "RANK")
+
+
+def _starter_of(pid: int) -> int:
+    stat = procfs.stat(pid)
+    is_copy = stat is not None and any(rank.pid == pid for rank in _started_by(stat.parent))
+    return stat.parent if stat and is_copy else pid
+
+
+def _command(pid: int) -> str:
+    stat = procfs.stat(pid)
+    return identify_program(pid, stat.name).command if stat else ""
 
 
 def _past_wrappers(pid: int) -> int:

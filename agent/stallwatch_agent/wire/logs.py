@@ -3,9 +3,14 @@
 from typing import Literal
 
 from stallwatch_agent.wire.base import Struct
+from stallwatch_agent.wire.process import Frame
 
 Wording = Literal["ready by tensor", "missing by tensor", "missing by rank"]
-Trouble = Literal["timeout", "mismatch", "lost peer", "pending", "idle", "crash"]
+Trouble = Literal["timeout", "mismatch", "lost peer", "pending", "idle", "crash", "interrupted"]
+Charge = Literal[
+    "monitored barrier", "no answer", "mismatch", "never enqueued", "no communicator",
+    "barrier", "shutdown", "joining", "no heartbeat", "no leader",
+]  # fmt: skip
 
 
 class Listing(Struct, frozen=True, kw_only=True):
@@ -46,11 +51,31 @@ class RankError(Struct, frozen=True, kw_only=True):
     sequence: int | None = None
     size: str | None = None
     """Only where all ranks must agree on it."""
-    where: str | None = None
+    dtype: str | None = None
+    stack: tuple[Frame, ...] = ()
+    """Innermost frame first."""
     timeout_s: float | None = None
     group: str | None = None
+    member: int | None = None
+    """Its number within that group."""
     enqueued: int | None = None
     completed: int | None = None
+
+    @property
+    def where(self) -> str | None:
+        return next((frame.where for frame in self.stack if frame.user), None)
+
+
+class Accusation(Struct, frozen=True, kw_only=True):
+    """A message that names other ranks than its writer's. It may have been cut before the names."""
+
+    charge: Charge
+    ranks: tuple[int, ...]
+    line: int
+    subject: str = ""
+    """The barrier, collective or address that it is about."""
+    arrived: tuple[int, int] | None = None
+    """How many had come, of how many."""
 
 
 class FailedAttempt(Struct, frozen=True, kw_only=True):
@@ -59,12 +84,9 @@ class FailedAttempt(Struct, frozen=True, kw_only=True):
     errors: tuple[RankError, ...]
     line: int
     last_line: int
-    accused: tuple[int, ...] = ()
-    """Named by a monitored barrier, or by another rank's mismatch error."""
+    accusations: tuple[Accusation, ...] = ()
     first_exit: int | None = None
     """The rank that torchrun calls the root cause."""
-    joined: tuple[int, int] | None = None
-    """How many had joined, of how many, when start-up timed out."""
 
 
 class LogReport(Struct, frozen=True, kw_only=True):
@@ -76,6 +98,8 @@ class LogReport(Struct, frozen=True, kw_only=True):
     ranks_seen: tuple[int, ...] = ()
     """Those that wrote near the log's start or near an error."""
     least_world_size: int = 0
+    hides_repeats: bool = False
+    """The log stands one line for many ranks' lines, so nobody's silence means anything."""
     hosts: tuple[tuple[int, str], ...] = ()
     notes: tuple[str, ...] = ()
     """What could not be read."""

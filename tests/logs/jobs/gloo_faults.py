@@ -1,8 +1,10 @@
 """Rank 1 of a gloo job goes wrong in the way that the first argument names."""
 
+import atexit
 import os
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,6 +13,18 @@ fault, store = sys.argv[1:]
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
 model = torch.nn.Linear(4, 1)
+
+
+@atexit.register
+def dump():
+    recorder = torch._C._distributed_c10d
+    for name, data in (
+        ("pickled", recorder._dump_fr_trace),
+        ("json", recorder._dump_fr_trace_json),
+    ):
+        Path(store).with_name(name).joinpath(f"rank_{rank}").write_bytes(data())
+
+
 if fault == "fewer_batches":
     model = torch.nn.parallel.DistributedDataParallel(model)
 for _ in range(3):

@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 
 from stallwatch_agent.wire.logs import Listing, StallWarning
 from stallwatch_server.diagnosis import profiles
+from stallwatch_server.diagnosis.facts.log_places import Place, divergence_of
 from stallwatch_server.diagnosis.facts.logged import (
     Absent,
+    Late,
     LoggedMismatch,
     LoggedWorld,
-    Place,
-    divergence_of,
 )
 from stallwatch_server.diagnosis.hypothesis import Situation
 from stallwatch_server.diagnosis.model import Evidence
@@ -34,18 +34,29 @@ class _Submitters:
     submitted: frozenset[str]
     missing: frozenset[str]
 
-    @property
-    def trains(self) -> bool:
-        return _has_gradients(self.submitted)
 
-
-def situation_of_warning(warning: StallWarning, world: LoggedWorld) -> Situation:
+def situation_of_warning(
+    warning: StallWarning, before: StallWarning | None, world: LoggedWorld
+) -> Situation:
+    """``before`` is the previous warning, if that was about the same stall."""
     groups = _submitters(warning, world)
     absent = next((group for group in groups if not group.submitted), None)
     found: Situation
     if absent is None:
-        places = [Place(s.ranks, _name_tensors(s.submitted), None, s.trains) for s in groups]
+        # Gradients come in bulk, so a metric that is named like one is outnumbered.
+        counts = [len(s.submitted) if _has_gradients(s.submitted) else 0 for s in groups]
+        places = [
+            Place(group.ranks, _name_tensors(group.submitted), trains=0 < count == max(counts))
+            for group, count in zip(groups, counts, strict=True)
+        ]
         found = divergence_of(places, "horovod")
+    elif came := _latecomers(warning, before, absent, world):
+        sign = (
+            f"Horovod still waits for {name_ranks(absent.ranks)}, but {name_ranks(came)} came "
+            f"after the warning before. The set shrinks, so {name_ranks(absent.ranks)} may be "
+            "slow rather than stuck."
+        )
+        found = Late(ranks=absent.ranks, sign=sign)
     elif _may_be_half_the_story(warning, absent, world):
         alone = world.without(absent.ranks)
         sign = (
@@ -72,6 +83,19 @@ def describe_warning(warning: StallWarning) -> str:
     return "; ".join(parts) + (" and more" if len(warning.listings) > 3 else "")
 
 
+def _latecomers(
+    warning: StallWarning, before: StallWarning | None, absent: _Submitters, world: LoggedWorld
+) -> set[int]:
+    """List the ranks that have submitted since the last warning, unless that was long ago."""
+    if before is None or warning.repeats >= _WARNINGS_UNTIL_COMPLETE or warning.shutdown:
+        return set()
+    earlier = _submitters(before, world)
+    missed = {rank for group in earlier if not group.submitted for rank in group.ranks}
+    # Ranks may also leave the list of absentees because their own tensors now show in it.
+    is_same = absent.missing <= {name for group in earlier for name in group.missing}
+    return missed.difference(absent.ranks) if is_same and missed > set(absent.ranks) else set()
+
+
 def _may_be_half_the_story(warning: StallWarning, absent: _Submitters, world: LoggedWorld) -> bool:
     """Tell whether most ranks are listed, and what they submitted may be hidden in the cache."""
     submitters = world.size - len(absent.ranks)
@@ -81,7 +105,7 @@ def _may_be_half_the_story(warning: StallWarning, absent: _Submitters, world: Lo
         most
         and warning.wording == "missing by rank"
         and warning.repeats < _WARNINGS_UNTIL_COMPLETE
-        and not _has_gradients(absent.missing)
+        and not (len(absent.missing) > 1 and _has_gradients(absent.missing))
     )
 
 

@@ -13,7 +13,7 @@ from stallwatch_server.diagnosis.facts.rank_groups import RankGroup, is_branch, 
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
 from stallwatch_server.diagnosis.kinds import Rule
 from stallwatch_server.diagnosis.model import Abstention, Evidence, Rank, numbers_of
-from stallwatch_server.text.words import agree, name_ranks, sentence
+from stallwatch_server.text.words import name_ranks, sentence
 
 RULE = Rule("a rank failed")
 
@@ -76,10 +76,7 @@ def _ended_in_the_log(found: LoggedExit, facts: Facts) -> Hypothesis:
         if error.operation == "SIGKILL":
             advice = "look for the out-of-memory killer in that node's kernel log (dmesg)."
     elif found.ranks:
-        summary = (
-            f"{name_ranks(found.waiting)} lost a peer, and {who} reported nothing, so "
-            f"{agree(found.ranks, 'it', 'one of those')} probably exited early or was killed."
-        )
+        summary = found.sign
         advice = f"read the last output of {who}, and look for a loop that ends early there."
     else:
         summary = "a peer went away, and the log does not say which."
