@@ -86,7 +86,8 @@ def test_mess_does_not_change_the_verdict(name, mess):
 @pytest.mark.parametrize("name", RANK_2_AT_FAULT)
 def test_a_wrap_at_any_column(name):
     log = RANK_2_AT_FAULT[name]
-    assert [w for w in range(40, 133) if blamed(hard_wrapped(w)(log)) != blamed(log)] == []
+    clean = blamed(log)
+    assert [w for w in range(40, 133) if blamed(hard_wrapped(w)(log)) != clean] == []
 
 
 @pytest.mark.parametrize("name", RANK_2_AT_FAULT)

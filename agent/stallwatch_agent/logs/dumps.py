@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from stallwatch_agent.logs.dump_files import DamagedDump, decode, find_dumps
 from stallwatch_agent.logs.frames import MAX_DEPTH, frame_at
@@ -94,14 +95,15 @@ class _DumpReader:
             number = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
             if not entry.is_p2p and operation.peer is None:
                 groups[name].collectives[number] = operation
-                groups[name].last = max(groups[name].last, number)
             if position is None or position.state != "pending":
                 position = Position(
                     group=name, sequence=number, operation=operation, state=_state(entry)
                 )
+        groups = {n: replace(g, last=max(g.collectives, default=0)) for n, g in groups.items()}
         if status := file.pg_status.get("0"):
-            default = groups.setdefault("0", self._group(_Config("default_pg")))
-            default.last = default.last or max(status.last_enqueued_collective, 0)
+            default = groups.get("0") or self._group(_Config("default_pg"))
+            last = default.last or max(status.last_enqueued_collective, 0)
+            groups["0"] = replace(default, last=last)
         is_whole = bool(file.entries) and file.entries[-1].record_id == len(file.entries) - 1
         return Dump(rank=rank, groups=groups, position=position, is_whole=is_whole)
 

@@ -16,9 +16,10 @@ RANK = r"\d{1,6}"
 _WRAPPED = 400
 """The longest stretch of a message that one pattern needs."""
 _MAX_UNFINISHED = 256
-# Open MPI's --tag-output and horovodrun; MPICH's -prepend-rank.
+# Open MPI's --tag-output and horovodrun; MPICH's -prepend-rank, which some of PyTorch's
+# messages resemble.
 _STREAM_TAG = re.compile(rf"\[(?:[\w@.-]{{1,64}},)?({RANK})\]<std(?:err|out)>:")
-_HYDRA_TAG = re.compile(rf"\[({RANK})\](?: |$)")
+_HYDRA_TAG = re.compile(rf"(?<!Id from )\[({RANK})\](?: (?!is setting up|finished coll)|$)")
 _TORCH_TAG = re.compile(rf"\[rank({RANK})\]:")
 # srun --label; torchrun --tee.
 _LABEL = re.compile(rf" *({RANK}): |\[default({RANK})\]:")

@@ -32,7 +32,9 @@ _FINGERPRINT = (
     r"(?:\)|, TensorShape=\[(?P<size>[^\]]{0,99})\])"
 )
 _EQUAL_SIZES = re.compile(r"_?(allreduce|broadcast|reduce(_scatter)?|(all)?gather)(_base)?")
-_JAX_GAVE_UP = re.compile(r"(?:Xla|Jax)RuntimeError: (?:DEADLINE|UNAVAILABLE|INTERNAL: (?:Get|Shut))")
+_JAX_GAVE_UP = re.compile(
+    r"(?:Xla|Jax)RuntimeError: (?:DEADLINE|UNAVAILABLE|INTERNAL: (?:Get|Shut))"
+)
 _SPREADS = re.compile("allgather|reduce_scatter")
 
 
@@ -78,8 +80,8 @@ class TorchReader:
                 rf"{_GROUP}(?:Exception|Timeout|Received)[^\[\]]{{0,200}}?[Ll]ast enqueued NCCL "
                 rf"work: (?P<enqueued>{_NUMBER}), last completed NCCL work: "
                 rf"(?P<completed>{_NUMBER})\.": self._on_counts,
-                rf"\[(?P<rank>{RANK})\] is setting up NCCL communicator and retr\w+? ncclUniqueId "
-                r"from \[0\]": self._on_no_communicator,
+                rf"\[(?P<rank>{RANK})\] is setting up NCCL communicator and retr\w+? "
+                r"ncclUniqueId from \[0\]": self._on_no_communicator,
                 # TORCH_NCCL_DESYNC_DEBUG and TORCH_DISTRIBUTED_DEBUG=DETAIL.
                 rf"\[{_RANKS}\] (?:finished collective #\d+, but didn't join|are the lagging "
                 r"ranks)": self._on_desync,

@@ -19,7 +19,7 @@ class Operation(Struct, frozen=True, kw_only=True, eq=False):
     """The other end of a message, numbered within the group."""
 
 
-class GroupHistory(Struct, frozen=False, kw_only=True):
+class GroupHistory(Struct, frozen=True, kw_only=True):
     description: str
     members: tuple[int, ...]
     """Empty if the dump does not say."""

@@ -33,4 +33,4 @@ def _following(process: Process, entries: set[Entry | None]) -> Process:
 
 def _entry(thread: ThreadState) -> Entry | None:
     frame = next((frame for frame in reversed(thread.stack or ()) if frame.user), None)
-    return frame and (frame.where.rpartition(":")[0], frame.function)
+    return (frame.where.rpartition(":")[0], frame.function) if frame else None

@@ -38,7 +38,7 @@ def find_unjoined(failure: FailedAttempt) -> JoinTimeout | None:
         sign = f"start-up timed out, because nothing answered at {address}."
     else:
         sign = "start-up timed out before all ranks had joined. The log does not say which had."
-    return JoinTimeout(ranks=ranks, sign=sign, joined=0, size=0)
+    return JoinTimeout(ranks=ranks, sign=sign)
 
 
 def find_named(

@@ -56,7 +56,7 @@ def situation_of_errors(failure: FailedAttempt, world: LoggedWorld) -> Situation
 def _crashed(errors: Errors) -> Situation | None:
     crashes = [error for error in errors.values() if error.trouble == "crash"]
     first = min(crashes, key=lambda error: error.line, default=None)
-    return first and LoggedExit(ranks=_ranks(crashes), error=first)
+    return LoggedExit(ranks=_ranks(crashes), error=first) if first else None
 
 
 def _detected_mismatch(failure: FailedAttempt, waiting: Errors) -> Situation | None:

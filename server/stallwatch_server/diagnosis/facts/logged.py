@@ -40,9 +40,9 @@ class LoggedExit(Situation):
 
 @dataclass(frozen=True, kw_only=True)
 class JoinTimeout(Situation):
-    joined: int
-    size: int
-    sign: str = ""
+    """Start-up timed out. ``ranks`` are those that had not joined, if the log says."""
+
+    sign: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,9 +53,8 @@ def _never_joined(holdup: Holdup, facts: Facts) -> Hypothesis | Abstention:
 @RULE.explains(JoinTimeout)
 def _timed_out(found: JoinTimeout, facts: Facts) -> Hypothesis:
     return _found(
-        (),
-        f"only {found.joined} of {found.size} ranks joined before start-up timed out. "
-        "The log does not say which.",
+        found.ranks,
+        found.sign,
         "check that every node started, with the same world size, address and port.",
     )
 
