@@ -145,7 +145,7 @@ def test_torch_ranks_that_were_spawned_with_no_launcher(stage):
         def train(rank):
             dist.init_process_group("gloo", "file://" + STORE, rank=rank, world_size=2)
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-            for batch in range(4 - rank):
+            for batch in range(4 - rank):  # loop
                 loss = model(torch.ones(2)).sum()
                 if batch == 2:
                     open(f"ready{rank}", "w")
@@ -160,7 +160,7 @@ def test_torch_ranks_that_were_spawned_with_no_launcher(stage):
     found = incident(job.pid)
     assert (found["kind"], found["ranks"]) == ("uneven_batches", [1])
     lines = [line["where"] for line in found["evidence"]]
-    assert lines == [stage.line("barrier"), stage.line("backward")]
+    assert lines == [stage.line("barrier"), stage.line("backward"), stage.line("loop")]
 
 
 def test_a_loop_that_can_be_broken_off_is_not_said_to_lack_batches(stage):
