@@ -48,7 +48,9 @@ class Progress:
         return [] if self.advances else [each for each in others if self._goes_on(each)]
 
     def _goes_on(self, events: Events) -> bool:
-        if events.count < _A_SERIES:
+        # Two lines may be the first round of a heartbeat, which its second round shows.
+        is_all_progress = all(each.kind in PROGRESS for each in self.events)
+        if events.count < (2 if is_all_progress else _A_SERIES):
             return False
         gap_s = (events.last_s - events.first_s) / (events.count - 1)
         return self.now_s - events.last_s < max(self.rest_s, MARGIN * gap_s)
