@@ -1,17 +1,18 @@
 """What stallwatch adds to a 100 ms training step of a model with 60 gradient tensors.
 
 The same job runs twice at once, with and without ``stallwatch run``, and the two take turns step
-by step. Each step is filled up to 100 ms with arithmetic that is not timed, since its noise would
-hide the answer. Two starts of one job differ a little in speed, so both are started several times.
-Name frameworks as arguments to measure only those.
+by step. The model is tiny, since the noise of real arithmetic would hide the answer. An untimed
+sweep through memory stands for the rest of the step. Two starts of one job differ a little in
+speed, so both are started several times.
 """
 
+import argparse
 import contextlib
 import random
 import socket
 import statistics
-import sys
 import tempfile
+import time
 from pathlib import Path
 
 from tests.support import jobs
@@ -22,30 +23,42 @@ LAUNCHERS = {
     "horovod.torch": "horovod",
     "horovod.tensorflow": "horovod",
     "DDP": "torch",
+    "FSDP": "torch",
+    "Trainer": "torch",
 }
-RANKS, STARTS, PAIRS, STEP_S, LIMIT = 2, 4, 100, 0.1, 0.003
+RANKS, WARM_UP_STEPS, STEP_S, LIMIT = 2, 20, 0.1, 0.003
 
 
 @contextlib.contextmanager
-def stepper(framework, watched):
+def started(framework, watched, options):
     """Yields a function that has every rank take a step, and returns how long that took."""
     launch = jobs.launcher(LAUNCHERS[framework], RANKS)
     with socket.create_server(("127.0.0.1", 0)) as server, tempfile.TemporaryDirectory() as folder:
         server.settimeout(300)
-        variables = {**launch.variables, "PORT": server.getsockname()[1]}
+        variables = {
+            **launch.variables,
+            "PORT": server.getsockname()[1],
+            "CLOCK": "thread_time" if options.cpu_time else "perf_counter",
+            "BALLAST_BYTES": options.sweep_mb * 2**20,
+            "PYTHONHASHSEED": 0,
+        }
         command = [*launch.command, SCRIPT, framework]
         with jobs.Job(folder, command, () if watched else None, variables) as job:
-            ranks = [server.accept()[0].makefile("rw") for _ in range(RANKS)]
+            ranks = []
 
-            def step(fill_s):
+            def step():
+                while len(ranks) < RANKS:
+                    ranks.append(server.accept()[0].makefile("rwb", buffering=0))
                 for rank in ranks:
-                    print(fill_s, file=rank, flush=True)
-                # The rank that came last did not wait for the other.
-                return min([float(rank.readline()) for rank in ranks])
+                    rank.write(b"\n")
+                answers = [rank.read(64) for rank in ranks]
+                assert all(answers), job.story()
+                return min(map(float, answers))  # The rank that came last waited for no other.
 
             yield step
             assert "not watched" not in job.stderr, job.stderr
-            assert not watched or "stallwatch: watching" in job.stderr, job.stderr
+            if watched:
+                job.await_watching()
 
 
 def middle_mean(values):
@@ -54,43 +67,61 @@ def middle_mean(values):
     return statistics.fmean(sorted(values)[quarter : len(values) - quarter])
 
 
-def differences(framework, chance):
-    """The time of the model's own part of a step, and what stallwatch adds in each pair."""
-    with stepper(framework, False) as plain, stepper(framework, True) as watched:
-        model_s = statistics.median(plain(0) for _ in range(10))
-        fill_s, added = max(STEP_S - model_s, 0), []
-        for _ in range(PAIRS):
-            taken = {job: job(fill_s) for job in chance.sample([plain, watched], 2)}
-            added.append(taken[watched] - taken[plain])
-    return model_s, added
+def one_start(framework, options, chance):
+    """The time of the bare step, and what stallwatch adds in each pair."""
+    with started(framework, False, options) as bare, started(framework, True, options) as watched:
+        for _ in range(WARM_UP_STEPS):
+            bare(), watched()
+        pairs, until = [], time.monotonic() + options.seconds
+        while time.monotonic() < until:
+            pairs.append({job: job() for job in chance.sample([bare, watched], 2)})
+    bare_s = middle_mean([pair[bare] for pair in pairs])
+    return bare_s, [pair[watched] - pair[bare] for pair in pairs]
 
 
-def measure(framework, chance):
-    models_s, starts = zip(*(differences(framework, chance) for _ in range(STARTS)), strict=True)
+def interval(starts, chance):
+    """The middle 95% of the results, when starts and their pairs are drawn again."""
 
-    def resample():
-        drawn = chance.choices(starts, k=STARTS)
-        return statistics.fmean(middle_mean(chance.choices(each, k=PAIRS)) for each in drawn)
+    def drawn(values):
+        return chance.choices(values, k=len(values))
 
-    resampled = sorted(resample() for _ in range(1000))
+    results = sorted(
+        statistics.fmean(middle_mean(drawn(pairs)) for pairs in drawn(starts)) for _ in range(400)
+    )
+    return results[10], results[-11]
+
+
+def measure(framework, options):
+    chance = random.Random(0)
+    runs = [one_start(framework, options, chance) for _ in range(options.starts)]
+    bare_s, starts = statistics.median(run[0] for run in runs), [run[1] for run in runs]
     added_s = statistics.fmean(map(middle_mean, starts))
-    return statistics.median(models_s), added_s, resampled[25], resampled[-26]
+    low, high = (1 + seconds / STEP_S for seconds in interval(starts, chance))
+    verdict = "within" if high <= 1 + LIMIT else "OVER" if low > 1 + LIMIT else "unclear"
+    return (
+        f"{framework:20}{sum(map(len, starts)):6}{bare_s * 1e3:9.1f} ms{added_s * 1e6:7.0f} µs"
+        f"{1 + added_s / STEP_S:9.4f}  {low:.4f} to {high:.4f}  {verdict}"
+    )
 
 
 def main():
-    print(
-        f"{STARTS} starts of {RANKS} ranks, {PAIRS} pairs of steps each; the limit is {LIMIT:.1%}"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("frameworks", nargs="*", help=f"some of: {', '.join(LAUNCHERS)}")
+    parser.add_argument("--starts", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=8, help="of steps, in each start")
+    parser.add_argument("--sweep-mb", type=int, default=16, help="by each rank, before each step")
+    parser.add_argument(
+        "--cpu-time",
+        action="store_true",
+        help="time the main thread's CPU, for a busy machine. MPI and Horovod spin as they wait",
     )
-    print(f"{'framework':20}{'timed part':>12}{'added':>10}{'of a step':>11}  95% interval")
-    for framework in sys.argv[1:] or LAUNCHERS:
-        model_s, added_s, low_s, high_s = measure(framework, random.Random(0))
-        verdict = "within" if high_s <= LIMIT * STEP_S else "unclear"
-        verdict = "OVER" if low_s > LIMIT * STEP_S else verdict
-        print(
-            f"{framework:20}{model_s * 1e3:9.1f} ms{added_s * 1e6:7.0f} µs{added_s / STEP_S:11.2%}"
-            f"  {low_s / STEP_S:.2%} to {high_s / STEP_S:.2%}  {verdict}",
-            flush=True,
-        )
+    options = parser.parse_args()
+    if unknown := set(options.frameworks).difference(LAUNCHERS):
+        parser.error(f"there is no framework {unknown.pop()}; there are: {', '.join(LAUNCHERS)}")
+    print(f"The ratio is of a watched to a bare step of 100 ms. The limit is {1 + LIMIT}.")
+    print(f"{'framework':20}{'pairs':>6}{'timed part':>12}{'added':>10}{'ratio':>9}  95% interval")
+    for framework in options.frameworks or LAUNCHERS:
+        print(measure(framework, options), flush=True)
 
 
 if __name__ == "__main__":

@@ -7,39 +7,114 @@ import time
 
 import numpy
 
-LAYERS, WIDTH = 30, 16
+LAYERS, WIDTH, BATCH, SHARDED_BLOCKS = 30, 16, 8, 3
 
 
-def torch_step(kind):
+class Turns:
+    """Times what happens between two calls of ``wait``."""
+
+    def __init__(self):
+        self._clock = getattr(time, os.environ["CLOCK"])
+        self._ballast = numpy.zeros(int(os.environ["BALLAST_BYTES"]) // 8)
+        self._connection = socket.create_connection(("127.0.0.1", int(os.environ["PORT"])))
+        self._began = None
+
+    def wait(self):
+        if self._began is not None:
+            self._connection.sendall(f"{self._clock() - self._began}\n".encode())
+        if not self._connection.recv(1):
+            sys.exit()
+        self._ballast += 1  # Leaves the caches as cold as a large model would.
+        self._began = self._clock()
+
+
+def repeat(step):
+    turns = Turns()
+    while True:
+        turns.wait()
+        step()
+
+
+def torch_layers(count=LAYERS):
     import torch
 
-    model = torch.nn.Sequential(*[torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)])
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
-    if kind == "horovod.torch":
-        import horovod.torch as hvd
+    return torch.nn.Sequential(*[torch.nn.Linear(WIDTH, WIDTH) for _ in range(count)])
 
-        hvd.init()
-        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
-    else:
-        torch.distributed.init_process_group("gloo")
-        model = torch.nn.parallel.DistributedDataParallel(model)
-    batch = torch.ones(8, WIDTH)
+
+def torch_loop(model, distribute=lambda optimizer: optimizer):
+    import torch
+
+    optimizer = distribute(torch.optim.SGD(model.parameters(), lr=0.001))
+    batch = torch.ones(BATCH, WIDTH)
 
     def step():
         optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
 
-    return step
+    repeat(step)
 
 
-def tensorflow_step():
+def horovod_torch():
+    import horovod.torch as hvd
+
+    hvd.init()
+    model = torch_layers()
+    torch_loop(model, lambda inner: hvd.DistributedOptimizer(inner, model.named_parameters()))
+
+
+def ddp():
+    import torch
+
+    torch.distributed.init_process_group("gloo")
+    torch_loop(torch.nn.parallel.DistributedDataParallel(torch_layers()))
+
+
+def fsdp():
+    import torch
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo")
+    blocks = [fully_shard(torch_layers(LAYERS // SHARDED_BLOCKS)) for _ in range(SHARDED_BLOCKS)]
+    torch_loop(fully_shard(torch.nn.Sequential(*blocks)))
+
+
+def trainer():
+    import torch
+    import transformers
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch_layers()
+
+        # As in a language model, further options make the ranks add up their counts of labels.
+        def forward(self, inputs, labels, **options):
+            return {"loss": (self.layers(inputs) - labels).square().mean()}
+
+    class TakesTurns(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            turns.wait()
+
+    arguments = transformers.TrainingArguments(
+        use_cpu=True,
+        ddp_backend="gloo",
+        per_device_train_batch_size=BATCH,
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    rows = [{"inputs": torch.ones(WIDTH), "labels": torch.ones(WIDTH)}] * 100_000
+    turns = Turns()
+    transformers.Trainer(Model(), arguments, train_dataset=rows, callbacks=[TakesTurns]).train()
+
+
+def horovod_tensorflow():
     import horovod.tensorflow as hvd
     import tensorflow as tf
 
     hvd.init()
     model = tf.keras.Sequential([tf.keras.layers.Dense(WIDTH) for _ in range(LAYERS)])
-    optimizer, batch = tf.keras.optimizers.legacy.SGD(0.001), tf.ones((8, WIDTH))
+    optimizer, batch = tf.keras.optimizers.legacy.SGD(0.001), tf.ones((BATCH, WIDTH))
 
     @tf.function
     def step():
@@ -48,10 +123,10 @@ def tensorflow_step():
         gradients = hvd.DistributedGradientTape(tape).gradient(loss, model.trainable_variables)
         optimizer.apply_gradients(zip(gradients, model.trainable_variables))  # noqa: B905
 
-    return step
+    repeat(step)
 
 
-def mpi_step():
+def mpi4py():
     from mpi4py import MPI
 
     gradients = [numpy.ones((WIDTH, WIDTH)) for _ in range(2 * LAYERS)]
@@ -60,23 +135,7 @@ def mpi_step():
         for gradient in gradients:
             MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, gradient, MPI.MAX)
 
-    return step
+    repeat(step)
 
 
-def compute_until(deadline):
-    """Fills the step up, and leaves the caches as cold as a large model would."""
-    while time.perf_counter() < deadline:
-        numpy.add(ballast, 1, out=ballast)
-
-
-ballast = numpy.zeros(2**19)
-make_step = {"mpi4py": mpi_step, "horovod.tensorflow": tensorflow_step}.get(sys.argv[1])
-step = make_step() if make_step else torch_step(sys.argv[1])
-for _ in range(10):
-    step()
-with socket.create_connection(("127.0.0.1", int(os.environ["PORT"]))) as connection:
-    for line in connection.makefile():
-        compute_until(time.perf_counter() + float(line))
-        began = time.perf_counter()
-        step()
-        connection.sendall(f"{time.perf_counter() - began}\n".encode())
+globals()[sys.argv[1].lower().replace(".", "_")]()
