@@ -15,6 +15,7 @@ _HOOKS = {
     "mpi4py.MPI": "mpi4py",
     "horovod.common.basics": "horovod",
     "horovod.torch.mpi_ops": "horovod_torch",
+    "horovod.torch.optimizer": "horovod_torch.optimizer",
     "horovod.tensorflow.mpi_ops": "horovod_tensorflow",
     "tensorflow.python.eager.polymorphic_function.concrete_function": "tensorflow_functions",
     "tensorflow.python.eager.polymorphic_function.monomorphic_function": "tensorflow_functions",

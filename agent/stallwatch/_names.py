@@ -140,7 +140,11 @@ def complete_all(call: Call, cells: list[int]) -> None:
     words = record.words
     for cell in cells:
         words[cell + NAME_COMPLETED] += 1
-    words[call.cell + layout.CALL_COMPLETED] = number = next(call.completions) + len(cells) - 1
+    count_completions(call, len(cells))
+
+
+def count_completions(call: Call, count: int) -> None:
+    record.words[call.cell + layout.CALL_COMPLETED] = number = next(call.completions) + count - 1
     call.completions = itertools.count(number + 1)
 
 

@@ -14,7 +14,7 @@ from stallwatch import _recycling, _threads
 from stallwatch._files import is_probe_file
 from stallwatch._record import record
 from stallwatch._sites import FOLDER, Site, backward_callers, is_users, site_of
-from stallwatch._types import Any, FrameType
+from stallwatch._types import Any, CodeType, FrameType
 
 _DEEPEST = 256
 _MOST_STACKS = 8192
@@ -89,7 +89,7 @@ def _intern(key: int, outer: Path | None, start: FrameType | None) -> Path:
         path = outer
         own = [frame for frame in frames if not is_probe_file(frame.f_code.co_filename)]
         for frame in reversed(own[:_DEEPEST]):
-            path = _extend(path, frame)
+            path = _extend(path, frame.f_code, frame.f_lineno or 0, is_users(frame))
         if path is None or path is NOWHERE:
             return NOWHERE
         if path.site is None:
@@ -100,15 +100,28 @@ def _intern(key: int, outer: Path | None, start: FrameType | None) -> Path:
         return path
 
 
-def _extend(caller: Path | None, frame: FrameType) -> Path:
-    code, outer = frame.f_code, caller.number if caller else -1
+def path_through(caller: Path, code: CodeType) -> Path:
+    """Extend a path by a library's function that has already returned."""
+    key = hash((caller.number, id(code)))
+    if path := _by_stack.get(key):
+        return path
+    with record.lock:
+        if caller is NOWHERE or _recycling.is_crowded("frame"):
+            return caller
+        path = _by_stack[key] = _extend(caller, code, code.co_firstlineno, False)
+        path.site, _codes[id(code)] = caller.site, code
+        return path
+
+
+def _extend(caller: Path | None, code: CodeType, line: int, is_user: bool) -> Path:
+    outer = caller.number if caller else -1
     function = getattr(code, "co_qualname", code.co_name)
-    key = outer, code.co_filename, frame.f_lineno or 0, function
+    key = outer, code.co_filename, line, function
     path = _paths.get(key)
     if path is None:
         path = Path(next(_numbers), caller)
         fields = dict(zip(("caller", "file", "line", "function"), key))
-        fields.update(first=code.co_firstlineno, user=is_users(frame), folder=FOLDER)
+        fields.update(first=code.co_firstlineno, user=is_user, folder=FOLDER)
         record.define("frame", path.number, fields)
         _paths[key] = path
     return path

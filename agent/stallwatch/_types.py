@@ -2,13 +2,15 @@
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
+    from types import CodeType, FrameType
     from typing import Any, Callable, Iterator, Mapping, Sequence
 
     Function = Callable[..., Any]
     Steps = Iterator[None]
     """An interceptor's generator. The intercepted call is made at its ``yield``."""
 else:
-    Any = Callable = FrameType = Function = Iterator = Mapping = Sequence = Steps = object
+    Any = Callable = CodeType = FrameType = Function = Iterator = Mapping = Sequence = object
+    Steps = object
 
-__all__ = ["Any", "Callable", "FrameType", "Function", "Iterator", "Mapping", "Sequence", "Steps"]
+__all__ = ["Any", "Callable", "CodeType", "FrameType", "Function", "Iterator", "Mapping"]
+__all__ += ["Sequence", "Steps"]

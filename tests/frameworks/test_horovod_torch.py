@@ -36,3 +36,47 @@ def test_every_operation_is_seen_with_its_name_and_line(tmp_path):
             if call.site.function == "refused"
         ]
         assert refused == [("2", "float32"), ("3", "float32")]
+
+
+def _gradients(ledger, case):
+    """By layer: how often its gradient was submitted, whether that is pending, and from where."""
+    return {
+        name.split(".")[1]: (each.submitted, each.pending, _origin(ledger, each.call))
+        for each in ledger.tensors
+        for name in each.names
+        if name.startswith(f"{case}.")
+    }
+
+
+def _origin(ledger, call):
+    functions = {ledger.lines[line].function for line in ledger.paths[ledger.calls[call].path]}
+    return "backward" if "hook" in functions else "step" if "synchronize" in functions else None
+
+
+def test_the_optimizers_gradients_are_exact_in_a_wait_and_never_ahead(tmp_path):
+    done, open_, earlier = (5, False, "backward"), (5, True, "backward"), (4, False, "backward")
+    # For each case: what rank 0 waits for while rank 1 is held, and what it has submitted.
+    cases = {
+        "held": ("held.first.weight", {"last": done, "middle": done, "first": open_}),
+        "nested": ("statistics", {"last": open_, "middle": open_, "first": earlier}),
+        "skipped": (
+            "skipped.last.weight",
+            {"last": open_, "middle": (5, True, "step"), "first": open_},
+        ),
+        "grouped": ("grouped.first.weight_1of3", {"first": open_}),
+        "adasum": ("adasum.last.weight", {"last": open_, "middle": open_, "first": open_}),
+    }
+    with ProbedJob(tmp_path, horovod_ranks("horovod_torch_gradients.py")) as job:
+        for case, (name, gradients) in cases.items():
+
+            def seen(case=case):
+                ledger = job.ledger(0)
+                return ledger and (job.waits(0), _gradients(ledger, case))
+
+            expected = {Seen("allreduce", name=name)}, gradients
+            job.until(lambda expected=expected: seen() == expected, lambda: f"not {seen()}")
+            job.until(lambda case=case: _gradients(job.ledger(1), case)["first"] == earlier, case)
+            job.open_gate(case)
+        job.finish()
+        job.assert_level()
+        assert all(group.exact for rank in (0, 1) for group in job.ledger(rank).groups)

@@ -30,7 +30,7 @@ def is_known_version() -> bool:
     return version.startswith("0.28.")
 
 
-def _group_of(process_set: int) -> Group | None:
+def group_of(process_set: int) -> Group | None:
     if process_set not in groups and (world := _world.current.get("horovod")):
         members = range(world.size)
         if process_set:  # Asking takes a lock, which Horovod keeps while the network is stuck.
@@ -50,7 +50,7 @@ def call_of(
     op: str, process_set: int, root: Any, frame: FrameType | None, **details: Any
 ) -> Call | None:
     """Return the call that counts an operation, or ``None`` if Horovod is about to refuse it."""
-    group = _group_of(process_set)
+    group = group_of(process_set)
     if group is None or (root is not None and root not in group.members):
         return None
     needs, peer = "join" if op == "join" else "all", None if root is None else int(root)
