@@ -71,4 +71,25 @@ def uneven_but_joined():
         hvd.allreduce(torch.ones(1), name="accuracy")
 
 
+def frozen_on_one_rank():
+    model["expert"].requires_grad_(not is_culprit)
+    optimizer = distributed_optimizer()
+    for batch in torch.randn(moment + 3, 4):
+        optimizer.zero_grad()
+        loss_of(batch).backward()
+        optimizer.step()
+
+
+def each_skips_another_module():
+    """The optimizer makes up the missing gradients, so the ranks wait only for the slow one."""
+    optimizer = distributed_optimizer()
+    for index, batch in enumerate(torch.randn(moment + 5, 4)):
+        optimizer.zero_grad()
+        loss = model["expert" if hvd.rank() % 2 else "body"](batch).sum()
+        if is_culprit and index == moment + 3:
+            loss.register_hook(lambda _: work(6))
+        loss.backward()
+        optimizer.step()
+
+
 globals()[sys.argv[1]]()

@@ -55,5 +55,6 @@ SCENARIOS = [
         mentions=("pass name=",),
         **MISMATCH,
     ),
+    horovod("optimizer_makes_up_gradients", "each_skips_another_module", in_ci=False),
     horovod("horovod_join_and_accumulation", "uneven_but_joined"),
 ]
