@@ -98,7 +98,7 @@ SCENARIOS = [
     fsdp2("healthy", in_ci=True),
     fsdp2("saves_on_rank_0", r"dcp\.save\(\) on every rank", line="save"),
     fsdp2("prints_a_norm_on_rank_0", r"full_tensor\(\) on every rank", line="norm"),
-    fsdp2("skips_a_module", "each sharded module on every rank", "use_expert"),
+    fsdp2("skips_a_module", "each sharded module on every rank", "use_expert:"),
     fsdp2(
         "saves_in_the_background_on_the_same_group",
         "async_save a group of its own",
@@ -110,7 +110,7 @@ SCENARIOS = [
     zero3("healthy"),
     zero3("evaluates_on_rank_0", "run the engine on every rank", line="evaluate"),
     zero3("gathers_parameters_on_rank_0", r"GatheredParameters\(\) on every rank", line="gather"),
-    zero3("skips_a_module", "set_z3_leaf_modules"),
+    zero3("skips_a_module", "set_z3_leaf_modules", "use_expert:"),
     horovod("healthy"),
     horovod("evaluates_on_rank_0", "on every rank", line="evaluate"),
     horovod("restores_on_rank_0", r"broadcast_parameters\(\) on every rank", line="restore"),
