@@ -73,6 +73,7 @@ def test_an_extra_collective_that_paired_silently_is_the_first_difference(verdic
     finding = verdict(usual, odd, usual)
     assert told(finding) == ("collective_mismatch", (1,))
     assert "#12" in finding.evidence[0].what
+    assert "collective 12," in finding.summary
     assert "/me/train.py:21" in finding.summary
     assert "shape" not in finding.summary + finding.advice
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property
 
-from stallwatch_agent.wire.dumps import Dump, DumpReport, Operation, Position
+from stallwatch_agent.wire.dumps import Dump, DumpReport, GroupHistory, Operation, Position
 from stallwatch_server.diagnosis.facts.blocking import NobodyMissing
 from stallwatch_server.diagnosis.facts.divergence import Divergence
 from stallwatch_server.diagnosis.facts.first_divergence import divergences
@@ -23,6 +23,9 @@ from stallwatch_server.text.words import name_ranks
 
 _DEFAULT_GROUP = "0"
 _MOST_LINES = 8
+_SPARSEST = 8
+"""How many numbers a history may span for each entry. In old releases messages take some."""
+_UNRECORDED = Operation(name="an operation that was not recorded")
 
 
 def least_world_size_of(report: DumpReport) -> int:
@@ -95,39 +98,41 @@ class DumpedJob:
         return [r for r, at in self.positions.items() if at.state == "pending" or self._awaited[r]]
 
     @cached_property
-    def _sequences(self) -> dict[str, list[int]]:
-        """For each group, the numbers from which on all histories can be lined up."""
+    def _windows(self) -> dict[str, tuple[int, frozenset[int]]]:
+        """For each group, the number from which all histories go on, and those that some lack."""
         found = {}
         for name, users in self._users.items():
             histories = [h for dump in users if (h := dump.groups[name]).collectives]
-            start = max((min(history.collectives) for history in histories), default=0)
-            numbers = {n for history in histories for n in history.collectives if n >= start}
-            found[name] = [
-                number
-                for number in sorted(numbers)
-                if all(number in h.collectives or number > h.last for h in histories)
-            ]
+            starts = (
+                max(min(h.collectives), h.last - _SPARSEST * len(h.collectives)) for h in histories
+            )
+            start = max(starts, default=1)
+            spans = ((h, range(start, h.last + 1)) for h in histories)
+            found[name] = (
+                start,
+                frozenset(n for h, span in spans for n in span if n not in h.collectives),
+            )
         return found
+
+    def _history(self, name: str, own: GroupHistory) -> tuple[Operation, ...]:
+        start, gaps = self._windows[name]
+        numbers = range(start, own.last + 1) if own.collectives else ()
+        return tuple(_UNRECORDED if n in gaps else own.collectives[n] for n in numbers)
 
     @cached_property
     def _groups(self) -> list[RankGroup]:
         """Write each history as a ledger. Ranks that did the same share one."""
         alike: dict[object, tuple[LedgerWriter, list[int]]] = {}
         for rank, dump in self.dumps.items():
-            histories = {
-                name: tuple(
-                    own.collectives[n] for n in self._sequences[name] if n in own.collectives
-                )
-                for name, own in dump.groups.items()
-            }
+            histories = {n: (own.last, self._history(n, own)) for n, own in dump.groups.items()}
             if (at := dump.position) is None:
                 continue
             peer = self._peer(at.group, at.operation)
             key = tuple(sorted(histories.items())), at.group, at.operation, peer
             if key not in alike:
                 writer = LedgerWriter()
-                for name, history in histories.items():
-                    writer.add(name, _label(dump, name), self._members(name), history)
+                for name, (last, history) in histories.items():
+                    writer.add(name, _label(dump, name), self._members(name), last, history)
                 writer.stand_at(at, peer)
                 alike[key] = writer, []
             alike[key][1].append(rank)
@@ -165,8 +170,7 @@ class DumpedJob:
             call = group.call
             assert call
             key = group.index.group_of(call).key
-            ordinal = group.index.groups[key].submitted - len(group.later)
-            sequence = self._sequences[key][ordinal - 1] if ordinal > 0 else None
+            sequence = group.index.groups[key].submitted - len(group.later)
             place = Place((), call.op, group.frames, False, sequence, call.shape, call.dtype)
             alike[place] += group.numbers
         return [place._replace(ranks=tuple(sorted(ranks))) for place, ranks in alike.items()]

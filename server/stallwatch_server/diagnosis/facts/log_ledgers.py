@@ -20,10 +20,17 @@ class LedgerWriter:
         self._current = 0
 
     def add(
-        self, key: str, label: str, members: tuple[int, ...], history: tuple[Operation, ...]
+        self,
+        key: str,
+        label: str,
+        members: tuple[int, ...],
+        end: int,
+        history: tuple[Operation, ...],
     ) -> None:
-        last = {operation: place for place, operation in enumerate(history, 1)}
-        first = {op: place for place, op in reversed(list(enumerate(history, 1)))}
+        """Add a group whose latest collective has the number ``end``."""
+        numbered = list(enumerate(history, end - len(history) + 1))
+        last = {operation: place for place, operation in numbered}
+        first = {operation: place for place, operation in reversed(numbered)}
         for operation, count in Counter(history).items():
             self._indexes[key, operation] = len(self._calls)
             places = {"first": first[operation], "last": last[operation]}
@@ -34,7 +41,7 @@ class LedgerWriter:
                 label=label,
                 pairing="order",
                 members=tuple((rank, rank + 1, 1) for rank in members),
-                submitted=len(history),
+                submitted=end,
                 recent=tuple(self._indexes[key, operation] for operation in history),
             )
         )
