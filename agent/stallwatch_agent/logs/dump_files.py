@@ -18,7 +18,7 @@ LARGEST_DUMP = 1 << 28
 _NUMBERED = re.compile(r"(.*?)(?<!\d)(\d{1,6})(?:\.(?:json|pkl|pickle|dump|trace|bin))?", re.I)
 _PICKLED_DICT = re.compile(rb"\x80[\x02-\x05](?:\x95.{8})?\}", re.DOTALL)
 _JSON_OBJECT = re.compile(rb'\W{0,4}\s*\{\s*"')
-_OWN_KEY = re.compile(rb"pg_config|pg_status|entries|(?:comm_lib|nccl)_(?:version|comm_state)")
+_OWN_KEY = re.compile(rb"pg_config|pg_status|profiling_name|seq_id|\0entries")
 _MEMORY_PER_BYTE = 64
 
 

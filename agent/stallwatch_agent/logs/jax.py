@@ -9,7 +9,10 @@ from stallwatch_agent.logs.lines import RANK, Line, Phrases, Writer, remember
 from stallwatch_agent.wire.base import clip
 from stallwatch_agent.wire.logs import Accusation, Charge, RankError, Trouble
 
-CUES = ("DEADLINE_EXCEEDED", "heartbeat", "task names", "oordination", "rendezvous")
+CUES = (
+    *("DEADLINE_EXCEEDED", "Barrier timed out", "task names", "heartbeat timeout"),
+    *("sending heartbeats", "leader task", "RegisterTask", "join the rendezvous"),
+)
 
 _TASK = rf"/replica:\d+/task:({RANK})"
 _NAMED_TASK = re.compile(rf"task:({RANK})")

@@ -129,7 +129,8 @@ Handler = Callable[[re.Match[str], Line], None]
 class Phrases:
     """Calls a handler for each phrase, in order, wherever a terminal or a mailer broke it.
 
-    A space in a pattern stands for any amount of white space, including none.
+    A space in a pattern stands for any amount of white space, including none. A pattern that
+    starts with plain text is searched some thirty times faster than one that starts with a choice.
     """
 
     def __init__(self, handlers: Mapping[str, Handler]) -> None:

@@ -14,7 +14,15 @@ from stallwatch_agent.wire.base import clip
 from stallwatch_agent.wire.logs import Accusation, Charge, RankError, Trouble
 
 CUES = (
-    *("Traceback (", "imed out", "by peer", "Watchdog", "enqueued", "monitoredBarrier"),
+    *(
+        "Traceback (",
+        "Timed out",
+        "has timed out",
+        "by peer",
+        "Watchdog",
+        "enqueued",
+        "monitoredBarrier",
+    ),
     *("on ranks.", "exitcode", "srun: error", "BAD TERM", "peer ranks", "nranks"),
     *("Horovod has", "was aborted", "op.nbytes", "pair closure", "WorkNCCL", "ncclUniqueId"),
     *("Socket Timeout", "wait timeout", "best knowledge", "RemoteError", "RendezvousTimeout"),
@@ -25,6 +33,10 @@ _RANKS = r"([\d,\s]++)"
 _GROUP = (
     r"\[PG (?:ID \d+ PG GUID )?(?P<group>\w{1,64}?) (?:\([^()]{0,64}\))? "
     rf"Rank (?P<rank>{RANK})\] "
+)
+_WORK = (
+    r"WorkNCCL\((?:SeqNum=(?P<sequence>\d{1,20}), )?(?:\.\.\., |…, )?"
+    r"OpType=(?P<operation>\w{1,40}),"
 )
 _FINGERPRINT = (
     rf"Rank (?P<rank>{RANK}) is running (?:inconsistent )?collective: CollectiveFingerPrint\("
@@ -55,25 +67,26 @@ class TorchReader:
                 # Gloo, and the store.
                 r"Timed out waiting (?P<ms>\d{1,12})ms for (?:recv|send)": self._on_timeout,
                 r"Application timeout caused pair closure": self._on_timeout,
-                r"Socket Timeout|wait timeout after (?P<ms>\d{1,12})ms": self._on_timeout,
+                r"Socket Timeout": self._on_timeout,
+                r"wait timeout after (?P<ms>\d{1,12})ms": self._on_timeout,
                 r"Connection (?:closed|reset) by peer": self._on_connection_lost,
                 r"op\.preamble\.length <= op\.nbytes": self._on_size_check,
-                rf"Ranks? {_RANKS}failed to pass monitoredBarrier": self._on_barrier_failed,
-                r"(?:^|(?<=Barrier)) in (?P<ms>\d{1,12}) ms": self._on_limit,
+                rf"Ranks? {_RANKS}failed to pass monitoredBarrier"
+                r"(?: in (?P<ms>\d{1,12}) ms)?": self._on_barrier_failed,
                 rf"Rank (?P<rank>{RANK}) (?:(?P<asks>successfully reached)|timed out in) "
                 r"monitoredBarrier": self._on_barrier_reached,
                 # NCCL. A pasted line may be cut anywhere, so each part counts by itself.
-                rf"(?:Rank (?P<rank>{RANK})\] (?:Watchdog c|C)aught collective operation timeout: "
-                rf"|Rank (?P<own>{RANK})\] Work )?WorkNCCL\((?:SeqNum=(?P<sequence>\d{{1,20}}), )?"
-                r"(?:\.\.\., |…, )?"
-                r"OpType=(?P<operation>\w{1,40}),": self._on_watchdog,
+                rf"Rank (?P<rank>{RANK})\] (?:(?:Watchdog c|C)aught collective operation timeout:"
+                rf"|Work) {_WORK}": self._on_watchdog,
+                _WORK: self._on_watchdog,
                 r"NumelIn=(?P<size>\d{1,20}),": self._on_size,
                 r"NumelOut=(?P<size>\d{1,20}),": self._on_output_size,
                 r"Timeout\(ms\)=(?P<ms>\d{1,12})\)": self._on_limit,
                 r"#(\d{1,3}) ([\w<>]{1,64}?) from (\S{1,300}?\.py):(\d{1,9})": self._on_frame,
                 r"Some NCCL operations have failed": self._on_aftermath,
                 r"watchdog (?:got stuck|thread terminated)": self._on_aftermath,
-                r"NCCL communicator was aborted|ncclRemoteError": self._on_lost_peer,
+                r"NCCL communicator was aborted": self._on_lost_peer,
+                r"ncclRemoteError": self._on_lost_peer,
                 r"Horovod has been shut down": self._on_lost_peer,
                 rf"{_GROUP}failure detected by watchdog at work sequence id: (?P<sequence>\d+) "
                 rf"PG status: last enqueued work: (?P<enqueued>{_NUMBER}),": self._on_counts,
@@ -100,7 +113,9 @@ class TorchReader:
                 rf"is connected to ({RANK}) peer ranks": self._on_peers,
                 rf"nranks ({RANK}) cudaDev": self._on_communicator,
                 # Launchers.
-                r"failed \(exitcode|srun: error|BAD TERMINATION": self._on_end,
+                r"failed \(exitcode": self._on_end,
+                r"srun: error": self._on_end,
+                r"BAD TERMINATION": self._on_end,
                 r"repeated \d+x across cluster": self._on_repeats,
                 r"Root Cause \(first observed failure\)": self._on_root_cause,
                 rf"host : (\S{{1,255}}?) rank : ({RANK}) \(local_rank: \d+\) "
@@ -150,8 +165,7 @@ class TorchReader:
         )
 
     def _on_barrier_failed(self, match: re.Match[str], line: Line) -> None:
-        error = self._record(line, "timeout", line.rank or 0)
-        remember(self._latest, line.writer, error)
+        self._record(line, "timeout", line.rank or 0, timeout_s=_seconds(match))
         if not line.rank:  # Else another rank leads this group, and the numbers are not the job's.
             self._accuse(line, "monitored barrier", _numbers(match[1]))
 
@@ -162,7 +176,7 @@ class TorchReader:
             self._accuse(line, "no answer", (0,))
 
     def _on_watchdog(self, match: re.Match[str], line: Line) -> None:
-        number = match["rank"] or match["own"]
+        number = match.groupdict().get("rank")
         member, facts = int(number) if number else None, _collective(match)
         self._latest.pop(line.writer, None)
         # The message is quoted again, often with no tag, when the watchdog ends the process.
