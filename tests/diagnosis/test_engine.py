@@ -104,7 +104,7 @@ def test_rules_name_no_library():
 
 def test_every_fix_that_a_rule_asks_for_is_in_a_profile():
     text = "".join(path.read_text() for path in SOURCE.rglob("*.py"))
-    asked = set(re.findall(r"""(?:profiles\.fix|fix_for)\(["'](\w+)""", text))
+    asked = set(re.findall(r"""(?:profiles\.fix|fix_for|fix_of)\(["'](\w+)""", text))
     assert asked == {name for profile in profiles.profiles().values() for name in profile.fixes}
     assert "hvd.join()" in profiles.fix("uneven_batches", "horovod+mpi4py")
     assert "allreduce of the minimum" in profiles.fix("uneven_batches", None)

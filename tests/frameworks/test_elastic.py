@@ -34,7 +34,9 @@ def test_a_reset_is_no_fault(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(("fault", "kind"), [("leave", "uneven_batches"), ("block", "blocked")])
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("leave", "collective_mismatch"), ("block", "blocked")]
+)
 def test_a_fault_after_a_reset_names_the_rank_by_its_new_number(fault, kind, tmp_path):
     with start(tmp_path, fault, stall_after=30) as job:
         job.await_output("size=2", 2)

@@ -144,7 +144,13 @@ class MeterTracker:
             splits_model=self._splits_model(clocked, loader),
             load=self._trends[counted].load(span) if span else None,
             timing=timing,
+            libraries=self._libraries(),
         )
+
+    def _libraries(self) -> tuple[str, ...]:
+        record = self._record
+        busiest = max(record.calls, key=record.count, default=None)
+        return () if busiest is None else record.paths.libraries(record.calls[busiest].frame)
 
     @staticmethod
     def _total(name: str, *meters: Meter | None) -> int | None:

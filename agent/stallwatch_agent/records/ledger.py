@@ -140,6 +140,7 @@ class _LedgerBuilder:
             lacks_groups=bool(self.record.word(layout.GROUPS_DROPPED)),
             lines=self.lines,
             paths=self.paths,
+            switches=self.record.paths.switches(),
         )
 
     def _group(self, group: GroupEntry) -> Group:

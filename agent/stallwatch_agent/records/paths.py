@@ -1,14 +1,17 @@
 """Turns the frames that a rank stores into call paths, with the source around each line."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from stallwatch_agent.process.line_names import name_line
 from stallwatch_agent.records.entries import FrameEntry
 from stallwatch_agent.source.files import NotYet, SourceFiles, full_path
-from stallwatch_agent.source.surroundings import Surroundings, surroundings
+from stallwatch_agent.source.surroundings import Surroundings, surroundings, switches
 from stallwatch_agent.wire.base import clip
-from stallwatch_agent.wire.ledger import MAX_DEPTH, MAX_LINES, MAX_PATHS, Line
+from stallwatch_agent.wire.ledger import MAX_DEPTH, MAX_LINES, MAX_PATHS, MAX_SWITCHES, Line
+
+_MOST_LIBRARIES = 4
 
 
 class Paths:
@@ -16,6 +19,7 @@ class Paths:
         self.entries: dict[int, FrameEntry] = {}
         self._files = files
         self._lines: dict[int, Line] = {}
+        self._switches: dict[str, list[tuple[str, Line]]] = {}
 
     def table(self, wanted: Iterable[int]) -> tuple[tuple[Line, ...], dict[int, tuple[int, ...]]]:
         """Return the lines, and the path of as many of these frames as a ledger has room for."""
@@ -32,6 +36,20 @@ class Paths:
                         by_frame[entry.key] = indexes.setdefault(line, len(indexes))
                 paths[number] = tuple(by_frame[entry.key] for entry in reversed(chain))
         return tuple(indexes), paths
+
+    def switches(self) -> tuple[tuple[str, Line], ...]:
+        """List those in the user's files that ``table`` has read."""
+        found = (each for file in sorted(self._switches) for each in self._switches[file])
+        return tuple(itertools.islice(found, MAX_SWITCHES))
+
+    def libraries(self, number: int) -> tuple[str, ...]:
+        """Name the first file of each package on a path, outermost first."""
+        files: dict[str, str] = {}
+        for entry in reversed(list(self._outwards(number))):
+            if not entry.user:
+                file = _file(entry)
+                files.setdefault(file.partition("/")[0], file)
+        return tuple(file for file in files.values() if "/" in file)[:_MOST_LIBRARIES]
 
     def forget_dropped(self) -> None:
         self._lines = {key: line for key, line in self._lines.items() if key in self.entries}
@@ -53,11 +71,19 @@ class Paths:
                 source = self._files.kept(path) if is_users else self._files.read(path)
             except NotYet:
                 return
+            if is_users and (lines := switches(source)):
+                file = _file(found[0])
+                self._switches[file] = [
+                    (name, Line(file, at, "", True, *e)) for name, at, e in lines
+                ]
             for entry in found:
                 around = surroundings(source, entry.function, entry.first, entry.line, is_users)
                 self._lines[entry.key] = _line(entry, around)
 
 
+def _file(entry: FrameEntry) -> str:
+    return name_line(entry.file, 0, entry.folder).removesuffix(":0")
+
+
 def _line(entry: FrameEntry, around: Surroundings) -> Line:
-    file = name_line(entry.file, 0, entry.folder).removesuffix(":0")
-    return Line(file, entry.line, clip(entry.function), entry.user, *around)
+    return Line(_file(entry), entry.line, clip(entry.function), entry.user, *around)

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import tokenize
 from collections.abc import Iterator
 from functools import lru_cache
@@ -11,13 +12,14 @@ from typing import Literal, NamedTuple
 from stallwatch._secrets import redact
 from stallwatch_agent.source.syntax import LOOPS, SCOPES, children, enclosing, is_main_guard, parse
 from stallwatch_agent.wire.base import clip
-from stallwatch_agent.wire.ledger import Block, Jump
+from stallwatch_agent.wire.ledger import MAX_SWITCHES, Block, Jump
 
 _LONGEST_TEXT = 120
 _MOST_BLOCKS = 32
 _MOST_JUMPS = {True: 12, False: 4}
 """In the user's code, and in a library's."""
 _MOST_KEPT = 4096
+_SWITCH = re.compile(rb"(?<=\.)should_\w+(?= *\|?=[^=])|no_sync|EarlyStopping\w*(?=\()")
 _JUMPS: dict[type, Literal["break", "continue", "return"]] = {
     ast.Break: "break",
     ast.Continue: "continue",
@@ -54,6 +56,20 @@ def surroundings(
         except RecursionError:
             _known[key] = Surroundings()
     return _known[key]
+
+
+@lru_cache(maxsize=8)
+def switches(source: bytes) -> list[tuple[str, int, Surroundings]]:
+    """Find the lines that steer a library. They have returned by the time that it acts on them."""
+    found: list[tuple[str, int, Surroundings]] = []
+    for number, line in enumerate(source.splitlines(), 1):
+        if (match := _SWITCH.search(line)) and len(found) < MAX_SWITCHES:
+            name, around = match[0].decode(), surroundings(source, "", 0, number, is_users=True)
+            if around.source and not line.lstrip().startswith(b"#"):
+                # It may be one argument of a long statement.
+                source_text = around.source if name in around.source else f"{name}(...)"
+                found.append((clip(name), number, Surroundings(clip(source_text), around.blocks)))
+    return found
 
 
 @lru_cache(maxsize=1)

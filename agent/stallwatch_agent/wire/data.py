@@ -165,3 +165,5 @@ class Data(Struct, frozen=True, kw_only=True):
     """It exchanges messages or activations, as pipeline and tensor parallel ranks do."""
     load: Load | None = None
     timing: Timing | None = None
+    libraries: Annotated[tuple[Text, ...], Meta(max_length=8)] = ()
+    """A file of each package on the path of its busiest call, outermost first."""

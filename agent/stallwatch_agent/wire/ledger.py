@@ -17,6 +17,7 @@ MAX_CALLS = 16384
 MAX_PATHS = 512
 MAX_DEPTH = 512
 MAX_LINES = 4096
+MAX_SWITCHES = 16
 
 LineIndexes = Annotated[tuple[Count, ...], Meta(max_length=MAX_DEPTH)]
 """A call path, outermost frame first."""
@@ -172,6 +173,8 @@ class Ledger(Struct, frozen=True, kw_only=True):
     """Some idle groups have made room for others, so a missing one may well have been used."""
     lines: Annotated[tuple[Line, ...], Meta(max_length=MAX_LINES)] = ()
     paths: Annotated[tuple[LineIndexes, ...], Meta(max_length=MAX_PATHS)] = ()
+    switches: Annotated[tuple[tuple[Name, Line], ...], Meta(max_length=MAX_SWITCHES)] = ()
+    """Lines in the user's files that steer a library's loop, each after the name that it uses."""
 
     def __post_init__(self) -> None:
         if any(step == 0 for group in self.groups for _, _, step in group.members + group.remote):

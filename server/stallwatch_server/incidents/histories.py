@@ -133,7 +133,9 @@ def _fill_by_order(history: History, indexes: list[LedgerIndex], group: Group) -
         entries = Remembered(index, key).entries
         for number in history.numbers:
             made = entries[number].call if number in entries else None
-            lane.operations.append(made and _operation(index, made, _name(made), number in waited))
+            lane.operations.append(
+                _operation(index, made, _name(made), number in waited) if made else None
+            )
 
 
 def _parting(indexes: list[LedgerIndex], group: Group) -> int | None:

@@ -39,6 +39,7 @@ SCENARIOS = [
     tensorflow("graphs_differ", "step_with_an_expert", in_ci=False, **MISMATCH),
     tensorflow("graph_is_entered_late", "long_steps_that_one_rank_enters_late", in_ci=False),
     ddp("ddp_with_uneven_batches", "fewer_batches", **UNEVEN),
+    horovod("module_is_frozen_on_one_rank", "frozen_on_one_rank", mentions=("expert",), **MISMATCH),
     ddp("ddp_evaluates_on_one_rank", "evaluates_through_the_wrapper", line="evaluate", **MISMATCH),
     ddp("group_is_made_by_one_rank", "makes_a_group_alone", line="group", **MISMATCH),
     ddp("fsdp_layer_is_skipped", "skips_a_sharded_layer", **MISMATCH),

@@ -194,4 +194,7 @@ def cannot_pair(groups: list[RankGroup]) -> bool:
     calls = [group.call for group in groups if group.call]
     if groups[0].name is not None and len({group.name for group in groups}) == 1:
         return any(difference(calls[0], c) or signature_difference(calls[0], c) for c in calls)
-    return any(divergences(groups))
+    if any(divergences(groups)):
+        return True
+    first = find_first(groups)
+    return bool(first.place) and not _is_awaited(first, groups)

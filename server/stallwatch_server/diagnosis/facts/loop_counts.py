@@ -1,12 +1,15 @@
 """Counts each group's passes through a loop that some have left, and others are still in."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+
+from msgspec import structs
 
 from stallwatch_agent.wire.data import Loader
 from stallwatch_agent.wire.ledger import Call, Site
 from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES
+from stallwatch_server.diagnosis.facts.peers import first_odd_batch
 from stallwatch_server.diagnosis.facts.rank_groups import (
     RankGroup,
     is_branch,
@@ -81,7 +84,7 @@ def _split_by_loader(groups: list[RankGroup], like: Loader) -> dict[RankGroup, L
     return found
 
 
-def count_batches(groups: list[RankGroup]) -> LoopCounts | None:
+def count_batches(groups: list[RankGroup], trusts_lookahead: bool) -> LoopCounts | None:
     """Find a loader that was seen to end on some ranks, while others went further in theirs."""
     data = groups[0].ranks[0].report.data
     for like in data.loaders if data else ():
@@ -94,6 +97,9 @@ def count_batches(groups: list[RankGroup]) -> LoopCounts | None:
         if not inside:
             continue
         slowest = min(inside.values(), key=lambda loader: (loader.epoch, -loader.batches))
+        if trusts_lookahead and _has_looked_ahead(slowest, loaders.values()):
+            slowest = structs.replace(slowest, batches=slowest.batches + 1)
+            loaders |= {group: slowest for group in inside if loaders[group].epoch == slowest.epoch}
         ends = {group: _ran_out_after(loader, slowest) for group, loader in loaders.items()}
         if short := {group for group, end in ends.items() if end is not None}:
             passes = {s: ends[s] or 0 if s in short else own.batches for s, own in loaders.items()}
@@ -101,6 +107,20 @@ def count_batches(groups: list[RankGroup]) -> LoopCounts | None:
             are_true = len(lengths) == len(loaders) and all(lengths[s] == ends[s] for s in short)
             return LoopCounts(passes, short, like.site.where, lengths=lengths if are_true else None)
     return None
+
+
+def _has_looked_ahead(slowest: Loader, loaders: Iterable[Loader]) -> bool:
+    """A trainer that fetches a stream ahead knows of another batch before it hands that out."""
+    return (
+        slowest.driver == "other"
+        and slowest.length is None
+        and any(
+            each.exhausted
+            and (each.epoch, each.batches) == (slowest.epoch, slowest.batches)
+            and first_odd_batch(each, slowest) is None
+            for each in loaders
+        )
+    )
 
 
 def _ran_out_after(loader: Loader, slowest: Loader) -> int | None:

@@ -10,6 +10,7 @@ from stallwatch_server.diagnosis.facts.odd_ranks import Alike, group_by_call, od
 from stallwatch_server.diagnosis.facts.paths import (
     Construct,
     Path,
+    activities,
     own_conditions,
     shared_frames,
     thread_of,
@@ -66,6 +67,10 @@ class Parting:
             return [alike for alike in self.by_call if alike[0] in strong]
         return self._unusual
 
+    @property
+    def blamed_ranks(self) -> tuple[int, ...]:
+        return numbers_in(group for alike in self.blamed for group in alike)
+
     @cached_property
     def sides(self) -> tuple[RankGroup, RankGroup]:
         """One that is blamed and one that is not, unless that has ended or all are blamed."""
@@ -82,6 +87,11 @@ class Parting:
     def shared(self) -> Path:
         """The frames that both sides are in."""
         return shared_frames(self._pair[0].frames, self._pair[1].frames)
+
+    @property
+    def advice_within(self) -> str:
+        """That of the innermost library call which both sides are in."""
+        return next((each.within for each in reversed(activities(self.shared)) if each.within), "")
 
     @property
     def has_one_path(self) -> bool:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from stallwatch_agent.wire.data import Data, Figure, Load, Loader, Outlier, SyncPattern, Timing
+from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.model import Job, Rank, numbers_of
 
 Key = TypeVar("Key", bound=Hashable)
@@ -154,3 +155,9 @@ def first_odd_batch(loader: Loader, other: Loader) -> str | None:
             ):
                 return name_batch(loader, rhythm, slip)
     return None
+
+
+def fix_of(name: str, rank: Rank) -> str:
+    """Return the advice of the library that runs a rank's loop."""
+    data = rank.report.data
+    return profiles.fix(name, rank.report.framework, data.libraries if data else ())

@@ -93,8 +93,11 @@ def by_name(cohorts: Cohorts, index: LedgerIndex, wait: Wait) -> WaitEdge:
             continue
         edge.absent[cohort] = ranks
         edge.sure &= lead == 0 and cohort.has_ledger and other.is_exact_in(group.key)
-        is_listed = (group.key, call.op, wait.name) in other.tensors
-        edge.sure &= is_listed or not _may_have_forgotten(other, index, group.key)
+        # One that is pending there may be an earlier one, or the counts may have drifted apart.
+        listed = other.tensors.get((group.key, call.op, wait.name))
+        edge.sure &= not (
+            listed.pending if listed else _may_have_forgotten(other, index, group.key)
+        )
     return edge
 
 
@@ -104,7 +107,7 @@ def _has_submitted(index: LedgerIndex, group: Group, call: Call, wait: Wait) -> 
     tensors = index.tensors.get((group.key, call.op, wait.name or ""))
     if tensors is None or call.needs == "join":
         return False
-    return tensors.pending or tensors.submitted >= wait.number
+    return tensors.submitted >= wait.number
 
 
 def _may_have_forgotten(other: LedgerIndex, waiter: LedgerIndex, key: str) -> bool:

@@ -83,8 +83,9 @@ def fix(name: str, framework: str | None = None, files: Iterable[str] = ()) -> s
     Failing that, return the advice of the job's framework, or else one that names no library.
     """
     having = [profile for profile in profiles().values() if name in profile.fixes]
+    libraries = [profile for profile in having if not profile.framework]
     for file in files:
-        owners = [(len(s), p) for p in having for s in p.packages if file.startswith(s)]
+        owners = [(len(s), p) for p in libraries for s in p.packages if file.startswith(s)]
         if owners:
             return max(owners, key=lambda owner: owner[0])[1].fixes[name]
     used = (framework or "").split("+")

@@ -11,6 +11,7 @@ from stallwatch_server.diagnosis.facts.peers import (
     LoopRank,
     Peers,
     commonest,
+    fix_of,
     grouped,
     name_batch,
     others,
@@ -24,10 +25,7 @@ from stallwatch_server.text.words import agree, counted, name_ranks, sentence
 RULE = Rule("ranks are out of step", "code")
 
 _LINES_LISTED = 6
-_ADVICE = (
-    "make the ranks decide together: allreduce a flag, and let all of them skip or repeat the "
-    "batch. Or have the rank take part with zero gradients."
-)
+_ON_REPEATING = "make the ranks decide together: allreduce a flag, and let all repeat the batch."
 
 
 class _Position(NamedTuple):
@@ -144,7 +142,7 @@ def _describe(
             "The collectives still pair, but each joins gradients of different steps, and the job "
             "will hang when the first rank ends its loop."
         ),
-        advice=_ADVICE,
+        advice=fix_of("skip", position.rank) if steps < 0 else _ON_REPEATING,
         evidence=(*evidence, Evidence(rest, "in step", where)),
         topic="step_drift",
         fingerprint=where,

@@ -9,12 +9,12 @@ from stallwatch_server.diagnosis.facts.divergence import Divergence
 from stallwatch_server.diagnosis.facts.early_exit import is_branch_alone
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.loop_counts import LoopCounts, count_batches, count_passes
-from stallwatch_server.diagnosis.facts.parting_words import condition_lines, fix_for, opening
 from stallwatch_server.diagnosis.facts.paths import Construct, constructs
 from stallwatch_server.diagnosis.facts.peers import (
     LoopRank,
     Peers,
     commonest,
+    fix_of,
     grouped,
     others,
     overruns,
@@ -29,6 +29,7 @@ from stallwatch_server.diagnosis.facts.rank_groups import (
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
 from stallwatch_server.diagnosis.kinds import Rule
 from stallwatch_server.diagnosis.model import Abstention, Evidence
+from stallwatch_server.diagnosis.partings.words import Account, condition_rows, fix_for
 from stallwatch_server.text.words import agree, counted, format_duration, name_ranks, sentence
 
 RULE = Rule("uneven batch counts", "data")
@@ -38,7 +39,10 @@ _COUNTS_LISTED = 6
 
 @RULE.explains(Divergence)
 def _left_the_loop(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
-    tally = count_batches(found.groups)
+    if found.parting.racing_side:
+        return Abstention("two threads use one group, which parted the ranks before any loop ended")
+    is_guarded = any(not guard.condition.is_routine for guard in found.parting.guards)
+    tally = count_batches(found.groups, trusts_lookahead=not is_guarded)
     saw_the_end = tally is not None
     if tally is None and not found.early_exit and not is_branch_alone(found.parting):
         tally = count_passes(found.groups, found.parting.first.groups)
@@ -65,10 +69,13 @@ def _left_the_loop(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
             "complete."
         )
     if found.parting.first.step:
-        summary += f" {opening(found.parting, loop)}."
+        sides = found.parting.sides
+        inside = [side for side in sides if loop and loop in constructs(side.frames)]
+        account = Account(found.parting, (inside or sides)[0], loop if inside else None)
+        summary += f" {account.opening}."
     evidence = merged(_line(group, tally) for group in dict.fromkeys([*odd, *tally.passes]))
     if loop and loop.text:
-        evidence += condition_lines(numbers_in(stayers), "stayed in", [loop])
+        evidence += condition_rows(numbers_in(stayers), "stayed in", [loop])
     return Hypothesis(
         ranks=numbers_in(odd),
         summary=summary,
@@ -278,7 +285,7 @@ def _describe(
         ranks=suspects,
         waiting=others((reader.rank for reader in readers), suspects),
         summary=summary,
-        advice=_advice(profiles.fix("uneven_batches", readers[0].rank.report.framework)),
+        advice=_advice(fix_of("uneven_batches", readers[0].rank)),
         evidence=tuple(Evidence(ranks, what, where) for what, ranks in fewest_first),
         outlook="fatal" if is_sure else "harmless",
         is_forecast=True,

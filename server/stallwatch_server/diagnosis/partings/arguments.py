@@ -1,0 +1,89 @@
+"""Ranks that made one call, with a different name, root, group, size or type."""
+
+from stallwatch_server.diagnosis import profiles
+from stallwatch_server.diagnosis.facts.ledger_index import difference, signature_difference
+from stallwatch_server.diagnosis.facts.parting import Parting
+from stallwatch_server.diagnosis.facts.paths import constructs
+from stallwatch_server.diagnosis.facts.rank_groups import RankGroup, merged
+from stallwatch_server.diagnosis.hypothesis import Hypothesis
+from stallwatch_server.diagnosis.partings.words import (
+    Account,
+    condition_rows,
+)
+
+_ADVICE = {
+    "name": "give the tensor the same name on every rank, and submit it on all of them or on none.",
+    "root": "pass the same root on every rank.",
+    "shape": "give the tensor the same shape on every rank; pad it, or use an allgather.",
+    "type": "convert the tensor to the same element type on every rank.",
+    "group": "pass the same group on every rank that takes part.",
+    "operation": "choose the operation by something that is the same on every rank.",
+}
+_UNNAMED = (
+    "pass name= to it. Each rank numbers its unnamed operations itself, across all process sets, "
+    "and these ranks have made different numbers of them."
+)
+
+
+def other_arguments(parting: Parting, now: list[RankGroup]) -> Hypothesis:
+    odd, usual = parting.sides
+    what = _what_differs(odd, usual)
+    if what == "name" and (skipped := _skipped_name(parting, now)):
+        return skipped
+    account = Account(parting, odd)
+    evidence = account.rows(now)
+    if what in ("shape", "type"):
+        evidence += merged(
+            (g, (f"passed {g.call.dtype or 'a tensor'} of shape {g.call.shape}",) * 2, g.where)
+            for g in parting.first.groups
+            if g.call
+        )
+    advice = _ADVICE.get(what or "", "compare the arguments that each rank passes there.")
+    if what == "name" and all((side.name or "").startswith("noname.") for side in (odd, usual)):
+        advice = _UNNAMED
+    elif what in ("shape", "type", None):
+        advice = parting.advice_within or advice
+    differs = f" They cannot pair: the {what} differs." if what else ""
+    return Hypothesis(
+        ranks=parting.blamed_ranks,
+        summary=f"{account.opening}: {account.both}{differs}",
+        advice=advice,
+        evidence=tuple(evidence),
+        cause_is_guess=what is None,
+    )
+
+
+def _what_differs(odd: RankGroup, usual: RankGroup) -> str | None:
+    assert odd.call and usual.call
+    if odd.call.op != usual.call.op:
+        return "operation"
+    if odd.index.group_of(odd.call).key != usual.index.group_of(usual.call).key:
+        return "group"
+    if odd.name != usual.name:
+        return "name"
+    return difference(odd.call, usual.call) or signature_difference(odd.call, usual.call)
+
+
+def _skipped_name(parting: Parting, now: list[RankGroup]) -> Hypothesis | None:
+    """Explain a name that all ranks submit in each step, and that some have left out once."""
+    counts = {}
+    for side in parting.sides:
+        assert side.call
+        key = side.index.group_of(side.call).key, side.call.op, side.name or ""
+        own, theirs = (each.index.tensors.get(key) for each in (side, parting.other(side)))
+        if own is None or theirs is None:
+            return None
+        counts[side] = own.submitted
+    if len(set(counts.values())) == 1:
+        return None
+    waiter = min(counts, key=counts.__getitem__)
+    skipper = parting.other(waiter)
+    account, ranks = Account(parting, skipper), parting.ranks_of(skipper)
+    branches = [e for e in constructs(waiter.frames) if e.frame.user and e.block.kind != "for"]
+    return Hypothesis(
+        ranks=ranks,
+        summary=f'{account.opening}: {account.who(skipper)} left out "{waiter.name}" and went on, '
+        f"while {account.who(waiter)} {account.deed(waiter)}.",
+        advice=profiles.fix("skipped_name"),
+        evidence=(*condition_rows(ranks, "may not have passed", branches[-1:]), *account.rows(now)),
+    )

@@ -1,0 +1,93 @@
+"""Ranks that made different calls: under a condition, in two threads, or for no reason in sight."""
+
+import math
+
+from stallwatch_server.diagnosis.facts.early_exit import left_loop
+from stallwatch_server.diagnosis.facts.parting import Parting
+from stallwatch_server.diagnosis.facts.paths import activities, activity_of
+from stallwatch_server.diagnosis.facts.rank_groups import RankGroup
+from stallwatch_server.diagnosis.hypothesis import Hypothesis
+from stallwatch_server.diagnosis.partings.words import (
+    Account,
+    condition_rows,
+    fix_for,
+    quote,
+    switch_rows,
+)
+from stallwatch_server.text.words import sentence
+
+_UNSEEN_CONDITION = (
+    "look before these lines for a condition on the rank or its data, for a stop that only some "
+    "ranks decide on, and for loaders of different lengths."
+)
+
+
+def threads_race(parting: Parting, now: list[RankGroup], side: RankGroup) -> Hypothesis:
+    account = Account(parting, side)
+    return Hypothesis(
+        ranks=parting.blamed_ranks,
+        summary=f"{account.opening}: two threads submit collectives to one group, in an order "
+        f"that differs between ranks. In a background thread {account.both}",
+        advice=fix_for("own_group", side),
+        evidence=tuple(account.rows(now)),
+    )
+
+
+def guarded(parting: Parting, now: list[RankGroup]) -> Hypothesis:
+    best = parting.guards[0]
+    side, condition = best.side, best.condition
+    account = Account(parting, side, condition)
+    rivals = [each.condition for each in parting.guards if each.is_as_likely_as(best)]
+    is_decisive = best.is_exclusive or condition.depth < len(parting.shared)
+    is_only = side is not parting.further_side and len(rivals) == 1 and not condition.is_routine
+    is_shown = is_decisive and (condition.names_rank or is_only)
+    taker = parting.other(side) if condition.jump else side
+    other, verb = (
+        parting.other(taker),
+        "took" if is_shown or not condition.jump else "may have taken",
+    )
+    summary = f"{account.opening}: {account.who(taker)} {verb} {quote(condition)}"
+    if is_shown:
+        summary += (
+            f" and {account.deed(taker)}. {sentence(account.who(other))} did not, and "
+            f"{account.deed(other)}."
+        )
+    else:
+        summary += f". {sentence(account.both)}"
+    under = [each.skipped for each in activities(side.frames[condition.depth :]) if each.skipped]
+    advice = under[0] if under else fix_for("guard", side)
+    return Hypothesis(
+        ranks=parting.blamed_ranks,
+        summary=summary + account.aftermath,
+        advice=fix_for("skip", side) if condition.is_continue else advice,
+        evidence=(*condition_rows(parting.ranks_of(taker), verb, rivals), *account.rows(now)),
+        cause_is_guess=not is_shown,
+    )
+
+
+def other_ways(parting: Parting, now: list[RankGroup]) -> Hypothesis:
+    """Say what each side did, where no condition of the user's is seen between them."""
+    odd, usual = parting.sides
+    account, advice = Account(parting, odd), parting.advice_within or _advice_on_skipping(parting)
+    summary = f"{account.opening}: {account.both}{account.aftermath}"
+    for side in (usual, odd):
+        if (loop := left_loop(parting, side)) and loop.frame.user:
+            summary += f" Only {account.who(side)} stayed in {quote(loop)}."
+            advice = advice or "give that loop the same number of passes on every rank."
+    return Hypothesis(
+        ranks=parting.blamed_ranks,
+        summary=summary,
+        advice=advice or _UNSEEN_CONDITION,
+        evidence=(*switch_rows(parting.blamed_ranks, odd, advice), *account.rows(now)),
+        cause_is_guess=True,
+    )
+
+
+def _advice_on_skipping(parting: Parting) -> str:
+    """Advise on the rarer side's library call. Only histories show that the other left it out."""
+    sides = sorted(parting.sides, key=lambda side: side.call.submitted if side.call else math.inf)
+    has_source = any(frame.source for side in sides for frame in side.frames)
+    if not has_source or not all(side.is_counted for side in sides):
+        return ""
+    own = (activity_of(side.frames, parting.other(side).frames) for side in sides)
+    return next((each.skipped for each in own if each and each.skipped), "")
