@@ -95,6 +95,12 @@ def test_json_has_no_paths_and_so_no_cause(verdict, encoding):
     assert "no call paths" in finding.summary
 
 
+def test_one_sides_line_is_shown_though_autograds_thread_has_no_frames(verdict):
+    usual = dump([*STEPS, call(20) | {"frames": []}])
+    finding = verdict(usual, dump([*STEPS, call(40, size=1)]), usual)
+    assert (finding.ranks, finding.evidence[0].where) == ((1,), "/me/train.py:40")
+
+
 @pytest.mark.parametrize("kept", [100, 0], ids=["whole", "only the active"])
 def test_a_rank_that_is_behind_is_blamed_whatever_once_differed(verdict, kept):
     root, rest = [call(5, "broadcast"), *STEPS], [call(7, "broadcast"), *STEPS]

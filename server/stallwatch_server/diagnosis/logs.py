@@ -75,7 +75,9 @@ def explain_dumps(report: DumpReport, world_size: int | None = None) -> Explanat
     if job.without_dump:
         limits.append(f"What {name_ranks(job.without_dump)} did: there is no dump.")
     if not any(at.operation.stack for at in job.positions.values()) and job.positions:
-        limits.append("Each rank's line of code: JSON dumps hold no frames, and pickled ones do.")
+        limits.append(
+            "Each rank's line: JSON dumps hold no frames, nor do calls from autograd's thread."
+        )
     if situation is None:
         return Explanation("unknown", job.world_size, None, (), tuple(limits))
     if isinstance(situation, Divergence):

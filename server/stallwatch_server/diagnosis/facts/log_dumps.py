@@ -156,7 +156,10 @@ class DumpedJob:
             there = self._groups  # They wait for one another, in different groups.
         places = self._places(there)
         if len(places) > 1 and not all(place.path for place in places):
-            sides = tuple(Evidence(place.ranks, f"submitted {place.name}") for place in places)
+            sides = tuple(
+                Evidence(place.ranks, f"submitted {place.name}", site_of(place.path).where or None)
+                for place in places
+            )
             return replace(mismatch_without_paths(places), evidence=sides[:_MOST_LINES])
         numbers = {place.sequence for place in places}
         if there is self._groups or len(numbers) > 1:
