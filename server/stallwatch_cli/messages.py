@@ -25,21 +25,22 @@ def share_output() -> None:
     _said_at = -math.inf
 
 
-def _may_be_mid_line() -> bool:
+def _needs_new_line(is_notice: bool) -> bool:
+    """Only a file shows how its last line ends. A pipe gets an empty line only for a notice."""
     if _said_at is None:
         return False
     status = os.fstat(2)
     if stat.S_ISREG(status.st_mode):
         with contextlib.suppress(OSError), open("/proc/self/fd/2", "rb", buffering=0) as file:
             return os.pread(file.fileno(), 1, max(status.st_size - 1, 0)) not in (b"", b"\n")
-    return time.monotonic() - _said_at > _ONE_BREATH_S
+    return (is_notice or os.isatty(2)) and time.monotonic() - _said_at > _ONE_BREATH_S
 
 
-def say(text: str) -> None:
+def say(text: str, is_notice: bool = False) -> None:
     """Write to stderr, which may be closed or full without that being the job's problem."""
     global _said_at
     with contextlib.suppress(OSError, ValueError, AttributeError):
-        start = "\n" if _may_be_mid_line() else ""
+        start = "\n" if _needs_new_line(is_notice) else ""
         os.write(2, f"{start}{text}\n".encode(sys.stderr.encoding, "replace"))
         _said_at = _said_at and time.monotonic()
 

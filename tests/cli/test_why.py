@@ -105,7 +105,7 @@ def test_the_suspects_stack_leads_with_its_library_frames_and_bystanders_are_fol
 @pytest.mark.parametrize("into", ["file", "pipe"])
 def test_a_notice_is_never_glued_to_a_progress_bar(into, tmp_path):
     script = "import os; from stallwatch_cli import messages as m; m.share_output(); "
-    script += r"os.write(2, b'\r 40%|## |'); m.tell('news')"
+    script += r"os.write(2, b'\r 40%|## |'); m.say('stallwatch: news', is_notice=True)"
     with open(tmp_path / "log", "wb") as log:
         stderr = log if into == "file" else subprocess.PIPE
         piped = subprocess.run([sys.executable, "-c", script], stderr=stderr, check=True).stderr

@@ -145,7 +145,7 @@ class Console:
                 _log.info("%s", headline(document.job, incident))
                 for news in self._news_of(incident, before is not None, final):
                     text = render.render_incident(document, news, self._color)
-                    say(text if news.resolved_at else f"{text}\n")
+                    say(text if news.resolved_at else f"{text}\n", is_notice=True)
             if held := _HELD.get(incident.held or ""):
                 tell_once(f"nobody was paged: {held}", incident.id + held)
         for reason in document.undelivered:
