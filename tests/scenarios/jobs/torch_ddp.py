@@ -60,6 +60,16 @@ def evaluates_through_the_wrapper():
         dist.barrier()
 
 
+def skips_backward():
+    """On a GPU the gradients are exchanged from autograd's thread, which has no line of ours."""
+    for index, batch in enumerate(shard(moment + 3)):
+        loss = model(batch).square().mean()
+        if not (is_culprit and index == moment):  # <- backward
+            loss.backward()
+            optimizer.step()
+        dist.barrier()
+
+
 def makes_a_group_alone():
     train(moment)
     if is_culprit:

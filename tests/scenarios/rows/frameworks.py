@@ -41,6 +41,13 @@ SCENARIOS = [
     ddp("ddp_with_uneven_batches", "fewer_batches", **UNEVEN),
     horovod("module_is_frozen_on_one_rank", "frozen_on_one_rank", mentions=("expert",), **MISMATCH),
     ddp("ddp_evaluates_on_one_rank", "evaluates_through_the_wrapper", line="evaluate", **MISMATCH),
+    ddp(
+        "backward_is_skipped",
+        "skips_backward",
+        line="backward",
+        mentions=("in backward",),
+        **MISMATCH,
+    ),
     ddp("group_is_made_by_one_rank", "makes_a_group_alone", line="group", **MISMATCH),
     ddp("fsdp_layer_is_skipped", "skips_a_sharded_layer", **MISMATCH),
     ddp("ddp_join_no_sync_and_handles", "uneven_but_joined", "handles_in_opposite_orders"),

@@ -60,12 +60,16 @@ class Parting:
 
     @cached_property
     def blamed(self) -> list[Alike]:
-        """Where neither habit nor numbers decide, those that alone turned into a branch."""
+        """Where neither habit nor numbers decide, the branch does."""
         is_tie = len(self._unusual) == len(self.by_call) == 2
         strong = {guard.side for guard in self.guards if not guard.condition.is_routine}
-        if is_tie and len(strong) == 1:
-            return [alike for alike in self.by_call if alike[0] in strong]
-        return self._unusual
+        if not is_tie or len(strong) != 1:
+            return self._unusual
+        side = strong.pop()
+        own, other = side.call, self.other(side).call
+        # What has been in every step is the job's way, and the side without it has strayed.
+        is_usual = bool(own and other and own.submitted >= max(other.submitted, 2))
+        return [alike for alike in self.by_call if (side in alike) != is_usual]
 
     @property
     def blamed_ranks(self) -> tuple[int, ...]:

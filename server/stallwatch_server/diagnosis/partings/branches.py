@@ -4,9 +4,10 @@ import math
 
 from stallwatch_server.diagnosis.facts.early_exit import left_loop
 from stallwatch_server.diagnosis.facts.parting import Parting
-from stallwatch_server.diagnosis.facts.paths import activities, activity_of
+from stallwatch_server.diagnosis.facts.paths import activities, activity_of, where
 from stallwatch_server.diagnosis.facts.rank_groups import RankGroup
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
+from stallwatch_server.diagnosis.model import Evidence
 from stallwatch_server.diagnosis.partings.words import (
     Account,
     condition_rows,
@@ -47,6 +48,13 @@ def guarded(parting: Parting, now: list[RankGroup]) -> Hypothesis:
         "took" if is_shown or not condition.jump else "may have taken",
     )
     summary = f"{account.opening}: {account.who(taker)} {verb} {quote(condition)}"
+    rows = condition_rows(parting.ranks_of(taker), verb, rivals)
+    if not condition.frame.user:
+        wrapped = next(frame for frame in side.frames[condition.depth :] if frame.user)
+        summary += f", which guards {wrapped.function},"
+        rows.insert(
+            0, Evidence(parting.ranks_of(side), f"alone ran {wrapped.function}", where(wrapped))
+        )
     if is_shown:
         summary += (
             f" and {account.deed(taker)}. {sentence(account.who(other))} did not, and "
@@ -60,7 +68,7 @@ def guarded(parting: Parting, now: list[RankGroup]) -> Hypothesis:
         ranks=parting.blamed_ranks,
         summary=summary + account.aftermath,
         advice=fix_for("skip", side) if condition.is_continue else advice,
-        evidence=(*condition_rows(parting.ranks_of(taker), verb, rivals), *account.rows(now)),
+        evidence=(*rows, *account.rows(now)),
         cause_is_guess=not is_shown,
     )
 
