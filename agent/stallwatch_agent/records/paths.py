@@ -76,7 +76,7 @@ class Paths:
                 self._switches[file] = [
                     (name, Line(file, at, "", True, *e)) for name, at, e in lines
                 ]
-            for entry in found:
+            for entry in sorted(found, key=lambda each: each.first):  # To parse a function once.
                 around = surroundings(source, entry.function, entry.first, entry.line, is_users)
                 self._lines[entry.key] = _line(entry, around)
 

@@ -4,7 +4,9 @@ import ast
 import inspect
 import re
 import tokenize
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from importlib.util import decode_source
 from typing import Literal, NamedTuple
@@ -25,6 +27,9 @@ _JUMPS: dict[type, Literal["break", "continue", "return"]] = {
     ast.Continue: "continue",
     ast.Return: "return",
 }
+_FUNCTION = re.compile(
+    r"(?=([ \t]*))(?:\1@.*\n)*+\1(?:async )?def .*\n(?:(?:\1[ \t)].*|[ \t]*(?:#.*)?)(?:\n|\Z))*+"
+)
 
 Chain = list[tuple[ast.AST, str]]
 
@@ -49,8 +54,7 @@ def surroundings(
             _known.clear()
         # Only the user's file is parsed whole: a library's may have thousands of lines.
         is_statement = not function.endswith(">")
-        part = source if is_users else _function_at(source, first) if is_statement else b""
-        tree = _parse(part)
+        tree = _parse(source) if is_users else _function_at(source, first) if is_statement else None
         try:
             _known[key] = _describe(tree, line, is_users, is_statement or function == "<module>")
         except RecursionError:
@@ -77,16 +81,20 @@ def _parse(source: bytes) -> ast.Module | None:
     return parse(source)
 
 
-def _function_at(source: bytes, first: int) -> bytes:
-    """Cut a function out of its file, and keep its lines' numbers."""
+@lru_cache(maxsize=1)
+def _function_at(source: bytes, first: int) -> ast.Module | None:
+    """Parse one function of a file, and keep its lines' numbers."""
     try:
-        lines = inspect.getblock(
-            [f"{each}\n" for each in decode_source(source).split("\n")[first - 1 :]]
-        )
-    except (SyntaxError, ValueError, tokenize.TokenError):
-        return b""
-    is_indented = bool(lines) and lines[0][0] in " \t"
-    return ("if 1:" * is_indented + "\n" * (first - 1) + "".join(lines)).encode()
+        rest = decode_source(source).split("\n", first - 1)[-1]
+        opening = "if 1:" * rest.startswith((" ", "\t")) + "\n" * (first - 1)
+        # Its indentation nearly always tells where it ends, and tokenizing is slow.
+        if found := _FUNCTION.match(rest):
+            with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+                return ast.parse(opening + found[0])
+        block = inspect.getblock([f"{each}\n" for each in rest.split("\n")])
+    except (SyntaxError, ValueError, RecursionError, MemoryError, tokenize.TokenError):
+        return None
+    return parse((opening + "".join(block)).encode())
 
 
 def _describe(tree: ast.Module | None, line: int, is_users: bool, is_own: bool) -> Surroundings:
@@ -117,10 +125,17 @@ def _lines(chain: Chain) -> set[int]:
     return {getattr(node, "lineno", 0) for node, _ in chain}
 
 
-def _scope_of(node: ast.AST, line: int) -> ast.AST:
-    scopes = (each for each in ast.walk(node) if isinstance(each, SCOPES))
-    around = [each for each in scopes if each.lineno <= line <= (each.end_lineno or 0)]
-    return around[-1] if around else node
+def _scope_of(tree: ast.AST, line: int) -> ast.AST:
+    """Find the innermost function or class around a line, without a look at the others."""
+    scope, nodes = tree, [tree]
+    for node in nodes:
+        scope = node if isinstance(node, SCOPES) else scope
+        nodes += [
+            child
+            for _, child in children(node)
+            if getattr(child, "lineno", 0) <= line <= getattr(child, "end_lineno", line)
+        ]
+    return scope
 
 
 def _blocks(chain: Chain) -> Iterator[Block]:
@@ -158,15 +173,15 @@ def _heading(node: ast.AST) -> str:
         setattr(bare, field, [])
     ast.copy_location(bare, node)
     text = ast.unparse(bare).strip().partition("\n")[0]
-    strings = (
+    strings = [
         each.value
         for each in ast.walk(bare)
         if isinstance(each, ast.Constant) and isinstance(each.value, (str, bytes))
-    )
-    return clip(_without_secrets(text, strings), _LONGEST_TEXT)
+    ]
+    return clip(_without_secrets(text, strings) if strings else text, _LONGEST_TEXT)
 
 
-def _without_secrets(text: str, strings: Iterator[str | bytes]) -> str:
+def _without_secrets(text: str, strings: list[str | bytes]) -> str:
     """Hide each string that the filter would change, alone or after the name that precedes it."""
     filtered = redact(text.replace(" == ", " = ").replace(" != ", " = "))
     for string in strings:
