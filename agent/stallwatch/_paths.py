@@ -89,7 +89,7 @@ def _intern(key: int, outer: Path | None, start: FrameType | None) -> Path:
         path = outer
         own = [frame for frame in frames if not is_probe_file(frame.f_code.co_filename)]
         for frame in reversed(own[:_DEEPEST]):
-            path = _extend(path, frame.f_code, frame.f_lineno or 0, is_users(frame))
+            path = _extend(path, frame.f_code, frame)
         if path is None or path is NOWHERE:
             return NOWHERE
         if path.site is None:
@@ -108,20 +108,23 @@ def path_through(caller: Path, code: CodeType) -> Path:
     with record.lock:
         if caller is NOWHERE or _recycling.is_crowded("frame"):
             return caller
-        path = _by_stack[key] = _extend(caller, code, code.co_firstlineno, False)
+        path = _by_stack[key] = _extend(caller, code, None)
         path.site, _codes[id(code)] = caller.site, code
         return path
 
 
-def _extend(caller: Path | None, code: CodeType, line: int, is_user: bool) -> Path:
+def _extend(caller: Path | None, code: CodeType, frame: FrameType | None) -> Path:
     outer = caller.number if caller else -1
+    line = (frame.f_lineno or 0) if frame else code.co_firstlineno
     function = getattr(code, "co_qualname", code.co_name)
     key = outer, code.co_filename, line, function
     path = _paths.get(key)
     if path is None:
         path = Path(next(_numbers), caller)
-        fields = dict(zip(("caller", "file", "line", "function"), key))
-        fields.update(first=code.co_firstlineno, user=is_user, folder=FOLDER)
+        fields = {"caller": outer, "file": code.co_filename, "line": line, "function": function}
+        fields.update(
+            first=code.co_firstlineno, user=bool(frame and is_users(frame)), folder=FOLDER
+        )
         record.define("frame", path.number, fields)
         _paths[key] = path
     return path

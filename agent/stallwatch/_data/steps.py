@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-import weakref
 from time import monotonic_ns
 
 from stallwatch import _waits
+from stallwatch._attached import Attached
 from stallwatch._data.meter import Meter
 from stallwatch._guard import Hook, note
 from stallwatch._layout import EXPLICIT_STEPS, OPTIMIZER_STEPS, TRAINING_SLOT
@@ -19,7 +19,7 @@ HOOK = Hook("steps", "steps")
 
 _LARGEST_AMOUNT = 2**48
 _meters: dict[str, Meter] = {}
-_optimizer_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_optimizer_steps = Attached()
 
 
 def _amount(value: Any, name: str) -> float:
@@ -63,9 +63,10 @@ def count_step(samples: int | None, tokens: int | None) -> None:
 def optimizer_stepped(optimizer: Any) -> None:
     """Count an optimizer's step. A job with several, such as a GAN, has those of its busiest."""
     total = record.words[OPTIMIZER_STEPS]
-    # A newcomer's first step is most likely part of the step that another has just counted.
-    before = _optimizer_steps.get(optimizer, max(total - 1, 0) if _optimizer_steps else total)
-    own = _optimizer_steps[optimizer] = before + 1
+    if id(optimizer) not in _optimizer_steps:
+        # A newcomer's first step is most likely part of the step that another has just counted.
+        _optimizer_steps.put(optimizer, max(total - 1, 0) if _optimizer_steps else total)
+    own = _optimizer_steps[id(optimizer)] = _optimizer_steps[id(optimizer)] + 1
     if own > total:
         record.words[OPTIMIZER_STEPS] = own
         HOOK.attempt(_tick, "optimizer", own - total, 0, 0)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import weakref
 from datetime import timedelta
 from typing import NamedTuple
 
 from stallwatch import _recycling, _waits, _world
+from stallwatch._attached import Attached
 from stallwatch._groups import Group, checksum
 from stallwatch._guard import Hook, blind
 from stallwatch._hooks.torch_compiler import uncompiled
@@ -33,9 +33,8 @@ c10d: Any = None
 _groups: dict[str, Group] = {}
 _numbering: list[Group] = []
 _other_worlds: set[str] = set()
-_channels: weakref.WeakKeyDictionary[Any, dict[Any, WatchedGroup | None]] = (
-    weakref.WeakKeyDictionary()
-)
+_channels = Attached()
+"""Of each process group: its ``WatchedGroup`` on each device."""
 
 
 def default_group() -> Any:
@@ -119,11 +118,12 @@ def _open(process_group: Any, tensor_device: Any) -> WatchedGroup | None:
 
 def channel_of(process_group: Any, tensor_device: Any) -> WatchedGroup | None:
     try:
-        return _channels[process_group][tensor_device]
+        channel: WatchedGroup | None = _channels[id(process_group)][tensor_device]
     except KeyError:
         channel = _open(process_group, tensor_device)
-        _channels.setdefault(process_group, {})[tensor_device] = channel
-        return channel
+        known = _channels.get(id(process_group)) or _channels.put(process_group, {})
+        known[tensor_device] = channel
+    return channel
 
 
 def _forget_destroyed() -> None:
