@@ -60,15 +60,18 @@ class Parting:
 
     @cached_property
     def blamed(self) -> list[Alike]:
-        """Where neither habit nor numbers decide, the branch does."""
-        is_tie = len(self._unusual) == len(self.by_call) == 2
-        strong = {guard.side for guard in self.guards if not guard.condition.is_routine}
-        if not is_tie or len(strong) != 1:
+        """Those that first went under a guard; else habit, numbers and the branch decide."""
+        strong = [guard for guard in self.guards if not guard.condition.is_routine]
+        if len(self.by_call) != 2 or len({guard.side for guard in strong}) != 1:
             return self._unusual
-        side = strong.pop()
+        side = strong[0].side
         own, other = side.call, self.other(side).call
+        is_tie = len(self._unusual) == 2
+        if not is_tie and not (strong[0].is_exclusive and strong[0].condition.names_rank):
+            return self._unusual
         # What has been in every step is the job's way, and the side without it has strayed.
         is_usual = bool(own and other and own.submitted >= max(other.submitted, 2))
+        is_usual &= not strong[0].is_exclusive
         return [alike for alike in self.by_call if (side in alike) != is_usual]
 
     @property

@@ -66,18 +66,16 @@ def _what_differs(odd: RankGroup, usual: RankGroup) -> str | None:
 
 def _skipped_name(parting: Parting, now: list[RankGroup]) -> Hypothesis | None:
     """Explain a name that all ranks submit in each step, and that some have left out once."""
-    counts = {}
+    counts, is_known = {}, {}
     for side in parting.sides:
         assert side.call
         key = side.index.group_of(side.call).key, side.call.op, side.name or ""
-        own, theirs = (each.index.tensors.get(key) for each in (side, parting.other(side)))
-        if own is None or theirs is None:
-            return None
-        counts[side] = own.submitted
-    if len(set(counts.values())) == 1:
+        own = side.index.tensors.get(key)
+        counts[side] = own.submitted if own else 0
+        is_known[side] = key in parting.other(side).index.tensors
+    waiter, skipper = sorted(parting.sides, key=counts.__getitem__)
+    if not 0 < counts[waiter] < counts[skipper] or not is_known[skipper]:
         return None
-    waiter = min(counts, key=counts.__getitem__)
-    skipper = parting.other(waiter)
     account, ranks = Account(parting, skipper), parting.ranks_of(skipper)
     branches = [e for e in constructs(waiter.frames) if e.frame.user and e.block.kind != "for"]
     return Hypothesis(
