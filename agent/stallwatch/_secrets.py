@@ -18,7 +18,7 @@ _NAME = (
     r"|[_.-]key|dsn|webhook|cookie)(?![a-z])"
 )
 _QUOTE = r"\\?['\"]"
-_QUOTED = r"""b?(?:'[^']*(?:'|$)|"[^"]*(?:"|$)|\\['"].*?(?:\\['"]|$))"""
+_QUOTED = r"""[bfru]{0,2}(?:'[^']*(?:'|$)|"[^"]*(?:"|$)|\\['"].*?(?:\\['"]|$))"""
 _VALUE = rf"(?:{_QUOTED}|\([^)]*\)?|[^\s'\"&]+)"
 _NEXT_WORD = rf"(?:[ =]|{_QUOTE}, (?=b?['\"]))"
 """Between two words of a command, whether that is shown as a line or as a list."""
@@ -30,7 +30,7 @@ _PATTERNS = (
     r"(://)(?:[^/\s:@]*:\S*|[^/\s]+)(?=@)",
     r"(?i)(https?://[^/\s]*hook[^/\s]*/|/(?:web)?hooks?/|/bot(?=\d+:))[^\s'\"]+",
     r"(url: /services/)\S+",  # How requests names a Slack hook that it could not reach.
-    r"(?i)(\b(?:authorization|cookie)['\"]? ?[:=] ?)(?!b?\\?['\"])[^\n'\"]+",
+    r"(?i)(\b(?:authorization|cookie)['\"]? ?[:=] ?)(?! *[bfru]{0,2}\\?['\"])[^\n'\"]+",
     r"(?i)(\b(?:bearer|basic) )[\w.~+/=-]{8,}",
     rf"(?i)({_NAME}[\w-]{{0,40}}(?:{_QUOTE}\]?)?\s*(?:=>|[:=])\s*){_VALUE}",
     rf"(?i)({_NAME}[\w-]{{0,40}}{_QUOTE}, |{_NAME}(?: is)? ){_QUOTED}",

@@ -55,8 +55,12 @@ def test_a_collective_of_autograds_own_thread_is_shown_at_backward(tmp_path):
     line = (JOBS / script).read_text().splitlines().index("weight.sum().backward()") + 1
     with ProbedJob(tmp_path, torch_ranks(script)) as job:
         job.finish()
-        places = [call.site.where for call in job.ledger(0).calls if call.op == "all_reduce"]
-    assert places == [f"{script}:{line}"]
+        ledger = job.ledger(0)
+    (call,) = [call for call in ledger.calls if call.op == "all_reduce"]
+    assert call.site.where == f"{script}:{line}"
+    path = [ledger.lines[at] for at in ledger.paths[call.path]]
+    assert [frame.source for frame in path if frame.user] == ["weight.sum().backward()"]
+    assert "Tensor.backward" in [frame.function for frame in path]
 
 
 def results(job):

@@ -85,7 +85,7 @@ class Account:
             parting.by_call, key=lambda a: (self.side not in a, a not in parting.blamed)
         )
         there = [g for alike in ordered for g in alike if g not in parting.first.forgotten]
-        standing = {group.numbers for group in there if _is_present(group, now)}
+        standing = _standing(there, now)
         rows: list[_Row] = []
         for group in there:
             rows += self._way_to(group)
@@ -142,9 +142,14 @@ def _operation(side: RankGroup) -> str:
     return name_call(side.index, side.call) if side.call and not side.name else side.operation()
 
 
-def _is_present(group: RankGroup, now: list[RankGroup]) -> bool:
-    is_latest = all(call is group.call for call in group.later)
-    return is_latest and any(each.call is group.call and each.ranks is group.ranks for each in now)
+def _standing(there: list[RankGroup], now: list[RankGroup]) -> set[tuple[int, ...]]:
+    """Find the ranks that are still in the call at which they parted."""
+    present = {group.numbers: group.call for group in now}
+    return {
+        group.numbers
+        for group in there
+        if all(call is present.get(group.numbers) for call in (group.call, *group.later))
+    }
 
 
 def _source(construct: Construct) -> str:
