@@ -61,22 +61,26 @@ def started(framework, watched, options):
                 job.await_watching()
 
 
-def middle_mean(values):
-    """Of the middle half: a step in which something else had the core says nothing."""
-    quarter = len(values) // 4
-    return statistics.fmean(sorted(values)[quarter : len(values) - quarter])
+def undisturbed(times):
+    """The mean of the fastest quarter, since other work on the machine only ever adds time."""
+    return statistics.fmean(sorted(times)[: len(times) // 4 + 1])
+
+
+def added(pairs):
+    bare, watched = map(undisturbed, zip(*pairs, strict=True))
+    return watched - bare
 
 
 def one_start(framework, options, chance):
-    """The time of the bare step, and what stallwatch adds in each pair."""
+    """The times of pairs of steps, the bare one first."""
     with started(framework, False, options) as bare, started(framework, True, options) as watched:
         for _ in range(WARM_UP_STEPS):
             bare(), watched()
         pairs, until = [], time.monotonic() + options.seconds
         while time.monotonic() < until:
-            pairs.append({job: job() for job in chance.sample([bare, watched], 2)})
-    bare_s = middle_mean([pair[bare] for pair in pairs])
-    return bare_s, [pair[watched] - pair[bare] for pair in pairs]
+            taken = {job: job() for job in chance.sample([bare, watched], 2)}
+            pairs.append((taken[bare], taken[watched]))
+    return pairs
 
 
 def interval(starts, chance):
@@ -85,17 +89,15 @@ def interval(starts, chance):
     def drawn(values):
         return chance.choices(values, k=len(values))
 
-    results = sorted(
-        statistics.fmean(middle_mean(drawn(pairs)) for pairs in drawn(starts)) for _ in range(400)
-    )
-    return results[10], results[-11]
+    results = [statistics.fmean(added(drawn(each)) for each in drawn(starts)) for _ in range(400)]
+    return sorted(results)[10], sorted(results)[-11]
 
 
 def measure(framework, options):
     chance = random.Random(0)
-    runs = [one_start(framework, options, chance) for _ in range(options.starts)]
-    bare_s, starts = statistics.median(run[0] for run in runs), [run[1] for run in runs]
-    added_s = statistics.fmean(map(middle_mean, starts))
+    starts = [one_start(framework, options, chance) for _ in range(options.starts)]
+    bare_s = undisturbed([bare for pairs in starts for bare, _ in pairs])
+    added_s = statistics.fmean(map(added, starts))
     low, high = (1 + seconds / STEP_S for seconds in interval(starts, chance))
     verdict = "within" if high <= 1 + LIMIT else "OVER" if low > 1 + LIMIT else "unclear"
     return (
@@ -108,7 +110,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("frameworks", nargs="*", help=f"some of: {', '.join(LAUNCHERS)}")
     parser.add_argument("--starts", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=8, help="of steps, in each start")
+    parser.add_argument("--seconds", type=float, default=7, help="of steps, in each start")
     parser.add_argument("--sweep-mb", type=int, default=16, help="by each rank, before each step")
     parser.add_argument(
         "--cpu-time",
