@@ -8,6 +8,7 @@ speed, so both are started several times.
 
 import argparse
 import contextlib
+import os
 import random
 import socket
 import statistics
@@ -120,6 +121,8 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.frameworks).difference(LAUNCHERS):
         parser.error(f"there is no framework {unknown.pop()}; there are: {', '.join(LAUNCHERS)}")
+    if not options.cpu_time and (load := os.getloadavg()[0]) > len(os.sched_getaffinity(0)):
+        print(f"The machine is busy, at a load of {load:.1f}, so these times will say little.")
     print(f"The ratio is of a watched to a bare step of 100 ms. The limit is {1 + LIMIT}.")
     print(f"{'framework':20}{'pairs':>6}{'timed part':>12}{'added':>10}{'ratio':>9}  95% interval")
     for framework in options.frameworks or LAUNCHERS:
