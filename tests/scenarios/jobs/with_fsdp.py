@@ -93,10 +93,16 @@ def skips_a_module():
 
 
 def saves_in_the_background_on_the_same_group():
+    """The pauses decide the race: only on rank 0 does the saving thread submit first."""
+
+    class SlowDisk(dcp.FileSystemWriter):
+        def prepare_local_plan(self, plan):
+            time.sleep(0 if rank == 0 else 2)
+            return super().prepare_local_plan(plan)
+
     train_epoch()
-    saving = dcp.async_save(get_model_state_dict(model), checkpoint_id=f"{toy.OUT}/last")
-    if rank == 0:
-        time.sleep(2)  # It writes a summary, so here the saving thread is first.
+    saving = dcp.async_save(get_model_state_dict(model), storage_writer=SlowDisk(f"{toy.OUT}/last"))
+    time.sleep(2 if rank == 0 else 0)
     train_epoch()
     saving.result()
 
