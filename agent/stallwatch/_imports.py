@@ -23,6 +23,7 @@ _HOOKS = {
     "torch.distributed.elastic.agent.server.api": "torchrun",
     "torch.serialization": "torch_checkpoints",
     "torch.distributed.checkpoint.filesystem": "torch_checkpoints",
+    "safetensors.torch": "torch_checkpoints",
     "torch.optim.optimizer": "torch_optimizer",
     "torch.utils.data.dataloader": "torch_data",
     "accelerate.data_loader": "accelerate_data",

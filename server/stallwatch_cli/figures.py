@@ -12,6 +12,7 @@ _COLUMNS = {
     "batch": "batches",
     **{name: name for name in ("samples", "tokens", "elements")},
     **{name: f"{name}_seconds" for name in ("input", "compute", "waited")},
+    "background": "background_waited_seconds",
 }
 """Each heading, and the field of ``RankRow`` that it shows."""
 

@@ -45,6 +45,7 @@ def test_the_training_thread_has_its_own_waits_and_those_of_autograds_thread(tmp
     assert reader.training_thread() == int(done.stdout)
     assert 30 <= reader.waited_ns() / 1e9 < 1000
     assert 1000 <= reader.word(layout.SLOTS + layout.SLOT_WAITED_NS) / 1e9 < 1020
+    assert 5000 <= reader.background_waited_ns() / 1e9 < 5030
 
 
 def test_a_saved_state_is_a_checkpoint_and_saved_predictions_are_not(tmp_path):
@@ -52,6 +53,7 @@ def test_a_saved_state_is_a_checkpoint_and_saved_predictions_are_not(tmp_path):
         tmp_path,
         """
         import torch, torch.distributed.checkpoint as dcp
+        from safetensors.torch import save_file
         from stallwatch._layout import CHECKPOINT_NS
         from stallwatch._record import record
 
@@ -60,13 +62,15 @@ def test_a_saved_state_is_a_checkpoint_and_saved_predictions_are_not(tmp_path):
             lambda: torch.save({"logits": torch.ones(2)}, "logits.pt"),
             lambda: torch.save(state, "model.pt"),
             lambda: dcp.async_save(state, checkpoint_id="sharded", no_dist=True).result(),
+            lambda: save_file({"logits": torch.ones(2)}, "logits.safetensors"),
+            lambda: save_file(tensors=state["model"], filename="model.safetensors"),
         ):
             before = record.words[CHECKPOINT_NS]
             save()
             print(record.words[CHECKPOINT_NS] > before)
         """,
     )
-    assert done.stdout.split() == ["False", "True", "True"], done.stderr
+    assert done.stdout.split() == ["False", "True", "True", "False", "True"], done.stderr
 
 
 @pytest.mark.parametrize(

@@ -93,5 +93,6 @@ def test_a_loop_in_a_thread_has_its_figures(tmp_path):
         document = job.document()
     held_up, slow_one = document["ranks"]
     assert held_up["waited_share"] > slow_one["waited_share"]
+    assert held_up["background_waited_seconds"] > 0  # The main thread, in the last barrier.
     assert (held_up["batches"], held_up["length"]) == (30, 30)
     assert document["job"]["checkpoint_age_seconds"] is not None

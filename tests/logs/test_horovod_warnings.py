@@ -68,6 +68,7 @@ def test_ranks_may_be_slow_while_the_missing_set_shrinks():
     first, second = "val_top1 [missing ranks: 0, 3, 4]\n", "val_top1 [missing ranks: 0, 4]\n"
     assert blamed(first + second) == ("slow_phase", (0, 4))
     assert "rank 3 came" in verdict(first + second).summary
+    assert verdict(first + second).stalled_s is None
     assert blamed(first + second * 3) == ("blocked", (0, 4))
     assert blamed(second + first) == ("blocked", (0, 3, 4))
 

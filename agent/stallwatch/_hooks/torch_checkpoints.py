@@ -1,8 +1,9 @@
-"""Notes when PyTorch has saved a model's or an optimizer's state, on whichever thread."""
+"""Notes when PyTorch or safetensors has saved a model's or an optimizer's state, on any thread."""
 
 from __future__ import annotations
 
 import sys
+from functools import partial
 from itertools import islice
 
 from stallwatch._guard import Hook, Invocation
@@ -37,13 +38,14 @@ def _completes(invocation: Invocation) -> Steps:
         checkpoint_completed()
 
 
-def _save(invocation: Invocation) -> Steps | None:
-    return _completes(invocation) if _holds_state(invocation.argument(0, "obj")) else None
+def _save(parameter: str, invocation: Invocation) -> Steps | None:
+    return _completes(invocation) if _holds_state(invocation.argument(0, parameter)) else None
 
 
 def install(module: Any) -> None:
-    if hasattr(module, "_save"):
-        HOOK.wrap(module, "_save", _save)
+    for name, parameter in (("_save", "obj"), ("save_file", "tensors")):
+        if hasattr(module, name):
+            HOOK.wrap(module, name, partial(_save, parameter))
     # A distributed checkpoint is complete once its coordinator has written the metadata.
     for name in ("_FileSystemWriter", "FileSystemWriter"):
         if "finish" in getattr(getattr(module, name, None), "__dict__", ()):

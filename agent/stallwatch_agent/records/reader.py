@@ -130,6 +130,11 @@ class RecordReader:
         """Sum up the training loop's waits. Those of other threads cost it nothing."""
         return max(self.word(self.training_slot() + layout.SLOT_WAITED_NS), 0)
 
+    def background_waited_ns(self) -> int:
+        """Sum up the finished waits of all other threads, such as one that saves checkpoints."""
+        others = set(self.slots()) - {self.training_slot()}
+        return sum(max(self.word(slot + layout.SLOT_WAITED_NS), 0) for slot in others)
+
     def phase(self) -> str | None:
         start = layout.PHASE * WORD
         text = self.snapshot[start : start + self._within(layout.PHASE_LENGTH, layout.PHASE_BYTES)]

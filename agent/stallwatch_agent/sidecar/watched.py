@@ -287,6 +287,7 @@ class Watched:
             operations=self._operations,
             waited_s=round(record.waited_ns() / 1e9 + max(still_waiting_s, 0), 3),
             waited_share=self._wait_share.value,
+            background_waited_s=round(record.background_waited_ns() / 1e9, 3),
             waiting=self.is_waiting(),
             phase=record.phase(),
             checkpoint_age_s=round(age(checkpoint_ns), 1) if checkpoint_ns > 0 else None,

@@ -108,6 +108,8 @@ class RankReport(Struct, frozen=True, kw_only=True):
     """By its training loop, in all operations so far, the current one included."""
     waited_share: Annotated[float, Meta(ge=0, le=1)] | None = None
     """Of the time from its first step to its latest."""
+    background_waited_s: Seconds = 0.0
+    """By its other threads, in the operations that they have come back from."""
     waiting: bool = False
     phase: Name | None = None
     checkpoint_age_s: Seconds | None = None

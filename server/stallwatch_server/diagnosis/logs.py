@@ -11,7 +11,7 @@ from stallwatch_server.diagnosis.facts.divergence import Divergence
 from stallwatch_server.diagnosis.facts.log_dumps import DumpedJob, least_world_size_of
 from stallwatch_server.diagnosis.facts.log_errors import situation_of_errors
 from stallwatch_server.diagnosis.facts.log_warnings import describe_warning, situation_of_warning
-from stallwatch_server.diagnosis.facts.logged import LoggedWorld, world_of
+from stallwatch_server.diagnosis.facts.logged import Late, LoggedWorld, world_of
 from stallwatch_server.diagnosis.hypothesis import Situation
 from stallwatch_server.diagnosis.model import Finding, Job, State
 from stallwatch_server.text.words import counted, name_ranks
@@ -114,7 +114,8 @@ def _warning_moments(log: LogReport, world: LoggedWorld) -> Iterator[Moment]:
             stalled_s += warning.follows_s
         stalled_s += warning.span_s
         situation = situation_of_warning(warning, before, world)
-        finding = _judge(replace(situation, stalled_s=stalled_s or None))
+        is_standing = stalled_s and not isinstance(situation, Late)
+        finding = _judge(replace(situation, stalled_s=stalled_s if is_standing else None))
         before = warning
         what = describe_warning(warning) + ("; Horovod shut down" if warning.shutdown else "")
         yield Moment(warning.line, warning.time, warning.repeats, what, finding)

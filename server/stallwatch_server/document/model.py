@@ -194,6 +194,8 @@ class RankRow(Model):
     waited_seconds: float = 0.0
     waited_share: float | None = None
     """Of the time from its first step to its latest."""
+    background_waited_seconds: float | None = None
+    """By threads other than the training loop's, where any has waited."""
     quiet_seconds: float = 0.0
     waits_in: str | None = None
     where: str | None = None

@@ -37,6 +37,7 @@ def rank_row(rank: Rank, furthest: int) -> RankRow:
         lag=furthest - report.steps,
         waited_seconds=round(report.waited_s, 3),
         waited_share=report.waited_share,
+        background_waited_seconds=report.background_waited_s or None,
         quiet_seconds=round(report.quiet_s, 1),
         waits_in=waits_in,
         where=where,

@@ -56,4 +56,7 @@ if variant in ("loop", "slow"):
     thread.join()
 else:
     train()
+if variant == "slow":
+    time.sleep(0.5 * (world.rank == CULPRIT))
+    torch.distributed.barrier()
 world.finish()

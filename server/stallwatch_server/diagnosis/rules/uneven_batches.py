@@ -58,8 +58,13 @@ def _left_the_loop(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
     name = f"the loop at {tally.loop}" if tally.loop else "the loop"
     advice = _advice(fix_for("uneven_batches", *stayers[:1], *odd[:1]))
     if tally.noun is None:
-        summary = f"{short} left {name} while {long} stayed in it, probably for lack of batches."
-        advice += " If the counts are equal, look for a collective that only some ranks call."
+        summary = (
+            f"{short} went on to another collective while {long} stayed in {name}. No loader was "
+            "seen to end: fewer batches look like this, but so does an early stop."
+        )
+        advice += (
+            " If the counts are equal, look for a break, or a collective that only some ranks call."
+        )
     else:
         fewest = min(tally.passes[group] for group in tally.short)
         amount = counted(fewest, tally.noun) + (" in all" if tally.is_cumulative else "")
