@@ -99,6 +99,12 @@ def on_step_end(control):
     assert around.blocks[0].text == "if control.should_log == 1 and late():"
 
 
+def test_a_switch_on_which_the_ranks_agree_is_no_suspect():
+    agreed = b"trainer.should_stop = trainer.strategy.reduce_boolean_decision(stop)\n"
+    assert not switches(agreed)
+    assert switches(b"trainer.should_stop = loss < reduced\n")
+
+
 def test_a_file_that_was_edited_while_the_job_ran_is_not_quoted(tmp_path):
     read_early, read_late = (tmp_path / name for name in ("early.py", "late.py"))
     for path in (read_early, read_late):

@@ -22,6 +22,7 @@ _MOST_JUMPS = {True: 12, False: 4}
 """In the user's code, and in a library's."""
 _MOST_KEPT = 4096
 _SWITCH = re.compile(rb"(?<=\.)should_\w+(?= *\|?=[^=])|no_sync|EarlyStopping\w*(?=\()")
+_AGREEMENT = re.compile(r"=.*(reduce|broadcast|check_trigger)\w*\(")
 _JUMPS: dict[type, Literal["break", "continue", "return"]] = {
     ast.Break: "break",
     ast.Continue: "continue",
@@ -69,7 +70,8 @@ def switches(source: bytes) -> list[tuple[str, int, Surroundings]]:
     for number, line in enumerate(source.splitlines(), 1):
         if (match := _SWITCH.search(line)) and len(found) < MAX_SWITCHES:
             name, around = match[0].decode(), surroundings(source, "", 0, number, is_users=True)
-            if around.source and not line.lstrip().startswith(b"#"):
+            is_own_decision = around.source and not _AGREEMENT.search(around.source)
+            if is_own_decision and not line.lstrip().startswith(b"#"):
                 # It may be one argument of a long statement.
                 source_text = around.source if name in around.source else f"{name}(...)"
                 found.append((clip(name), number, Surroundings(clip(source_text), around.blocks)))

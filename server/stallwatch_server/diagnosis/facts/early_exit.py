@@ -50,6 +50,13 @@ def is_branch_alone(parting: Parting) -> bool:
     return bool(parting.first.place) and is_guarded and not has_left
 
 
+def left_together(parting: Parting, loop: str | None) -> bool:
+    """Tell whether both sides came out of the loop at that line, though one may be in it anew."""
+    was_in_it = any(each.where == loop for each in constructs(parting.first.previous or ()))
+    is_known = parting.first.is_exact and not parting.first.forgotten
+    return was_in_it and is_known and not any(left_loop(parting, side) for side in parting.sides)
+
+
 def find_early_exit(parting: Parting) -> EarlyExit | None:
     for stayer in reversed(parting.sides):
         loop = left_loop(parting, stayer)

@@ -1,7 +1,7 @@
 """Counts each group's passes through a loop that some have left, and others are still in."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from msgspec import structs
@@ -96,8 +96,9 @@ def count_batches(groups: list[RankGroup], trusts_lookahead: bool) -> LoopCounts
         }
         if not inside:
             continue
-        slowest = min(inside.values(), key=lambda loader: (loader.epoch, -loader.batches))
-        if trusts_lookahead and _has_looked_ahead(slowest, loaders.values()):
+        last = min(inside, key=lambda group: (inside[group].epoch, -inside[group].batches))
+        slowest = inside[last]
+        if trusts_lookahead and _has_looked_ahead(last, loaders):
             slowest = structs.replace(slowest, batches=slowest.batches + 1)
             loaders |= {group: slowest for group in inside if loaders[group].epoch == slowest.epoch}
         ends = {group: _ran_out_after(loader, slowest) for group, loader in loaders.items()}
@@ -109,16 +110,23 @@ def count_batches(groups: list[RankGroup], trusts_lookahead: bool) -> LoopCounts
     return None
 
 
-def _has_looked_ahead(slowest: Loader, loaders: Iterable[Loader]) -> bool:
+def _has_looked_ahead(stayer: RankGroup, loaders: dict[RankGroup, Loader]) -> bool:
     """A trainer that fetches a stream ahead knows of another batch before it hands that out."""
+    slowest = loaders[stayer]
+
+    def kept_up(group: RankGroup, own: Loader) -> bool:
+        # A stream's last batch lacks the collectives that come before the next.
+        is_level = stayer.ranks[0].report.steps >= group.ranks[0].report.steps
+        return first_odd_batch(own, slowest, but_the_latest=is_level) is None
+
     return (
         slowest.driver == "other"
         and slowest.length is None
         and any(
-            each.exhausted
-            and (each.epoch, each.batches) == (slowest.epoch, slowest.batches)
-            and first_odd_batch(each, slowest) is None
-            for each in loaders
+            own.exhausted
+            and (own.epoch, own.batches) == (slowest.epoch, slowest.batches)
+            and kept_up(group, own)
+            for group, own in loaders.items()
         )
     )
 

@@ -11,7 +11,9 @@ from stallwatch_server.diagnosis.facts.paths import (
     Construct,
     Path,
     activities,
+    fork_depth,
     own_conditions,
+    own_constructs,
     shared_frames,
     thread_of,
 )
@@ -146,6 +148,18 @@ class Parting:
                 found.append(Guard(side, condition, is_exclusive))
         return found
 
+    def passed_by(self, side: RankGroup) -> list[Construct]:
+        """List the branches just before a side's own lines in which it has submitted before."""
+        found = {}
+        for path in map(side.index.path, side.index.ledger.calls):
+            depth = fork_depth(path, side.frames)
+            if len(self.shared) <= depth < len(shared_frames(path, side.frames)):
+                is_earlier = path[depth].user and path[depth].number < side.frames[depth].number
+                for each in own_constructs(path, side.frames) if is_earlier else ():
+                    if each.depth == depth and each.block.kind != "for" and not each.is_routine:
+                        found[each.where] = each
+        return list(found.values())
+
     def _is_role(self, side: RankGroup, condition: Construct) -> bool:
         """Tell whether calls under it have paired again and again, as a pipeline's stages do."""
 
@@ -158,14 +172,31 @@ class Parting:
         return any(condition.holds(frame) for call in paired for frame in side.index.path(call))
 
     @cached_property
-    def racing_side(self) -> RankGroup | None:
-        """The side on which a second thread got to the group first, where all ranks run both."""
+    def _threaded_side(self) -> RankGroup | None:
+        """The side whose call came from a second thread, where both calls are on one group."""
         odd, usual = sorted(self._pair, key=lambda side: -len(thread_of(side.frames)))
         if not odd.call or not usual.call or self.first.forgotten:
             return None
-        key, thread = odd.index.group_of(odd.call).key, thread_of(odd.index.path(odd.call))
-        if usual.index.group_of(usual.call).key != key:
+        if usual.index.group_of(usual.call).key != odd.index.group_of(odd.call).key:
             return None
+        threads = {thread_of(side.index.path(side.call)) for side in self._pair if side.call}
+        return odd if len(threads) == 2 else None
+
+    @cached_property
+    def racing_side(self) -> RankGroup | None:
+        """The side on which a second thread got to the group first, where all ranks run both."""
+        odd = self._threaded_side
+        if odd is None or odd.call is None:
+            return None
+        usual, key = self.other(odd), odd.index.group_of(odd.call).key
         theirs = {thread_of(usual.index.path(call)) for call in usual.index.calls_in(key)}
-        is_race = thread in theirs and thread != thread_of(usual.index.path(usual.call))
-        return odd if is_race else None
+        return odd if thread_of(odd.index.path(odd.call)) in theirs else None
+
+    @cached_property
+    def intruding_side(self) -> RankGroup | None:
+        """The side on which a second thread cut in, while the other's first thread went on."""
+        odd, previous = self._threaded_side, self.first.previous
+        if odd is None or odd.call is None or previous is None:
+            return None
+        went_on = thread_of(previous) == thread_of(self.other(odd).frames)
+        return odd if went_on and odd.index.group_of(odd.call).pairing == "order" else None

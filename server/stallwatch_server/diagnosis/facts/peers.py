@@ -145,11 +145,13 @@ def name_batch(loader: Loader | None, rhythm: SyncPattern, slip: Outlier) -> str
     return f"batch {place:,} of epoch {epoch}"
 
 
-def first_odd_batch(loader: Loader, other: Loader) -> str | None:
+def first_odd_batch(loader: Loader, other: Loader, but_the_latest: bool = False) -> str | None:
     """Name the first batch that had fewer collectives than usual on this rank alone."""
     theirs = {oddity for rhythm in other.rhythms for oddity in rhythm.oddities}
     for rhythm in loader.rhythms:
         for slip in rhythm.oddities:
+            if but_the_latest and (slip.epoch, slip.place) == (loader.epoch, loader.batches):
+                continue
             if slip not in theirs and (
                 slip.gap > rhythm.gap or slip.operations < rhythm.operations
             ):

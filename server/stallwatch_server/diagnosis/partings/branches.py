@@ -82,11 +82,12 @@ def other_ways(parting: Parting, now: list[RankGroup]) -> Hypothesis:
         if (loop := left_loop(parting, side)) and loop.frame.user:
             summary += f" Only {account.who(side)} stayed in {quote(loop)}."
             advice = advice or "give that loop the same number of passes on every rank."
+    skips = condition_rows(parting.ranks_of(odd), "may have skipped", parting.passed_by(odd))
     return Hypothesis(
         ranks=parting.blamed_ranks,
         summary=summary,
         advice=advice or _UNSEEN_CONDITION,
-        evidence=(*switch_rows(parting.blamed_ranks, odd, advice), *account.rows(now)),
+        evidence=(*skips, *switch_rows(parting.blamed_ranks, odd, advice), *account.rows(now)),
         cause_is_guess=True,
     )
 

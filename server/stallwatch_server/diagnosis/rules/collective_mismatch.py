@@ -41,7 +41,11 @@ def _cannot_pair(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
         return branches.threads_race(parting, groups, side)
     if early := found.early_exit:
         return (loops.skipped if early.has_skipped else loops.stopped)(parting, groups, early)
-    return (branches.guarded if parting.guards else branches.other_ways)(parting, groups)
+    if parting.guards:
+        return branches.guarded(parting, groups)
+    if side := parting.intruding_side:
+        return replace(branches.threads_race(parting, groups, side), cause_is_guess=True)
+    return branches.other_ways(parting, groups)
 
 
 def _is_one_ranks_own(parting: Parting) -> bool:

@@ -6,7 +6,7 @@ from stallwatch_agent.wire.data import Pass
 from stallwatch_agent.wire.ledger import Call
 from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.divergence import Divergence
-from stallwatch_server.diagnosis.facts.early_exit import is_branch_alone
+from stallwatch_server.diagnosis.facts.early_exit import is_branch_alone, left_together
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.loop_counts import LoopCounts, count_batches, count_passes
 from stallwatch_server.diagnosis.facts.paths import Construct, constructs
@@ -48,6 +48,8 @@ def _left_the_loop(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
         tally = count_passes(found.groups, found.parting.first.groups)
     if tally is None:
         return Abstention("no rank has come to the end of a loop that others are still in")
+    if tally.call and left_together(found.parting, tally.loop):
+        return Abstention("all ranks came to the end of the loop together")
     stayers = [group for group in tally.passes if group not in tally.short]
     around = (each for group in stayers for each in constructs(group.frames))
     loop = next((e for e in around if e.block.kind == "for" and e.where == tally.loop), None)
