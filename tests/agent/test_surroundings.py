@@ -94,7 +94,7 @@ def on_step_end(control):
     if control.should_log == 1 and late():
         control.should_training_stop = True
 """
-    ((name, number, around),) = switches(source)
+    ((name, number, around, _),) = switches(source)
     assert (name, number) == ("should_training_stop", 5)
     assert around.blocks[0].text == "if control.should_log == 1 and late():"
 
@@ -103,6 +103,11 @@ def test_a_switch_on_which_the_ranks_agree_is_no_suspect():
     agreed = b"trainer.should_stop = trainer.strategy.reduce_boolean_decision(stop)\n"
     assert not switches(agreed)
     assert switches(b"trainer.should_stop = loss < reduced\n")
+
+
+def test_no_sync_reaches_only_as_far_as_its_function():
+    source = b"def step():\n    with model.no_sync():\n        learn()  # under no_sync\nstep()\n"
+    assert [(each.line, each.reach) for each in switches(source)] == [(2, range(1, 4))]
 
 
 def test_a_file_that_was_edited_while_the_job_ran_is_not_quoted(tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from stallwatch_agent.process.line_names import name_line
 from stallwatch_agent.records.entries import FrameEntry
 from stallwatch_agent.source.files import NotYet, SourceFiles, full_path
-from stallwatch_agent.source.surroundings import Surroundings, surroundings, switches
+from stallwatch_agent.source.surroundings import Surroundings, Switch, surroundings, switches
 from stallwatch_agent.wire.base import clip
 from stallwatch_agent.wire.ledger import MAX_DEPTH, MAX_LINES, MAX_PATHS, MAX_SWITCHES, Line
 
@@ -19,7 +19,7 @@ class Paths:
         self.entries: dict[int, FrameEntry] = {}
         self._files = files
         self._lines: dict[int, Line] = {}
-        self._switches: dict[str, list[tuple[str, Line]]] = {}
+        self._switches: dict[str, list[Switch]] = {}
 
     def table(self, wanted: Iterable[int]) -> tuple[tuple[Line, ...], dict[int, tuple[int, ...]]]:
         """Return the lines, and the path of as many of these frames as a ledger has room for."""
@@ -39,7 +39,13 @@ class Paths:
 
     def switches(self) -> tuple[tuple[str, Line], ...]:
         """List those in the user's files that ``table`` has read."""
-        found = (each for file in sorted(self._switches) for each in self._switches[file])
+        used = [line for line in self._lines.values() if line.user] if self._switches else []
+        found = (
+            (name, Line(file, at, "", True, *around))
+            for file in sorted(self._switches)
+            for name, at, around, reach in self._switches[file]
+            if reach is None or any(line.file == file and line.number in reach for line in used)
+        )
         return tuple(itertools.islice(found, MAX_SWITCHES))
 
     def libraries(self, number: int) -> tuple[str, ...]:
@@ -72,10 +78,7 @@ class Paths:
             except NotYet:
                 return
             if is_users and (lines := switches(source)):
-                file = _file(found[0])
-                self._switches[file] = [
-                    (name, Line(file, at, "", True, *e)) for name, at, e in lines
-                ]
+                self._switches[_file(found[0])] = lines
             for entry in sorted(found, key=lambda each: each.first):  # To parse a function once.
                 around = surroundings(source, entry.function, entry.first, entry.line, is_users)
                 self._lines[entry.key] = _line(entry, around)

@@ -41,6 +41,14 @@ class Surroundings(NamedTuple):
     jumps: tuple[Jump, ...] = ()
 
 
+class Switch(NamedTuple):
+    name: str
+    line: int
+    around: Surroundings
+    reach: range | None
+    """The lines of its function, where it acts only on calls that are made from there."""
+
+
 _known: dict[tuple[int, int, int], Surroundings] = {}
 """A node's ranks all run the same files."""
 
@@ -64,18 +72,29 @@ def surroundings(
 
 
 @lru_cache(maxsize=8)
-def switches(source: bytes) -> list[tuple[str, int, Surroundings]]:
+def switches(source: bytes) -> list[Switch]:
     """Find the lines that steer a library. They have returned by the time that it acts on them."""
-    found: list[tuple[str, int, Surroundings]] = []
+    found: list[Switch] = []
     for number, line in enumerate(source.splitlines(), 1):
-        if (match := _SWITCH.search(line)) and len(found) < MAX_SWITCHES:
+        if (match := _SWITCH.search(line.partition(b"#")[0])) and len(found) < MAX_SWITCHES:
             name, around = match[0].decode(), surroundings(source, "", 0, number, is_users=True)
-            is_own_decision = around.source and not _AGREEMENT.search(around.source)
-            if is_own_decision and not line.lstrip().startswith(b"#"):
+            if around.source and not _AGREEMENT.search(around.source):
                 # It may be one argument of a long statement.
-                source_text = around.source if name in around.source else f"{name}(...)"
-                found.append((clip(name), number, Surroundings(clip(source_text), around.blocks)))
+                text = around.source if name in around.source else f"{name}(...)"
+                reach = _lines_of_function(source, number) if name == "no_sync" else None
+                found.append(
+                    Switch(clip(name), number, Surroundings(clip(text), around.blocks), reach)
+                )
     return found
+
+
+def _lines_of_function(source: bytes, line: int) -> range | None:
+    tree = _parse(source)
+    scopes = (
+        node for node in (ast.walk(tree) if tree else ()) if isinstance(node, ast.FunctionDef)
+    )
+    spans = (range(node.lineno, (node.end_lineno or 0) + 1) for node in scopes)
+    return min((span for span in spans if line in span), key=len, default=None)
 
 
 @lru_cache(maxsize=1)

@@ -10,6 +10,7 @@ from tests.support.tools import TOOLS
 WITH_DEEPSPEED = {"PYTHONPATH": f"{LIBRARY}{os.pathsep}{TOOLS / 'deepspeed/site-packages'}"}
 DATA_WAS_LEFT = r"\A(?![\s\S]*ran out of)"
 """Matches a text that does not blame the data."""
+NO_SWITCH = r"\A(?![\s\S]*may have been led)"
 
 
 def row(library, function, *mentions, script=None, args=(), framework="torch", **answer):
@@ -80,8 +81,8 @@ SCENARIOS = [
     fabric("saves_on_rank_0", r"fabric\.save\(\) on every rank", line="save"),
     ddp("healthy"),
     ddp("computes_a_metric_on_rank_0", r"compute\(\) on every rank", line="compute"),
-    ddp("accumulates_on_one_rank", "no_sync", line="no_sync"),
-    ddp("leaves_a_module_unused", "find_unused_parameters", line="unused"),
+    ddp("accumulates_on_one_rank", r"no_sync\(\) if toy", line="no_sync"),
+    ddp("leaves_a_module_unused", "find_unused_parameters", NO_SWITCH, line="unused"),
     ddp("skips_backward", "skip", DATA_WAS_LEFT, line="backward"),
     ddp("runs_out_of_patience", "leaves the loop if", DATA_WAS_LEFT, line="stop"),
     ddp("consolidates_on_rank_0", r"consolidate_state_dict\(\) on every rank", line="consolidate"),

@@ -12,6 +12,7 @@ from stallwatch_server.diagnosis.partings.words import (
     Account,
     condition_rows,
     fix_for,
+    name_function,
     quote,
     switch_rows,
 )
@@ -51,9 +52,10 @@ def guarded(parting: Parting, now: list[RankGroup]) -> Hypothesis:
     rows = condition_rows(parting.ranks_of(taker), verb, rivals)
     if not condition.frame.user:
         wrapped = next(frame for frame in side.frames[condition.depth :] if frame.user)
-        summary += f", which guards {wrapped.function},"
+        summary += f", which guards {name_function(wrapped)},"
         rows.insert(
-            0, Evidence(parting.ranks_of(side), f"alone ran {wrapped.function}", where(wrapped))
+            0,
+            Evidence(parting.ranks_of(side), f"alone ran {name_function(wrapped)}", where(wrapped)),
         )
     if is_shown:
         summary += (

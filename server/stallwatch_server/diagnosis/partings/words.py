@@ -47,7 +47,9 @@ class Account:
         shared = (self._inner.frame,) if self._inner else self.parting.shared
         users = [frame for frame in shared if frame.user]
         if users:
-            words.append(f"in {_function(users[-1] if self.parting.has_one_path else shared[-1])}")
+            words.append(
+                f"in {name_function(users[-1] if self.parting.has_one_path else shared[-1])}"
+            )
         return " ".join(["The ranks parted", ", ".join(words)]).strip()
 
     def who(self, side: RankGroup) -> str:
@@ -125,7 +127,7 @@ class Account:
         own = group.frames[depth:]
         is_in_shared = depth < len(shared_frames(group.frames, other.frames))
         if is_in_shared and not own[0].user and len(own) > 1:
-            rows.append((group, (f"called {_function(own[1])}",) * 2, where(own[0])))
+            rows.append((group, (f"called {name_function(own[1])}",) * 2, where(own[0])))
         users = [frame for frame in own if frame.user]
         if len(users) > 1:
             what = f"ran `{users[0].source}`" if users[0].source else "came from"
@@ -133,7 +135,7 @@ class Account:
         return rows
 
 
-def _function(frame: Line) -> str:
+def name_function(frame: Line) -> str:
     function = frame.function.rpartition("<locals>.")[2]
     return frame.file if function in ("", "<module>") else function
 
