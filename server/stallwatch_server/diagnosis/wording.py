@@ -82,8 +82,3 @@ def describe_events(events: Events) -> str:
         "retry": "retries without success",
     }[events.kind]
     return f"{what} ({events.count:,} in {format_duration(events.last_s - events.first_s)})"
-
-
-def name_hosts(hosts: list[str], limit: int = 4) -> str:
-    rest = len(hosts) - limit
-    return ", ".join(hosts[:limit]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -2,7 +2,7 @@
 
 from stallwatch_server.diagnosis.kinds import kinds
 from stallwatch_server.document.model import Incident, JobSummary
-from stallwatch_server.text.words import format_duration, name_ranks, printable
+from stallwatch_server.text.words import format_duration, name_hosts, name_ranks, printable
 
 _RESOLUTIONS = {
     "recovered": "the job moves on",
@@ -73,11 +73,6 @@ def evidence_rows(incident: Incident) -> list[tuple[str, str, str]]:
             who += f" ({', '.join(place)})"
         rows.append((printable(who), printable(line.what), printable(line.where or "")))
     return rows
-
-
-def name_hosts(hosts: list[str], limit: int = 8) -> str:
-    rest = f" and {len(hosts) - limit} more" if len(hosts) > limit else ""
-    return printable(", ".join(hosts[:limit]) + rest)
 
 
 def facts(job: JobSummary, incident: Incident) -> list[tuple[str, str]]:

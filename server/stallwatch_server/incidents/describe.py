@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from stallwatch_server.diagnosis.model import Diagnosis, Evidence, Finding, Job, State
-from stallwatch_server.document.headlines import name_hosts
 from stallwatch_server.document.model import Document, EvidenceLine, Incident, JobSummary
 from stallwatch_server.incidents.ranks import rank_row
 from stallwatch_server.incidents.stacks import merge_stacks
-from stallwatch_server.text.words import counted, name_ranks
+from stallwatch_server.text.words import counted, name_hosts, name_ranks
 
 _HOSTS_LISTED = 16
 _NOTES_LISTED = 32

@@ -52,3 +52,8 @@ def format_duration(seconds: float) -> str:
     if seconds < 7200:
         return f"{seconds / 60:.0f} min"
     return f"{seconds / 3600:.1f} h"
+
+
+def name_hosts(hosts: list[str], limit: int = 8) -> str:
+    rest = f" and {len(hosts) - limit:,} more" if len(hosts) > limit else ""
+    return printable(", ".join(hosts[:limit]) + rest)

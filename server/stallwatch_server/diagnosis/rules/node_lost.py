@@ -5,8 +5,7 @@ from stallwatch_server.diagnosis.facts.nodes import LostContact, SilentNodes
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
 from stallwatch_server.diagnosis.kinds import Rule
 from stallwatch_server.diagnosis.model import CONTACT
-from stallwatch_server.diagnosis.wording import name_hosts
-from stallwatch_server.text.words import agree, name_ranks
+from stallwatch_server.text.words import agree, name_hosts, name_ranks
 
 RULE = Rule("a node is lost", "machine")
 

@@ -14,8 +14,7 @@ from stallwatch_server.diagnosis.facts.peers import Peers
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
 from stallwatch_server.diagnosis.kinds import Rule
 from stallwatch_server.diagnosis.model import Abstention, Evidence, Job, Rank, numbers_of
-from stallwatch_server.diagnosis.wording import name_hosts
-from stallwatch_server.text.words import counted, name_ranks, sentence
+from stallwatch_server.text.words import counted, name_hosts, name_ranks, sentence
 
 RULE = Rule("a start-up fault")
 

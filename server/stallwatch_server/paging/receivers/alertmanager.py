@@ -10,11 +10,11 @@ from pydantic import Field
 
 from stallwatch_server.config.log import is_news
 from stallwatch_server.config.settings import OneOrMore, SecretUrl
-from stallwatch_server.document.headlines import headline, name_hosts
+from stallwatch_server.document.headlines import headline
 from stallwatch_server.paging.message import PageMessage, full_text, shorten
 from stallwatch_server.paging.receivers import DeliveryError
 from stallwatch_server.paging.receivers._http import HttpReceiver
-from stallwatch_server.text.words import format_ranges, printable
+from stallwatch_server.text.words import format_ranges, name_hosts, printable
 
 _log = logging.getLogger(__name__)
 _PATH = "/api/v2/alerts"

@@ -5,10 +5,10 @@ import asyncio
 from pydantic import SecretStr
 
 from stallwatch_server.config.settings import Url
-from stallwatch_server.document.headlines import facts, headline, name_hosts
+from stallwatch_server.document.headlines import facts, headline
 from stallwatch_server.paging.message import PageMessage, evidence_text, explanation, shorten
 from stallwatch_server.paging.receivers._http import HttpReceiver
-from stallwatch_server.text.words import name_ranks
+from stallwatch_server.text.words import name_hosts, name_ranks
 
 _ACTIONS = {"acknowledged": "acknowledge", "resolved": "resolve"}
 
