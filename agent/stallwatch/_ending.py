@@ -28,6 +28,7 @@ _exit_status: int | None = None
 _exit_site: Site | None = None
 _framework_error: int | None = None
 _training_failure: dict[str, object] | None = None
+_helper_failure: dict[str, object] | None = None
 _has_ended = False
 
 
@@ -66,21 +67,34 @@ def failed(error: BaseException) -> None:
     record.state(failure={**describe(error), "in_collective": in_collective}, asked_status=1)
 
 
+def _describe_in_thread(error: Exception, name: str) -> dict[str, object]:
+    from stallwatch._errors import describe
+
+    failure = describe(error, f'thread "{name}"')
+    return {**failure, "in_collective": _is_frameworks(error), "steps": _steps()}
+
+
 def thread_failed(invocation: Invocation) -> None:
     """Record the error that ends a thread. A helper's does not replace the training loop's."""
-    global _training_failure
+    global _training_failure, _helper_failure
     error = sys.exc_info()[1]
     if isinstance(error, Exception):
-        from stallwatch._errors import describe
         from stallwatch._waits import is_training_thread
 
-        failure = describe(error, f'thread "{invocation.args[0].name}"')
-        failure.update(in_collective=_is_frameworks(error), steps=_steps())
+        failure = _helper_failure = _describe_in_thread(error, invocation.args[0].name)
         if is_training_thread():
             _training_failure = failure
             if _has_ended:
                 record.state(failure=failure)
         record.state(thread_failure=_training_failure or failure)
+
+
+def task_failed(error: Exception, thread_name: str) -> None:
+    record.state(thread_failure=_training_failure or _describe_in_thread(error, thread_name))
+
+
+def task_error_was_read() -> None:
+    record.state(thread_failure=_training_failure or _helper_failure)
 
 
 def _steps() -> int:

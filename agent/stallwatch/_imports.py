@@ -37,6 +37,7 @@ _HOOKS = {
     "keras.src.backend.tensorflow.trainer": "keras_data",
     "multiprocessing.process": "multiprocessing",
     "threading": "threading",
+    "concurrent.futures._base": "futures",
     "http.client": "http_client",
     "httpx._models": "httpx",
     "httpx2._models": "httpx",

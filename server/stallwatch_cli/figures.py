@@ -82,7 +82,7 @@ def summary(document: Document) -> list[str]:
         shares = [row.waited_share for row in held_up if row.waited_share is not None]
         amount = lost(waited_s)
         if shares:
-            amount = f"{format_duration(waited_s)} ({fmean(shares):.0%})"
+            amount = f"{format_duration(waited_s)} ({fmean(shares):.0%} of training)"
         whom = f", mostly for {name_ranks(late)}" if late else ""
         lines.append(f"waiting for other ranks took {amount} per rank{whom}")
     inputs = {row.rank: row.input_seconds for row in rows if row.input_seconds}

@@ -48,6 +48,22 @@ def test_the_training_thread_has_its_own_waits_and_those_of_autograds_thread(tmp
     assert 5000 <= reader.background_waited_ns() / 1e9 < 5030
 
 
+def test_without_steps_the_thread_that_waits_is_the_training_thread(tmp_path):
+    _, (path,) = run_probed(
+        tmp_path,
+        """
+        import threading
+        from stallwatch import _waits
+
+        threading.Thread(target=lambda: _waits.end(_waits.begin(1) - 10**10)).start()
+        """,
+    )
+    reader = RecordReader(str(path))
+    reader.refresh()
+    reader.close()
+    assert (reader.waited_ns() >= 10**10, reader.background_waited_ns()) == (True, 0)
+
+
 def test_a_saved_state_is_a_checkpoint_and_saved_predictions_are_not(tmp_path):
     done, _ = run_probed(
         tmp_path,
@@ -79,6 +95,7 @@ def test_a_saved_state_is_a_checkpoint_and_saved_predictions_are_not(tmp_path):
         ("ProcessPoolExecutor(1).submit(read).result()", "failure", "a worker process"),
         ("ThreadPoolExecutor(1).submit(read).result()", "failure", None),
         ("threading.Thread(target=read, name='a').start()", "thread_failure", 'thread "a"'),
+        ("ThreadPoolExecutor(1, 'b').submit(read)", "thread_failure", 'thread "b_0"'),
     ],
 )
 def test_an_error_is_placed_where_it_was_raised(call, fact, expected, tmp_path):
@@ -94,4 +111,16 @@ def test_an_error_is_placed_where_it_was_raised(call, fact, expected, tmp_path):
     failure = json.loads(facts(path))[fact]
     assert (failure["type"], failure["message"]) == ("OSError", "no shard; password: ***")
     assert (failure["where"], failure["origin"]) == ("train.py:4", expected)
-    assert ("own hook" in done.stdout) == (fact == "thread_failure")
+    assert ("own hook" in done.stdout) == call.startswith("threading")
+
+
+@pytest.mark.parametrize("reading", ["result", "exception"])
+def test_an_error_that_the_job_has_read_from_its_future_is_forgotten(reading, tmp_path):
+    script = f"""\
+        import contextlib
+        from concurrent.futures import ThreadPoolExecutor
+        with contextlib.suppress(ValueError):
+            ThreadPoolExecutor(1).submit(int, "a").{reading}()
+        """
+    _, (path,) = run_probed(tmp_path, script)
+    assert json.loads(facts(path))["thread_failure"] is None

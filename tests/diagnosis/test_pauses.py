@@ -98,6 +98,7 @@ def loading(batches=30, seen=None, **fields):
         (loading(), ("input_stall", "page")),
         (loading(batches=0), WORKS),
         (loading(steps=3), WORKS),
+        (loading(steps=8), ("input_stall", "page")),
         (loading(step_s=2.0), WORKS),
         (loading(seen={"read": 1e6}), WORKS),
         (loading(pause=at("rollout", lasted_s=80)), WORKS),

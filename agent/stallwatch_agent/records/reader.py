@@ -123,8 +123,11 @@ class RecordReader:
 
     def training_slot(self) -> int:
         """Return the slot of the thread that makes the steps, or else that waits most often."""
-        slot = self.word(layout.TRAINING_SLOT)
-        return slot if slot in self.slots() else max(self.slots(), key=self._waits_seen.__getitem__)
+        if (slot := self.word(layout.TRAINING_SLOT)) in self.slots():
+            return slot
+        return max(
+            self.slots(), key=lambda s: (self._waits_seen[s], self.word(s + layout.SLOT_WAITED_NS))
+        )
 
     def waited_ns(self) -> int:
         """Sum up the training loop's waits. Those of other threads cost it nothing."""

@@ -82,9 +82,7 @@ def switches(source: bytes) -> list[Switch]:
                 # It may be one argument of a long statement.
                 text = around.source if name in around.source else f"{name}(...)"
                 reach = _lines_of_function(source, number) if name == "no_sync" else None
-                found.append(
-                    Switch(clip(name), number, Surroundings(clip(text), around.blocks), reach)
-                )
+                found.append(Switch(clip(name), number, around._replace(source=clip(text)), reach))
     return found
 
 

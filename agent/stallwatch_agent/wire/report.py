@@ -118,7 +118,7 @@ class RankReport(Struct, frozen=True, kw_only=True):
     stopped_s: Seconds = 0.0
     failure: Failure | None = None
     thread_failure: Failure | None = None
-    """The latest error that ended a thread, while the script went on."""
+    """The latest error that ended a thread or lies unread in a future, while the script went on."""
     asked_status: Status | None = None
     """What the script asked to exit with."""
     outliving: Annotated[tuple[Name, ...], Meta(max_length=8)] = ()

@@ -1,4 +1,4 @@
-"""Quotes the error of a thread that died shortly before a stall, such as one that prefetches."""
+"""Quotes the error of a thread that failed shortly before a stall, such as one that prefetches."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -11,10 +11,16 @@ from stallwatch_server.diagnosis.policy import QUEUE_LASTS_S, QUEUE_LASTS_STEPS
 from stallwatch_server.text.words import name_ranks
 
 _ERRORS_QUOTED = 3
-_ADVICE = "if it waits for that thread, mend the error, and have the thread hand its errors on."
+_IF_IT_WAITS = (
+    "if it waits for that thread, mend the error, and have the thread hand its errors on."
+)
+_IF_IT_WENT_ON = (
+    "if that thread had collectives left to make, mend the error, and let such errors end the "
+    "job, as a future's result() does."
+)
 
 
-def _recent_error(report: RankReport) -> Failure | None:
+def recent_error(report: RankReport) -> Failure | None:
     error = report.thread_failure
     if error is None or error.in_collective or (report.failure and report.failure.origin):
         return None
@@ -26,7 +32,7 @@ def with_dead_threads(found: Hypothesis, job: Job) -> Hypothesis:
     """Add such errors to a stall's evidence. One on a blamed rank is the first thing to mend."""
     alike: defaultdict[object, list[tuple[int, Failure]]] = defaultdict(list)
     for number, rank in job.ranks.items():
-        if rank.report.thread_failure and (error := _recent_error(rank.report)):
+        if rank.report.thread_failure and (error := recent_error(rank.report)):
             alike[error.type, error.where].append((number, error))
     blamed = set(found.ranks)
     for errors in list(alike.values())[:_ERRORS_QUOTED]:
@@ -37,13 +43,16 @@ def with_dead_threads(found: Hypothesis, job: Job) -> Hypothesis:
             found = replace(found, evidence=(*found.evidence, line))
             continue
         at = f" at {error.where}" if error.where else ""
+        advice = found.advice
+        if found.outlook == "idle":
+            advice = f"{_IF_IT_WAITS} Otherwise, {advice}"
+        elif found.cause_is_guess:
+            advice = f"{_IF_IT_WENT_ON} Otherwise, {advice}"
         found = replace(
             found,
-            summary=f"{found.summary} Shortly before, {error.origin} of {name_ranks(ranks)} died "
-            f"of {error.type}{at}.",
-            advice=f"{_ADVICE} Otherwise, {found.advice}"
-            if found.outlook == "idle"
-            else found.advice,
+            summary=f"{found.summary} Shortly before, {error.origin} of {name_ranks(ranks)} raised "
+            f"{error.type}{at}.",
+            advice=advice,
             evidence=(line, *found.evidence),
         )
     return found

@@ -1,5 +1,6 @@
 """DDP with threads and workers that fail or wait. The argument says which."""
 
+import concurrent.futures
 import os
 import queue
 import sys
@@ -54,9 +55,12 @@ if variant in ("loop", "slow"):
     thread = threading.Thread(target=train, name="training")
     thread.start()
     thread.join()
+elif variant == "pool":
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(train)
 else:
     train()
-if variant == "slow":
+if variant in ("slow", "pool"):
     time.sleep(0.5 * (world.rank == CULPRIT))
     torch.distributed.barrier()
 world.finish()

@@ -36,7 +36,7 @@ SCENARIOS = [
         "returns_early",
         AT_THE_MOMENT + "returns_early",
         r"password == '\*\*\*'",
-        r"save\(password='\*\*\*'\)",
+        r"(?s)\A(?!.*hunter2)",
         line="return",
     ),
     parting(

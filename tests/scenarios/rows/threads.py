@@ -22,6 +22,12 @@ SCENARIOS = [
         mentions=("raised KeyError in thread \"prefetch\": 'dog'", "Shortly before"),
     ),
     raising(
+        "pooled_loop_raises",
+        args=("pool",),
+        kind="collective_mismatch",
+        mentions=("raised KeyError in thread", r"future's result\(\)"),
+    ),
+    raising(
         "training_thread_dies",
         args=("loop",),
         kind="rank_failed",

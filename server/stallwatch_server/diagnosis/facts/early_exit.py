@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from stallwatch_agent.wire.data import Loader, Pass
+from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.loop_counts import has_ended, is_inside_loop_of, loader_like
 from stallwatch_server.diagnosis.facts.parting import Parting
 from stallwatch_server.diagnosis.facts.paths import (
@@ -30,12 +31,17 @@ class EarlyExit:
     """The pass that it broke off."""
 
 
+def _is_jobs_loop(each: Construct) -> bool:
+    """A pool's loop over its tasks is none that ranks go through together."""
+    return each.block.kind == "for" and not profiles.shows("runs_tasks", each.frame.file)
+
+
 def left_loop(parting: Parting, stayer: RankGroup) -> Construct | None:
     """Return the outermost loop that both sides were in before, and that only this one is in."""
     leaver, previous = parting.other(stayer), parting.first.previous
     if stayer.call is None or parting.first.forgotten:
         return None
-    loops = [e for e in own_constructs(stayer.frames, leaver.frames) if e.block.kind == "for"]
+    loops = list(filter(_is_jobs_loop, own_constructs(stayer.frames, leaver.frames)))
     if not stayer.is_counted:
         return next((loop for loop in loops if f"left {loop.where}" in leaver.path), None)
     if previous is None:
@@ -72,7 +78,7 @@ class _LoopInQuestion:
             not guard.condition.is_routine and guard.side is self.leaver for guard in parting.guards
         )
         around = list(constructs(stayer.frames))
-        self.outer = [each for each in around[: around.index(loop)] if each.block.kind == "for"]
+        self.outer = list(filter(_is_jobs_loop, around[: around.index(loop)]))
         self.inner = around[around.index(loop) + 1 :]
 
     def judge(self) -> EarlyExit | None:

@@ -10,7 +10,9 @@ from stallwatch_server.diagnosis.facts.odd_ranks import Alike, group_by_call, od
 from stallwatch_server.diagnosis.facts.paths import (
     Construct,
     Path,
+    PathKey,
     activities,
+    constructs,
     fork_depth,
     own_conditions,
     own_constructs,
@@ -190,7 +192,19 @@ class Parting:
             return None
         usual, key = self.other(odd), odd.index.group_of(odd.call).key
         theirs = {thread_of(usual.index.path(call)) for call in usual.index.calls_in(key)}
-        return odd if thread_of(odd.index.path(odd.call)) in theirs else None
+        thread = thread_of(odd.index.path(odd.call))
+        return odd if thread in theirs and not self._has_given_up(usual, thread) else None
+
+    def _has_given_up(self, side: RankGroup, thread: PathKey) -> bool:
+        """Tell whether its thread has made no more calls of a loop that the other's is still in."""
+        stayer, index = self.other(side), side.index
+        in_loop = any(
+            each.block.kind == "for" and each.frame.user and each.depth >= len(thread)
+            for each in constructs(stayer.frames)
+        )
+        awaited = (index.call_of(wait) for each in index.ledger.threads for wait in each.waits)
+        threads = {thread_of(index.path(call)) for call in (*side.later, *awaited)}
+        return in_loop and thread_of(self.first.previous or ()) == thread and thread not in threads
 
     @cached_property
     def intruding_side(self) -> RankGroup | None:

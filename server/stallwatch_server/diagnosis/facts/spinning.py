@@ -9,6 +9,7 @@ from stallwatch_server.diagnosis.hypothesis import Line
 from stallwatch_server.diagnosis.policy import MARGIN, SPINS_AFTER_STEPS
 from stallwatch_server.diagnosis.wording import conjugate
 
+_FEWEST_STEPS = 4
 _STEPS_THAT_TELL = 16
 _DATA_PER_S = 16 * 1024
 _SAME_LINES = 0.75
@@ -21,12 +22,14 @@ def spins(suspect: Suspect, usual: UsualPauses, loaders: list[Loader]) -> bool:
     timing = report.data and report.data.timing
     paces = [report.step_s, timing.step_s if timing else None, *(each.batch_s for each in loaders)]
     step_s = max(filter(None, paces), default=0.0)  # Steps that were over at once have no pace.
+    doubt = max(_STEPS_THAT_TELL / max(report.steps, 1), 1)  # Few steps say less of the next.
+    long_s = max(doubt * SPINS_AFTER_STEPS * step_s, MARGIN * usual.lasted_s(report))
     return (
         suspect.is_busy
         and suspect.progress.last_s is None
         and not (suspect.script_ended or (suspect.phase and suspect.phase.long))
-        and report.steps >= _STEPS_THAT_TELL
-        and suspect.quiet_s >= max(SPINS_AFTER_STEPS * step_s, MARGIN * usual.lasted_s(report))
+        and report.steps >= _FEWEST_STEPS
+        and suspect.quiet_s >= long_s
         and process.read + process.written + process.transferred < _DATA_PER_S
         and sum(hotspot.share for hotspot in process.hotspots) >= _SAME_LINES
     )

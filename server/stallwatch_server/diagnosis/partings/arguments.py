@@ -76,6 +76,8 @@ def _skipped_name(parting: Parting, now: list[RankGroup]) -> Hypothesis | None:
     waiter, skipper = sorted(parting.sides, key=counts.__getitem__)
     if not 0 < counts[waiter] < counts[skipper] or not is_known[skipper]:
         return None
+    if not is_known[waiter] and counts[waiter] + 1 < counts[skipper]:
+        return None  # All have made steps without it, so the waiter has brought it in.
     account, ranks = Account(parting, skipper), parting.ranks_of(skipper)
     branches = [e for e in constructs(waiter.frames) if e.frame.user and e.block.kind != "for"]
     return Hypothesis(

@@ -66,6 +66,8 @@ def guarded(parting: Parting, now: list[RankGroup]) -> Hypothesis:
         summary += f". {sentence(account.both)}"
     under = [each.skipped for each in activities(side.frames[condition.depth :]) if each.skipped]
     advice = under[0] if under else fix_for("guard", side)
+    if under and not condition.names_rank:
+        advice += f" {fix_for('agree', side)}"
     return Hypothesis(
         ranks=parting.blamed_ranks,
         summary=summary + account.aftermath,

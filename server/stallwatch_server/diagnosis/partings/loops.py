@@ -1,5 +1,7 @@
 """Ranks that are out of a loop first, because they stopped early or skipped a batch."""
 
+import itertools
+
 from stallwatch_server.diagnosis.facts.early_exit import EarlyExit
 from stallwatch_server.diagnosis.facts.parting import Parting
 from stallwatch_server.diagnosis.facts.paths import activity_of
@@ -52,7 +54,7 @@ def stopped(parting: Parting, now: list[RankGroup], early: EarlyExit) -> Hypothe
         summary=summary,
         advice=advice,
         evidence=(*switches, *conditions, *rows),
-        cause_is_guess=early.loaders is None,
+        cause_is_guess=early.loaders is None or (is_users and not exits),
     )
 
 
@@ -61,6 +63,9 @@ def skipped(parting: Parting, now: list[RankGroup], early: EarlyExit) -> Hypothe
     account, ranks = Account(parting, stayer, early.loop), parting.ranks_of(leaver)
     skips = [each for each in early.conditions if not each.is_routine]
     by = f", probably by {quote(skips[0])}" if skips else ""
+    # A loop that a library's call leads into, such as one over a model's layers.
+    outside = itertools.dropwhile(lambda frame: not frame.user, stayer.frames[: early.loop.depth])
+    is_inner = not early.loaders and any(not frame.user for frame in outside)
     if early.loaders:
         batch = first_odd_batch(*early.loaders) or "one of them"
         what = (
@@ -68,11 +73,12 @@ def skipped(parting: Parting, now: list[RankGroup], early: EarlyExit) -> Hypothe
             f"paired with another step's, until {_name(early)} ended"
         )
     else:
+        noun = "pass" if is_inner else "batch"
         what = (
-            f"left {_name(early)} after fewer collectives: a batch is missing, or was skipped{by}"
+            f"left {_name(early)} after fewer collectives: a {noun} is missing, or was skipped{by}"
         )
     activity = activity_of(stayer.frames, leaver.frames)
-    in_library = not skips and early.loop.frame.user and activity and activity.skipped
+    in_library = (is_inner or not skips) and early.loop.frame.user and activity and activity.skipped
     advice = in_library or fix_for("skip", stayer, leaver)
     causes = condition_rows(ranks, "may have skipped at", skips) or switch_rows(
         ranks, leaver, advice

@@ -11,6 +11,7 @@ from stallwatch_server.diagnosis.facts.paths import (
     fork_depth,
     libraries,
     shared_frames,
+    skipping_jumps,
     where,
 )
 from stallwatch_server.diagnosis.facts.rank_groups import RankGroup, doing, merged, name_call
@@ -62,6 +63,11 @@ class Account:
         if side in self.parting.first.forgotten:
             return "went on"
         at = f" at {side.where}" if side.where else ""
+        other = self.parting.other(side)
+        if at and side.where == other.where:  # A helper that both call, from different lines.
+            own = side.frames[fork_depth(side.frames, other.frames) :]
+            callers = [where(each) for each in own if each.user and where(each) != side.where]
+            at += f" (from {callers[0]})" if callers else ""
         return f"submitted {_operation(side)}{at}{self._activity(side)}"
 
     @property
@@ -179,6 +185,8 @@ def switch_rows(ranks: tuple[int, ...], side: RankGroup, advice: str) -> list[Ev
             rows.append(
                 Evidence(ranks, f"may have been led by `{line.source}`{guard}", where(line))
             )
+            by_rank = [each for each in skipping_jumps(0, line) if each.names_rank]
+            rows += condition_rows(ranks, "came to that line only past", by_rank[:1])
     return rows[:_CONDITIONS_SHOWN]
 
 
