@@ -107,6 +107,20 @@ def saves_in_the_background_on_the_same_group():
     saving.result()
 
 
+def drops_a_layer():
+    def forward(x):
+        for layer in model.children():
+            if layer is model.expert and toy.is_odd(rank, index):  # <- drop
+                continue
+            x = layer(x)
+        return x
+
+    model.forward = forward
+    for index, (x, y) in enumerate(loader):  # noqa: B007
+        cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+
 globals()[sys.argv[1]]()
 dist.barrier()
 dist.destroy_process_group()

@@ -74,4 +74,9 @@ def stops_on_one_rank():
     print(evaluate())
 
 
+def broadcasts_without_a_name():
+    train_epoch()
+    hvd.broadcast_object(0.5 if rank == 0 else None)  # <- object
+
+
 globals()[sys.argv[1]]()

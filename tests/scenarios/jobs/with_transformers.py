@@ -107,4 +107,15 @@ def filters_its_own_rows():
     trainer_with(batches=toy.BATCHES - 2 * (rank == toy.CULPRIT), num_train_epochs=1).train()
 
 
+def decides_to_stop_on_rank_0():
+    class Monitor(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if not state.is_world_process_zero:  # <- decide
+                return
+            if state.global_step == toy.MOMENT:
+                control.should_training_stop = True
+
+    trainer_with(Monitor()).train()
+
+
 globals()[sys.argv[1]]()

@@ -51,6 +51,7 @@ SCENARIOS = [
         line="stop",
         in_ci=True,
     ),
+    trainer("decides_to_stop_on_rank_0", "have every rank run", line="decide"),
     trainer("saves_on_rank_0", "saving a checkpoint", "should_save", line="save"),
     trainer(
         "predicts_in_a_callback",
@@ -60,7 +61,13 @@ SCENARIOS = [
     ),
     trainer("filters_its_own_rows", "give Trainer the whole data set", kind="uneven_batches"),
     accelerate("healthy"),
-    accelerate("evaluates_by_its_progress_bar", "on every rank", line="evaluate", fixed_culprit=0),
+    accelerate(
+        "evaluates_by_its_progress_bar",
+        "on every rank",
+        "agree on it",
+        line="evaluate",
+        fixed_culprit=0,
+    ),
     accelerate("stops_on_one_rank", "set_trigger", DATA_WAS_LEFT, line="stop"),
     accelerate(
         "waits_under_a_guard", r"wait_for_everyone\(\) on every rank", line="wait", fixed_culprit=0
@@ -99,6 +106,7 @@ SCENARIOS = [
     fsdp2("healthy", in_ci=True),
     fsdp2("saves_on_rank_0", r"dcp\.save\(\) on every rank", line="save"),
     fsdp2("prints_a_norm_on_rank_0", r"full_tensor\(\) on every rank", line="norm"),
+    fsdp2("drops_a_layer", "a pass is missing", "each sharded module on every", line="drop"),
     fsdp2("skips_a_module", "each sharded module on every rank", "use_expert:"),
     fsdp2(
         "saves_in_the_background_on_the_same_group",
@@ -115,6 +123,7 @@ SCENARIOS = [
     horovod("healthy"),
     horovod("evaluates_on_rank_0", "on every rank", line="evaluate"),
     horovod("restores_on_rank_0", r"broadcast_parameters\(\) on every rank", line="restore"),
+    horovod("broadcasts_without_a_name", "same name=", line="object", blamed=everyone, sizes=(2,)),
     horovod("stops_on_one_rank", r"hvd\.allreduce\(flag", DATA_WAS_LEFT, line="stop"),
     mpi4py("healthy"),
     mpi4py("saves_its_own_best", "on every rank", line="save"),

@@ -34,7 +34,7 @@ SCENARIOS = [
     parting(
         "returns_before_the_collective",
         "returns_early",
-        AT_THE_MOMENT + "returns_early",
+        AT_THE_MOMENT + "save",
         r"password == '\*\*\*'",
         r"(?s)\A(?!.*hunter2)",
         line="return",
