@@ -5,6 +5,7 @@ are checked.
 """
 
 import functools
+import pickle
 import re
 import subprocess
 
@@ -13,6 +14,7 @@ import pytest
 
 from stallwatch_server.diagnosis.kinds import kinds
 from tests.logs.samples import RANK_2_AT_FAULT
+from tests.logs.test_dumps import call, dump
 from tests.support import jobs
 from tests.support.receivers import Inbox
 from tests.support.server import Server, free_port
@@ -65,6 +67,10 @@ def test_the_commands_run(tmp_path):
     (tmp_path / "train.py").write_text("from mpi4py import MPI\nMPI.COMM_WORLD.Barrier()\n")
     for name in ("job.out", "node-1.log"):
         (tmp_path / name).write_text(next(iter(RANK_2_AT_FAULT.values())))
+    (tmp_path / "dumps").mkdir()
+    for rank in range(3):
+        calls = [call(23), call(14 if rank == 1 else 23)]
+        (tmp_path / f"dumps/trace_{rank}").write_bytes(pickle.dumps(dump(calls)))
     with Inbox() as inbox, Server(tmp_path / "server") as server:
         (tmp_path / "stallwatch.toml").write_text(f'webhook = "{inbox.url}"\n')
         central = {"STALLWATCH_SERVER": server.url}

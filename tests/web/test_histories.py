@@ -20,7 +20,7 @@ def ledger(made, waits=True, name=None):
             group=0,
             op=OPERATIONS[letter],
             needs="all",
-            site=Site(where=letter),
+            site=Site(where=f"{letter}:1"),
             submitted=count,
             pending=int(waits and letter == made[-1]),
         )
@@ -56,7 +56,7 @@ def compare(*ledgers, suspects=()):
 
 def at_parting(history):
     operations = (lane.operations[history.parts_at] for lane in history.lanes)
-    return [operation and operation.where for operation in operations]
+    return [operation and operation.where[0] for operation in operations]
 
 
 def test_equal_ranks_share_a_lane_and_the_blamed_come_first():
@@ -67,7 +67,7 @@ def test_equal_ranks_share_a_lane_and_the_blamed_come_first():
 
 
 def test_a_silent_pairing_long_before_the_hang_is_found():
-    history = compare(ledger("aaaal" + "a" * 20), ledger("aaal" + "a" * 20 + "l"))
+    history = compare(ledger("aaaa" + "a" * 20 + "b"), ledger("aaal" + "a" * 21))
     assert history.numbers[history.parts_at] == 4 and at_parting(history) == ["a", "l"]
     assert history.numbers[-1] == 25 and len(history.numbers) < 12
 
@@ -96,7 +96,7 @@ def test_names_meet_at_what_completed():
         'allreduce "loss"',
     ]
     before = [[one.where for one in lane.operations[: history.parts_at]] for lane in history.lanes]
-    assert before == [["a", "b", "a"]] * 2
+    assert before == [["a:1", "b:1", "a:1"]] * 2
 
 
 def test_many_histories_are_cut_down_to_the_blamed_and_the_commonest():

@@ -3,11 +3,10 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from stallwatch_agent.wire.report import Failure, RankReport
-from stallwatch_server.diagnosis.facts.exits import name_error
+from stallwatch_agent.wire.report import Failure
+from stallwatch_server.diagnosis.facts.exits import name_error, recent_thread_error
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
 from stallwatch_server.diagnosis.model import Evidence, Job
-from stallwatch_server.diagnosis.policy import QUEUE_LASTS_S, QUEUE_LASTS_STEPS
 from stallwatch_server.text.words import name_ranks
 
 _ERRORS_QUOTED = 3
@@ -20,19 +19,11 @@ _IF_IT_WENT_ON = (
 )
 
 
-def recent_error(report: RankReport) -> Failure | None:
-    error = report.thread_failure
-    if error is None or error.in_collective or (report.failure and report.failure.origin):
-        return None
-    lasts_s = max(QUEUE_LASTS_S, QUEUE_LASTS_STEPS * (report.step_s or 0.0))
-    return error if error.age_s - report.quiet_s < lasts_s else None
-
-
 def with_dead_threads(found: Hypothesis, job: Job) -> Hypothesis:
     """Add such errors to a stall's evidence. One on a blamed rank is the first thing to mend."""
     alike: defaultdict[object, list[tuple[int, Failure]]] = defaultdict(list)
     for number, rank in job.ranks.items():
-        if rank.report.thread_failure and (error := recent_error(rank.report)):
+        if rank.report.thread_failure and (error := recent_thread_error(rank.report)):
             alike[error.type, error.where].append((number, error))
     blamed = set(found.ranks)
     for errors in list(alike.values())[:_ERRORS_QUOTED]:

@@ -7,7 +7,13 @@ from typing import Literal
 
 from stallwatch_agent.wire.report import Failure, RankReport
 from stallwatch_server.diagnosis.model import Job, Rank
-from stallwatch_server.diagnosis.policy import EXITS_OVERLAP_S, NEWS_TRAVELS_S, NODES_DIFFER_BY_S
+from stallwatch_server.diagnosis.policy import (
+    EXITS_OVERLAP_S,
+    NEWS_TRAVELS_S,
+    NODES_DIFFER_BY_S,
+    QUEUE_LASTS_S,
+    QUEUE_LASTS_STEPS,
+)
 
 _POLITE = (-signal.SIGHUP, -signal.SIGINT, -signal.SIGTERM)
 _CRASHES = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL)
@@ -155,3 +161,12 @@ def name_failure(report: RankReport) -> str:
         return f"exited with status {status}"
     known = -status in set(signal.Signals)
     return f"died of {signal.Signals(-status).name if known else f'signal {-status}'}"
+
+
+def recent_thread_error(report: RankReport) -> Failure | None:
+    """Return the error of a thread that failed shortly before its rank went quiet."""
+    error = report.thread_failure
+    if error is None or error.in_collective or (report.failure and report.failure.origin):
+        return None
+    lasts_s = max(QUEUE_LASTS_S, QUEUE_LASTS_STEPS * (report.step_s or 0.0))
+    return error if error.age_s - report.quiet_s < lasts_s else None

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from stallwatch_agent.wire.data import Pass
 from stallwatch_agent.wire.ledger import Call
 from stallwatch_server.diagnosis import profiles
-from stallwatch_server.diagnosis.dead_threads import recent_error
 from stallwatch_server.diagnosis.facts.divergence import Divergence
 from stallwatch_server.diagnosis.facts.early_exit import is_branch_alone, left_together
+from stallwatch_server.diagnosis.facts.exits import recent_thread_error
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.loop_counts import LoopCounts, count_batches, count_passes
 from stallwatch_server.diagnosis.facts.paths import Construct, constructs
@@ -51,7 +51,9 @@ def _left_the_loop(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
         return Abstention("no rank has come to the end of a loop that others are still in")
     if tally.call and left_together(found.parting, tally.loop):
         return Abstention("all ranks came to the end of the loop together")
-    if tally.call and any(recent_error(r.report) for group in tally.short for r in group.ranks):
+    if tally.call and any(
+        recent_thread_error(r.report) for group in tally.short for r in group.ranks
+    ):
         return Abstention("a thread has just failed, which may be how its rank left the loop")
     stayers = [group for group in tally.passes if group not in tally.short]
     around = (each for group in stayers for each in constructs(group.frames))
