@@ -1,3 +1,5 @@
+from collections import Counter
+
 from tests.frameworks.probed import ProbedJob, Seen, horovod_ranks
 
 TAPE = "DistributedGradientTape_Allreduce/cond/HorovodAllreduce_gradient_tape_sequential_only"
@@ -23,11 +25,10 @@ def test_eager_operations_and_those_in_graphs_are_seen(tmp_path):
         job.expect_waits(WAITS)
         job.finish()
         job.assert_level()
-        submitted = {
-            call.site.function: call.submitted
-            for call in job.ledger(0).calls
-            if call.computes and call.op != "broadcast"
-        }
+        submitted = Counter()  # The call that traces a function has a path of its own.
+        for call in job.ledger(0).calls:
+            if call.computes and call.op != "broadcast":
+                submitted[call.site.function] += call.submitted
         # Neither the result that nothing uses, nor the step that found no batch, is counted.
         assert submitted["nested_function"] == 1
         assert submitted["keras_fit"] == 5 * 2
