@@ -111,7 +111,7 @@ SCENARIOS = [
     fsdp2(
         "saves_in_the_background_on_the_same_group",
         "async_save a group of its own",
-        blamed=everyone,
+        blamed=lambda draw: [0] if draw.ranks > 2 else [0, 1],
     ),
     zero2("healthy"),
     zero2("saves_on_rank_0", r"save_checkpoint\(\) on every rank", line="save"),
