@@ -28,7 +28,7 @@ _exit_status: int | None = None
 _exit_site: Site | None = None
 _framework_error: int | None = None
 _training_failure: dict[str, object] | None = None
-_helper_failure: dict[str, object] | None = None
+_last_thread_failure: dict[str, object] | None = None
 _has_ended = False
 
 
@@ -76,12 +76,12 @@ def _describe_in_thread(error: Exception, name: str) -> dict[str, object]:
 
 def thread_failed(invocation: Invocation) -> None:
     """Record the error that ends a thread. A helper's does not replace the training loop's."""
-    global _training_failure, _helper_failure
+    global _training_failure, _last_thread_failure
     error = sys.exc_info()[1]
     if isinstance(error, Exception):
         from stallwatch._waits import is_training_thread
 
-        failure = _helper_failure = _describe_in_thread(error, invocation.args[0].name)
+        failure = _last_thread_failure = _describe_in_thread(error, invocation.args[0].name)
         if is_training_thread():
             _training_failure = failure
             if _has_ended:
@@ -94,7 +94,7 @@ def task_failed(error: Exception, thread_name: str) -> None:
 
 
 def task_error_was_read() -> None:
-    record.state(thread_failure=_training_failure or _helper_failure)
+    record.state(thread_failure=_training_failure or _last_thread_failure)
 
 
 def _steps() -> int:

@@ -125,18 +125,18 @@ class RecordReader:
         """Return the slot of the thread that makes the steps, or else that waits most often."""
         if (slot := self.word(layout.TRAINING_SLOT)) in self.slots():
             return slot
-        return max(
-            self.slots(), key=lambda s: (self._waits_seen[s], self.word(s + layout.SLOT_WAITED_NS))
-        )
+        return max(self.slots(), key=lambda each: (self._waits_seen[each], self._waited_in(each)))
 
     def waited_ns(self) -> int:
         """Sum up the training loop's waits. Those of other threads cost it nothing."""
-        return max(self.word(self.training_slot() + layout.SLOT_WAITED_NS), 0)
+        return self._waited_in(self.training_slot())
 
     def background_waited_ns(self) -> int:
         """Sum up the finished waits of all other threads, such as one that saves checkpoints."""
-        others = set(self.slots()) - {self.training_slot()}
-        return sum(max(self.word(slot + layout.SLOT_WAITED_NS), 0) for slot in others)
+        return sum(map(self._waited_in, self.slots())) - self.waited_ns()
+
+    def _waited_in(self, slot: int) -> int:
+        return max(self.word(slot + layout.SLOT_WAITED_NS), 0)
 
     def phase(self) -> str | None:
         start = layout.PHASE * WORD

@@ -12,7 +12,15 @@ from importlib.util import decode_source
 from typing import Literal, NamedTuple
 
 from stallwatch._secrets import redact
-from stallwatch_agent.source.syntax import LOOPS, SCOPES, children, enclosing, is_main_guard, parse
+from stallwatch_agent.source.syntax import (
+    LOOPS,
+    SCOPES,
+    blocks_of,
+    children,
+    enclosing,
+    is_main_guard,
+    parse,
+)
 from stallwatch_agent.wire.base import clip
 from stallwatch_agent.wire.ledger import MAX_SWITCHES, Block, Jump
 
@@ -88,10 +96,8 @@ def switches(source: bytes) -> list[Switch]:
 
 def _lines_of_function(source: bytes, line: int) -> range | None:
     tree = _parse(source)
-    scopes = (
-        node for node in (ast.walk(tree) if tree else ()) if isinstance(node, ast.FunctionDef)
-    )
-    spans = (range(node.lineno, (node.end_lineno or 0) + 1) for node in scopes)
+    blocks = blocks_of(tree) if tree else []
+    spans = (range(each.first, each.last + 1) for each in blocks if each.kind == "scope")
     return min((span for span in spans if line in span), key=len, default=None)
 
 

@@ -1,6 +1,7 @@
 """Finds ranks that are out of a loop before the others, though not for lack of data."""
 
 from dataclasses import dataclass
+from itertools import dropwhile
 
 from stallwatch_agent.wire.data import Loader, Pass
 from stallwatch_server.diagnosis import profiles
@@ -29,6 +30,12 @@ class EarlyExit:
     """The leaver's and the stayer's. Without them, only the source suggests how it left."""
     cut: Pass | None = None
     """The pass that it broke off."""
+
+    @property
+    def is_inside_a_library_call(self) -> bool:
+        """Tell whether a library's call leads to the loop, as to one over a model's layers."""
+        outside = dropwhile(lambda frame: not frame.user, self.stayer.frames[: self.loop.depth])
+        return any(not frame.user for frame in outside)
 
 
 def _is_jobs_loop(each: Construct) -> bool:

@@ -155,11 +155,13 @@ class Parting:
         found = {}
         for path in map(side.index.path, side.index.ledger.calls):
             depth = fork_depth(path, side.frames)
-            if len(self.shared) <= depth < len(shared_frames(path, side.frames)):
-                is_earlier = path[depth].user and path[depth].number < side.frames[depth].number
-                for each in own_constructs(path, side.frames) if is_earlier else ():
-                    if each.depth == depth and each.block.kind != "for" and not each.is_routine:
-                        found[each.where] = each
+            if not len(self.shared) <= depth < len(shared_frames(path, side.frames)):
+                continue
+            if not path[depth].user or path[depth].number >= side.frames[depth].number:
+                continue
+            for each in own_constructs(path, side.frames):
+                if each.depth == depth and each.block.kind != "for" and not each.is_routine:
+                    found[each.where] = each
         return list(found.values())
 
     def _is_role(self, side: RankGroup, condition: Construct) -> bool:
@@ -181,8 +183,8 @@ class Parting:
             return None
         if usual.index.group_of(usual.call).key != odd.index.group_of(odd.call).key:
             return None
-        threads = {thread_of(side.index.path(side.call)) for side in self._pair if side.call}
-        return odd if len(threads) == 2 else None
+        thread = thread_of(odd.index.path(odd.call))
+        return odd if thread != thread_of(usual.index.path(usual.call)) else None
 
     @cached_property
     def racing_side(self) -> RankGroup | None:

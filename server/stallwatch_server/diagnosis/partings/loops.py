@@ -1,7 +1,5 @@
 """Ranks that are out of a loop first, because they stopped early or skipped a batch."""
 
-import itertools
-
 from stallwatch_server.diagnosis.facts.early_exit import EarlyExit
 from stallwatch_server.diagnosis.facts.parting import Parting
 from stallwatch_server.diagnosis.facts.paths import activity_of
@@ -63,9 +61,7 @@ def skipped(parting: Parting, now: list[RankGroup], early: EarlyExit) -> Hypothe
     account, ranks = Account(parting, stayer, early.loop), parting.ranks_of(leaver)
     skips = [each for each in early.conditions if not each.is_routine]
     by = f", probably by {quote(skips[0])}" if skips else ""
-    # A loop that a library's call leads into, such as one over a model's layers.
-    outside = itertools.dropwhile(lambda frame: not frame.user, stayer.frames[: early.loop.depth])
-    is_inner = not early.loaders and any(not frame.user for frame in outside)
+    is_inner = not early.loaders and early.is_inside_a_library_call
     if early.loaders:
         batch = first_odd_batch(*early.loaders) or "one of them"
         what = (

@@ -51,9 +51,8 @@ def _left_the_loop(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
         return Abstention("no rank has come to the end of a loop that others are still in")
     if tally.call and left_together(found.parting, tally.loop):
         return Abstention("all ranks came to the end of the loop together")
-    if tally.call and any(
-        recent_thread_error(r.report) for group in tally.short for r in group.ranks
-    ):
+    leavers = (rank.report for group in tally.short for rank in group.ranks)
+    if tally.call and any(map(recent_thread_error, leavers)):
         return Abstention("a thread has just failed, which may be how its rank left the loop")
     stayers = [group for group in tally.passes if group not in tally.short]
     around = (each for group in stayers for each in constructs(group.frames))
