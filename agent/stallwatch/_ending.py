@@ -93,6 +93,16 @@ def task_failed(error: Exception, thread_name: str) -> None:
     record.state(thread_failure=_training_failure or _describe_in_thread(error, thread_name))
 
 
+def closing_in_handler(error: BaseException | None) -> None:
+    """Record the error that is on its way while the job shuts its world down, which may block."""
+    if isinstance(error, Exception) and not _is_frameworks(error):
+        from stallwatch._errors import describe
+
+        record.state(closing_failure=describe(error))
+    elif record.facts.get("closing_failure"):
+        record.state(closing_failure=None)
+
+
 def task_error_was_read() -> None:
     record.state(thread_failure=_training_failure or _last_thread_failure)
 

@@ -125,6 +125,7 @@ class Group:
         members: Sequence[int],
         remote: Sequence[int] = (),
         timeout_s: float | None = None,
+        on_device: bool = False,
     ) -> None:
         self.number = next(_numbers)
         self.key = key
@@ -137,7 +138,7 @@ class Group:
         self.earlier_collectives = 0
         self.cell = self.ring = self.latest = 0
         self._counted_before = 0
-        self._is_inexact = False
+        self.is_exact = True
         self._fields: dict[str, Any] = {
             "number": self.number,
             "world": world.number,
@@ -147,6 +148,7 @@ class Group:
             "members": as_runs(members),
             "remote": as_runs(remote),
             "timeout_s": timeout_s,
+            "on_device": on_device,
         }
         with record.lock:
             _recycling.make_room()
@@ -157,7 +159,7 @@ class Group:
             raise RecordFull(f"more than {layout.MAX_GROUPS} groups have operations under way")
         self.cell = record.allocate(layout.GROUP_WORDS)
         self.ring = self.cell + layout.GROUP_RING
-        record.words[self.cell + layout.GROUP_INEXACT] = self._is_inexact
+        record.words[self.cell + layout.GROUP_INEXACT] = not self.is_exact
         self._define()
         in_record[self] = None
 
@@ -181,10 +183,17 @@ class Group:
         record.words[cell + layout.CALL_TURNS] += 1
         record.words[self.cell + layout.GROUP_HISTORY_LENGTH] = number
 
+    def set_timeout(self, timeout_s: float | None) -> None:
+        with record.lock:
+            if timeout_s not in (None, self._fields["timeout_s"]):
+                self._fields["timeout_s"] = timeout_s
+                if self.cell:
+                    self._define()
+
     def mark_inexact(self) -> None:
         """Record that its counts may be wrong from now on, so that they prove nothing."""
         with record.lock:
-            self._is_inexact = True
+            self.is_exact = False
             if self.cell:
                 record.words[self.cell + layout.GROUP_INEXACT] = 1
 

@@ -6,7 +6,7 @@ path needs no lock. What is rewritten has a sequence lock: the facts, and the me
 """
 
 WORD = 8
-MAGIC_NUMBER = int.from_bytes(b"stallw\x00\x04", "big")
+MAGIC_NUMBER = int.from_bytes(b"stallw\x00\x05", "big")
 """Its last byte is the version of this layout."""
 
 # The header, in words.
@@ -32,6 +32,16 @@ HOOK_OVERFLOWED = 14
 """Set once a hook has switched off at the recursion limit."""
 RECYCLED_OPERATIONS = 15
 """Those of calls that have been recycled. It changes only during a revision."""
+ON_DEVICE = 16
+"""Set once its operations wait for work on a GPU."""
+SYNCS = 17
+"""How often it has read results from its device after it had communicated."""
+QUEUE_LENGTH = 18
+"""Of all that was ever written to the queue."""
+QUEUE_HEAD = 19
+"""The position of the oldest entry that is awaited and known to be pending, or 0."""
+CLOSING = 20
+"""Set while it shuts down the world of a device's backend."""
 OUTPUT_LENGTH = 28
 """Of all that was ever written to the ring."""
 PHASE_STEPS = 29
@@ -69,8 +79,11 @@ MORE_TARGETS = SLOT_WORDS - SLOT_TARGETS
 CELL_BITS = 20
 CELL_MASK = (1 << CELL_BITS) - 1
 
+# For each slot: since when its thread has been waiting for its device, or 0.
+SYNC_STARTS = SLOTS + (SLOT_COUNT + 1) * SLOT_WORDS
+
 # Cells are counters that a definition points to.
-CELLS = SLOTS + (SLOT_COUNT + 1) * SLOT_WORDS
+CELLS = SYNC_STARTS + SLOT_COUNT + 1
 CELL_COUNT = 2**18
 # A call's first word counts its submissions.
 CALL_COMPLETED = 1
@@ -104,8 +117,18 @@ NAME_STAMP = 3
 NAME_TEXT = 4
 NAME_BYTES = (NAME_WORDS - NAME_TEXT) * WORD
 
+# A ring of the operations that were given to a device. Positions count from 1.
+QUEUE = NAMES + (NAME_COUNT + 1) * NAME_WORDS
+QUEUE_ENTRIES = 2048
+ENTRY_WORDS = 5
+"""Its target, the steps made before it, the bytes on which ranks must agree or 0, and these:"""
+ENTRY_AWAITED_AT = 3
+"""The queue's length when the job made its later work depend on this, or 0."""
+ENTRY_STATE = 4
+UNCONFIRMED, PENDING, COMPLETE = range(3)
+
 # Lines of JSON. Between two revisions they are only appended, and the latest for a key holds.
-DEFINITIONS = NAMES + (NAME_COUNT + 1) * NAME_WORDS
+DEFINITIONS = QUEUE + QUEUE_ENTRIES * ENTRY_WORDS
 DEFINITIONS_BYTES = 4 * 1024 * 1024
 
 TOTAL_BYTES = DEFINITIONS * WORD + DEFINITIONS_BYTES

@@ -14,6 +14,7 @@ from stallwatch._types import Any, Sequence, Steps
 
 _owners: list[Any] = []
 """The ``Thread`` of each slot. ``None`` stands for the main thread."""
+_waited_at_read: dict[int, int] = {}
 
 
 def _claim_slot() -> int:
@@ -112,6 +113,27 @@ def blocked(*targets: int, any_of: bool = False) -> Steps:
     yield
     if began:
         end(began)
+
+
+def syncing(reads_results: bool) -> Steps:
+    """Show this thread as waiting for its device during an intercepted call.
+
+    Unless it has communicated since it last read results, it waits for its own work alone, and
+    that time is not counted as waited.
+    """
+    slot, words = current.slot or current.borrowed, record.words
+    start = layout.SYNC_STARTS + (slot - layout.SLOTS) // layout.SLOT_WORDS
+    if not slot or words[start]:
+        return
+    began = words[start] = monotonic_ns()
+    yield
+    words = record.words
+    words[start] = 0
+    if not reads_results or words[slot + SLOT_WAITED_NS] != _waited_at_read.get(slot):
+        words[slot + SLOT_WAITED_NS] += monotonic_ns() - began
+        if reads_results:
+            _waited_at_read[slot] = words[slot + SLOT_WAITED_NS]
+            words[layout.SYNCS] += 1
 
 
 def abandon_main_wait() -> bool:

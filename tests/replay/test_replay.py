@@ -16,7 +16,7 @@ from tests.replay import recordings
 from tests.scenarios.scenario import catalog
 
 GOLDEN = json.loads(recordings.VERDICTS.read_text())
-CUT_SHORT = ["device_with_uneven_batches-torch-nccl"]
+CUT_SHORT = ["ddp_with_uneven_batches-torch-nccl"]
 """Recorded only while NCCL made its first connection, which is no stall."""
 SCENARIOS = {scenario.name: scenario for scenario in catalog()}
 

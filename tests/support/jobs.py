@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from stallwatch._node import folder_name
+from tests.support import simulated_gpu
 from tests.support.receivers import Inbox
 from tests.support.tools import BIN, ROOT, STALLWATCH, program, tool_environment, wait_for
 
@@ -28,6 +29,16 @@ _QUIET_AND_LOCAL = {
     "TF_CPP_MIN_LOG_LEVEL": "2",
     "PYTHONUNBUFFERED": "1",
 }
+SIMULATED_GPUS = {
+    "torch-simulated": {},
+    "torch-simulated-2.15": {"SIMULATED_TORCH": "2.15"},
+    "torch-simulated-2.5": {"SIMULATED_TORCH": "2.5"},
+    "torch-simulated-blocking": {"SIMULATED_TORCH": "2.6", "TORCH_NCCL_BLOCKING_WAIT": "1"},
+    "torch-simulated-unrecorded": {"TORCH_NCCL_TRACE_BUFFER_SIZE": "0"},
+}
+TORCH_PYTHON = os.environ.get("TEST_TORCH_PYTHON", sys.executable)
+"""Runs the jobs on the simulated device, so that other versions of torch can be tried."""
+_TORCHRUN = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 _HOROVOD_MPI = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "HYDRA_IFACE": "lo"}
 
 
@@ -51,9 +62,14 @@ def launcher(framework, ranks):
         return Launch([sys.executable], {})
     if framework == "mpi4py":
         return Launch([program("mpiexec"), "-n", count, sys.executable], {})
-    if framework in ("torch", "torch-nccl"):
-        options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        return Launch([program("torchrun"), *options, f"--nproc-per-node={count}"], {})
+    torchrun = ["-m", "torch.distributed.run", *_TORCHRUN, f"--nproc-per-node={count}"]
+    if framework == "torch":
+        return Launch([program("torchrun"), *torchrun[2:]], {})
+    if framework == "torch-nccl":
+        return Launch([sys.executable, *torchrun], {})
+    if framework in SIMULATED_GPUS:
+        build = {"SIMULATED_GPU_BUILD": str(simulated_gpu.built_for(TORCH_PYTHON))}
+        return Launch([TORCH_PYTHON, *torchrun], SIMULATED_GPUS[framework] | build)
     if framework == "horovod":
         return _in_environment("horovod-mpi", "mpirun", "-n", count, **_HOROVOD_MPI)
     hosts = ("-np", count, "-H", f"localhost:{count}")

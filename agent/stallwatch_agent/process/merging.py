@@ -32,6 +32,7 @@ def merge_threads(threads: list[ThreadState]) -> tuple[ThreadState, ...]:
                 cpu=first.cpu + thread.cpu,
                 working=first.working or thread.working,
                 holds_gil=first.holds_gil or thread.holds_gil,
+                still=min(first.still, thread.still),
             )
         merged[key] = thread
     ranked = sorted(merged.values(), key=_priority)[:MAX_THREADS]

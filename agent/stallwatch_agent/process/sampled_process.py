@@ -41,6 +41,7 @@ _LOADING_PER_S = 256 * 1024
 _WRITTEN_PER_S = 2 * 1024
 _TRANSFERRED_PER_S = 8 * 1024
 _MAX_RESOLVED = 64
+_MOST_STILL = 8
 _HEARTBEAT_BYTES = 256
 _CONDITION_BYTES = 8
 """A condition variable has two futexes, side by side."""
@@ -58,6 +59,7 @@ class SampledProcess:
         self.program = identify_program(pid, counters.stat.name)
         self.stacks: dict[int, PythonThread] = {}
         self.stacks_problem = ""
+        self._still: Counter[int] = Counter()
         self.usages: dict[int, ProcessUsage] = {}
         self.blockers: dict[int, Blocker | None] = {}
         self.working_threads: set[int] = set()
@@ -131,7 +133,14 @@ class SampledProcess:
             self.stacks = {}
             return
         try:
-            self.stacks, self.stacks_problem = take_stacks(self.pid), ""
+            before, self.stacks, self.stacks_problem = self.stacks, take_stacks(self.pid), ""
+            self._still = Counter(
+                {
+                    tid: self._still[tid] * (before.get(tid) == thread) + 1
+                    for tid, thread in self.stacks.items()
+                    if not thread.holds_gil
+                }
+            )
         except Exception as problem:
             log_error(take_stacks.__module__, f"taking the stacks of pid {self.pid}", problem)
             # Busy threads can spoil one reading, and the one before is then still the best.
@@ -302,6 +311,7 @@ class SampledProcess:
             wakes=round(self.usages[tid].wakes, 1),
             working=tid in self.working_threads,
             holds_gil=python is not None and python.holds_gil,
+            still=min(self._still[tid], _MOST_STILL) if python else 0,
             blocker=self.blockers.get(tid),
             library=library,
         )

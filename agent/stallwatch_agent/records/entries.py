@@ -34,6 +34,7 @@ class RankFacts(Struct, frozen=True, kw_only=True):
     worlds: tuple[int, ...] = ()
     failure: FailureFact | None = None
     thread_failure: FailureFact | None = None
+    closing_failure: FailureFact | None = None
     asked_status: Status | None = None
     exit_site: int | None = None
     outliving: tuple[str, ...] = ()
@@ -81,6 +82,7 @@ class GroupEntry(Entry, frozen=True, kw_only=True, tag="group"):
     earlier: tuple[tuple[str, Needs, RankNumber | None, Count | None, Tally], ...]
     """Its recycled calls: the operation, what it needs, the peer, the tag, and how often."""
     timeout_s: Annotated[float, Meta(ge=0)] | None = None
+    on_device: bool = False
 
     def __post_init__(self) -> None:
         if any(step == 0 for _, _, step in self.members + self.remote):

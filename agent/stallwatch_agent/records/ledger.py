@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stallwatch import _layout as layout
 from stallwatch._layout import CELL_BITS, CELL_MASK, WORD
+from stallwatch_agent.records.device import DeviceQueue
 from stallwatch_agent.records.entries import CallEntry, GroupEntry
 from stallwatch_agent.records.reader import RecordReader
 from stallwatch_agent.records.sites import NOWHERE
@@ -14,6 +15,7 @@ from stallwatch_agent.wire.base import clip
 from stallwatch_agent.wire.ledger import (
     MAX_CALLS,
     MAX_GROUPS,
+    MAX_UNCONFIRMED,
     Call,
     Group,
     Ledger,
@@ -53,6 +55,7 @@ class _Merged:
 class _LedgerBuilder:
     def __init__(self, record: RecordReader) -> None:
         self.record = record
+        self.queue = DeviceQueue(record)
         # Sorted by meaning rather than by age, so that ranks which did the same are equal.
         self.groups = sorted(
             (group for group in record.groups.values() if group.world in record.facts.worlds),
@@ -76,7 +79,7 @@ class _LedgerBuilder:
 
         def age(call: CallEntry) -> int:
             latest = self.submitted[call.group] or word(call.group + layout.GROUP_HISTORY_LENGTH)
-            return latest - word(call.key + layout.CALL_LAST)
+            return latest - self._last(call.key)
 
         calls = [call.entry for call in self.calls if call.entry.needs not in layout.MESSAGES]
         return dict.fromkeys(call.frame for call in sorted(calls, key=age))
@@ -88,7 +91,7 @@ class _LedgerBuilder:
         calls = [
             call
             for cell, call in record.calls.items()
-            if call.group in self.group_index and (record.count(cell) or cell in awaited)
+            if call.group in self.group_index and (self._made(cell) or cell in awaited)
         ]
         is_large = sum(call.needs in layout.MESSAGES for call in calls) > _MESSAGE_SITES_KEPT
         merged: dict[object, _Merged] = {}
@@ -106,7 +109,7 @@ class _LedgerBuilder:
             )
             site = NOWHERE if is_large and is_over else record.sites.get(call.site)
             add(call, site).cells.append(call.key)
-            self.submitted[call.group] += record.count(call.key) * call.ordered
+            self.submitted[call.group] += self._made(call.key) * call.ordered
         for group in self.groups:
             for op, needs, peer, tag, count in group.earlier:
                 if needs in (*layout.MESSAGES, "leave", "join") or group.pairing == "name":
@@ -118,10 +121,18 @@ class _LedgerBuilder:
                     self.submitted[group.key] += count
         return list(merged.values())
 
+    def _made(self, cell: int) -> int:
+        return max(self.record.count(cell) - self.queue.held_back[cell], 0)
+
+    def _last(self, cell: int) -> int:
+        if self.queue.held_back[cell]:
+            return self.queue.latest_number.get(cell, 0)
+        return self.record.count(cell + layout.CALL_LAST)
+
     def _open(self, call: CallEntry) -> int:
         """Count its operations that have returned and not completed."""
         completed = self.record.count(call.key + layout.CALL_COMPLETED)
-        return 0 if call.blocking else max(self.record.count(call.key) - completed, 0)
+        return 0 if call.blocking else max(self._made(call.key) - completed, 0)
 
     def build(self, has_thread: Callable[[int], bool]) -> Ledger:
         threads = [
@@ -137,6 +148,10 @@ class _LedgerBuilder:
             calls=tuple(self._call(call, waited_in[i]) for i, call in enumerate(self.calls)),
             tensors=self._tensors(),
             threads=tuple(threads),
+            unconfirmed=tuple(filter(None, map(self._wait, self.queue.unconfirmed)))[
+                -MAX_UNCONFIRMED:
+            ],
+            is_closing=bool(self.record.word(layout.CLOSING)),
             lacks_groups=bool(self.record.word(layout.GROUPS_DROPPED)),
             lines=self.lines,
             paths=self.paths,
@@ -149,14 +164,21 @@ class _LedgerBuilder:
         latest = submitted or self.record.count(group.key + layout.GROUP_HISTORY_LENGTH)
         recent: list[int] = []
         steps: list[int] = []
+        sizes: list[int] = []
+        newest = latest + self.queue.held_back_in[group.key]
         # The oldest entry may already belong to an operation that is not counted yet.
         for number in range(latest, max(latest - layout.RING_LENGTH + 1, 0), -1):
             entry = max(self.record.word(ring + number % layout.RING_LENGTH), 0)
-            index = self.call_index.get(entry & CELL_MASK)
-            if index is None:
+            cell, step, size = entry & CELL_MASK, entry >> CELL_BITS, 0
+            if queued := self.queue.collectives.get((group.key, number)):
+                cell, step, size = queued.cell, queued.steps, queued.size
+            elif number <= newest - layout.RING_LENGTH:
                 break
-            recent.append(index)
-            steps.append(entry >> CELL_BITS)
+            if cell not in self.call_index:
+                break
+            recent.append(self.call_index[cell])
+            steps.append(step)
+            sizes.append(size)
         is_inexact = self.record.word(group.key + layout.GROUP_INEXACT)
         return Group(
             key=clip(group.name),
@@ -170,6 +192,9 @@ class _LedgerBuilder:
             steps=tuple(reversed(steps)) if any(steps) else (),
             turns=0 if submitted else latest,
             timeout_s=group.timeout_s and min(group.timeout_s, NEVER_S),
+            on_device=group.on_device,
+            has_queued=group.key in self.queue.held_back_in,
+            sizes=tuple(reversed(sizes)) if any(sizes) else (),
         )
 
     def _call(self, merged: _Merged, waiting_threads: int) -> Call:
@@ -184,7 +209,7 @@ class _LedgerBuilder:
             op=clip(call.op),
             needs=call.needs,
             site=merged.site,
-            submitted=merged.earlier + sum(map(self.record.count, merged.cells)),
+            submitted=merged.earlier + sum(map(self._made, merged.cells)),
             pending=waiting_threads if call.blocking else sum(map(self._open, entries)),
             peer=call.peer,
             tag=call.tag,
@@ -195,7 +220,7 @@ class _LedgerBuilder:
             computes=call.computes,
             path=None if call.needs in layout.MESSAGES else self.path_index.get(call.frame),
             first=min(words(layout.CALL_FIRST), default=0),
-            last=max(words(layout.CALL_LAST), default=0),
+            last=max(map(self._last, merged.cells), default=0),
             first_step=min(words(layout.CALL_FIRST_STEP), default=0),
             turns=sum(words(layout.CALL_TURNS)),
         )
@@ -233,7 +258,11 @@ class _LedgerBuilder:
 
     def _targets(self, slot: int) -> list[int]:
         first = self.record.word(slot + layout.SLOT_TARGET)
-        if not first or self.record.is_off("communication"):  # That wait may long be over.
+        if self.record.is_off("communication"):  # That wait may long be over.
+            return []
+        if self.queue.pending and slot == self.queue.slot:
+            return self.queue.pending
+        if not first:
             return []
         offsets = range(min(abs(self.record.word(slot + layout.SLOT_MORE)), layout.MORE_TARGETS))
         return [first, *(self.record.word(slot + layout.SLOT_TARGETS + i) for i in offsets)]
@@ -257,5 +286,5 @@ class _LedgerBuilder:
         if merged.entry.ordered:
             return Wait(call=index, number=number or self.submitted[merged.entry.group])
         others = (self.record.calls[other] for other in merged.cells if other != cell)
-        done = sum(self.record.count(other.key) - self._open(other) for other in others)
+        done = sum(self._made(other.key) - self._open(other) for other in others)
         return Wait(call=index, number=number and number + done + merged.earlier)

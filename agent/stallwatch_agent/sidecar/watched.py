@@ -8,6 +8,7 @@ from stallwatch_agent.process import procfs
 from stallwatch_agent.process.activity import Activity, activity, made_output
 from stallwatch_agent.process.starvation import StarvationHint
 from stallwatch_agent.records.data import MeterTracker
+from stallwatch_agent.records.device import is_in_device_call
 from stallwatch_agent.records.entries import FailureFact, RankFacts
 from stallwatch_agent.records.ledger import read_ledger
 from stallwatch_agent.records.reader import RecordReader
@@ -17,7 +18,7 @@ from stallwatch_agent.sidecar.pauses import Pauses
 from stallwatch_agent.wire.base import MAX_TEXT, clip
 from stallwatch_agent.wire.ledger import Ledger
 from stallwatch_agent.wire.process import Process
-from stallwatch_agent.wire.report import Failure, RankReport, Stage, StepSource
+from stallwatch_agent.wire.report import Device, Failure, RankReport, Stage, StepSource
 
 SILENT_AFTER_S = 0.7
 _UNUSUAL_BOUNDS_S = (0.7, 5.0)
@@ -72,7 +73,8 @@ class Watched:
         self._hint = StarvationHint(handle.pid)
         self._last_ledger: Ledger | None = None
         self._gaps: object = None
-        self._gap_opened_at = self._stepped_at = now
+        self._gap_opened_at = self._stepped_at = self._head_seen_at = now
+        self.queue_head = 0
 
     @property
     def facts(self) -> RankFacts:
@@ -97,7 +99,8 @@ class Watched:
 
     def is_waiting(self) -> bool:
         record = self.record
-        return any(map(record.word, record.slots())) and not record.is_off("communication")
+        is_waiting = any(map(record.word, record.slots())) or self.queue_head > 0
+        return is_waiting and not record.is_off("communication")
 
     def age_s(self, now: float) -> float:
         return now - self._born_at
@@ -178,11 +181,15 @@ class Watched:
         if self._under_way_at is None and self.steps >= _FIRST_STEPS:
             self._under_way_at = now
 
-        slots = self._snapshot[layout.SLOTS * layout.WORD : layout.CELLS * layout.WORD]
+        slots = self._snapshot[layout.SLOTS * layout.WORD : layout.SYNC_STARTS * layout.WORD]
         revision = record.word(layout.REVISION)
         communication = (self._operations, slots, revision, self.facts.stage, self.facts.generation)
         if communication != self._communication_mark:
             self._communication_mark, self._communicated_at = communication, now
+        if (head := record.count(layout.QUEUE_HEAD)) != self.queue_head:
+            if head and self.queue_head:  # Its device works through what was queued.
+                self._communicated_at = now
+            self.queue_head, self._head_seen_at = head, now
         cells = self._snapshot[layout.CELLS * layout.WORD :]
         mark = (communication, cells, self.steps, record.phase())
         if mark != self._activity_mark:
@@ -251,6 +258,21 @@ class Watched:
             self._last_ledger = ledger
         return ledger
 
+    def _device(self, now: float) -> Device | None:
+        record, until = self.record, now if self.exited_at is None else self.exited_at
+        if not record.word(layout.ON_DEVICE):
+            return None
+        slot, silent_s = record.training_slot(), max(until - self._communicated_at, 0)
+        began_ns = record.word(layout.SYNC_STARTS + record.slots().index(slot))
+        sync_s = min(age(began_ns), silent_s) if began_ns > 0 else 0.0
+        has_queue = record.word(layout.QUEUE_LENGTH)
+        return Device(
+            sync_s=round(silent_s if is_in_device_call(record, slot) else sync_s, 2),
+            pending_s=round(max(until - self._head_seen_at, 0), 2) if self.queue_head else 0.0,
+            times_waits=not has_queue or 2 * record.count(layout.SYNCS) > self.steps,
+            closing_failure=_failure(self.facts.closing_failure),
+        )
+
     def report(
         self, now: float, ledger: int | None, status: int | None, steady: bool = False
     ) -> RankReport:
@@ -262,6 +284,9 @@ class Watched:
         until = now if self.exited_at is None else self.exited_at
         is_waiting = record.word(record.training_slot())
         still_waiting_s = until - self._communicated_at if is_waiting else 0.0
+        device = self._device(now)
+        if device and self.queue_head:
+            still_waiting_s = max(still_waiting_s, device.sync_s)
         overflowed = [_OVERFLOWED] * bool(record.word(layout.HOOK_OVERFLOWED))
         checkpoint_ns = record.word(layout.CHECKPOINT_NS)
         return RankReport(
@@ -305,6 +330,7 @@ class Watched:
             notes=tuple(clip(text, MAX_TEXT) for text in facts.notes[:16]),
             ledger=ledger,
             steady=steady,
+            device=device,
             data=self.data.report(),
             process=self.process,
             pause=self._pauses.report(self.process),

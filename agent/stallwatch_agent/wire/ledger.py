@@ -18,6 +18,7 @@ MAX_PATHS = 512
 MAX_DEPTH = 512
 MAX_LINES = 4096
 MAX_SWITCHES = 16
+MAX_UNCONFIRMED = 128
 
 LineIndexes = Annotated[tuple[Count, ...], Meta(max_length=MAX_DEPTH)]
 """A call path, outermost frame first."""
@@ -95,6 +96,12 @@ class Group(Struct, frozen=True, kw_only=True):
     """By name: how long ``recent`` would be if nothing were forgotten."""
     timeout_s: Seconds | None = None
     """The framework gives up on an operation that has waited for this long."""
+    on_device: bool = False
+    """Its calls return once they are queued. Its counts end where the device is known to stand."""
+    has_queued: bool = False
+    """The host has submitted more than is counted, behind an operation that is pending."""
+    sizes: Annotated[tuple[Count, ...], Meta(max_length=64)] = ()
+    """For each of ``recent``, the bytes on which all members must agree, or 0. Only on a device."""
 
 
 class Call(Struct, frozen=True, kw_only=True):
@@ -169,6 +176,10 @@ class Ledger(Struct, frozen=True, kw_only=True):
     calls: Annotated[tuple[Call, ...], Meta(max_length=MAX_CALLS)] = ()
     tensors: Annotated[tuple[Tensors, ...], Meta(max_length=8192)] = ()
     threads: Annotated[tuple[Thread, ...], Meta(max_length=64)] = ()
+    unconfirmed: Annotated[tuple[Wait, ...], Meta(max_length=MAX_UNCONFIRMED)] = ()
+    """What its device must complete to go on, and may have completed unseen. Oldest first."""
+    is_closing: bool = False
+    """It is shutting its groups down, and will submit no more to them."""
     lacks_groups: bool = False
     """Some idle groups have made room for others, so a missing one may well have been used."""
     lines: Annotated[tuple[Line, ...], Meta(max_length=MAX_LINES)] = ()
@@ -184,6 +195,7 @@ class Ledger(Struct, frozen=True, kw_only=True):
         indexes = [index for group in self.groups for index in group.recent]
         indexes += [tensors.call for tensors in self.tensors]
         indexes += [wait.call for thread in self.threads for wait in thread.waits]
+        indexes += [wait.call for wait in self.unconfirmed]
         if indexes and max(indexes) >= len(self.calls):
             raise ValueError("an entry names a call that the ledger does not hold")
         if any(call.path is not None and call.path >= len(self.paths) for call in self.calls):
@@ -192,3 +204,5 @@ class Ledger(Struct, frozen=True, kw_only=True):
             raise ValueError("a path names a line that the ledger does not hold")
         if any(group.steps and len(group.steps) != len(group.recent) for group in self.groups):
             raise ValueError("a group's steps do not match its history")
+        if any(group.sizes and len(group.sizes) != len(group.recent) for group in self.groups):
+            raise ValueError("a group's sizes do not match its history")

@@ -65,6 +65,8 @@ class ThreadState(Struct, frozen=True, kw_only=True):
     working: bool = False
     """It does work of the job's own: neither a framework's polling nor waking only to sleep."""
     holds_gil: bool = False
+    still: Count = 0
+    """In how many readings in a row it had this stack, and not the GIL."""
     blocker: Blocker | None = None
     library: Name = ""
     """The native library that it probably is in, where Python has no stack to show."""

@@ -68,6 +68,19 @@ class Failure(Struct, frozen=True, kw_only=True):
     """The framework raised it, as it does on the healthy ranks when one of them goes away."""
 
 
+class Device(Struct, frozen=True, kw_only=True):
+    """What the host sees of a rank whose operations wait for work on a GPU."""
+
+    sync_s: Seconds = 0.0
+    """For how long its training thread has been in a call that is known to wait for the GPU."""
+    pending_s: Seconds = 0.0
+    """For how long the operation that holds the GPU up has been seen pending."""
+    times_waits: bool = False
+    """Its steps wait for the GPU in such calls, so that the time is in ``waited_s``."""
+    closing_failure: Failure | None = None
+    """The error that is being handled while it shuts its groups down."""
+
+
 class RankReport(Struct, frozen=True, kw_only=True):
     """One process. Its identity is its node, ``pid`` and ``started``; its rank can change."""
 
@@ -138,6 +151,7 @@ class RankReport(Struct, frozen=True, kw_only=True):
     """An index into the report's ledgers. Sent once some rank of the node is silent."""
     steady: bool = False
     """Its ledger was the same when the sidecar last looked, which spares a second report."""
+    device: Device | None = None
     data: Data | None = None
     process: Process | None = None
     """Sent once the rank is quiet for unusually long."""

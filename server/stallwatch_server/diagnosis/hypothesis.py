@@ -5,11 +5,12 @@ from typing import Literal
 
 from stallwatch_server.diagnosis.model import STALL, Evidence, Rank
 
-Outlook = Literal["fatal", "idle", "waiting", "working", "harmless"]
+Outlook = Literal["fatal", "idle", "waiting", "queued", "working", "harmless"]
 """What the evidence says of how things will go on. The policy turns it into a time to page.
 
 ``fatal`` will not mend itself. An ``idle`` rank was seen to do nothing. Of ``waiting`` ranks only
-their counters are known. ``working`` ranks may be healthy, and ``harmless`` is worth a notice.
+their counters are known. Ranks that wait for what is ``queued`` on a GPU may be healthy, and
+``working`` ones probably are. ``harmless`` is worth a notice.
 """
 
 Line = tuple[str, str | None]

@@ -161,6 +161,8 @@ class Finding:
     """The job's own code is the cause, on whichever host it runs."""
     is_warning: bool = False
     """It pages only because the framework will soon give up, so the job may still come back."""
+    may_be_queued: bool = False
+    """A GPU that works through a long queue looks the same."""
 
 
 @dataclass(frozen=True, slots=True)

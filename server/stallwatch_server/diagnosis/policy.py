@@ -33,6 +33,10 @@ SPINS_AFTER_STEPS = 100
 """Code that every step runs, and that now takes as long as this many steps, is stuck."""
 DEADLINE_SHARES = (0.75, 0.95)
 """How much of the framework's timeout passes before a page: as a rule, and at most."""
+QUEUED_STALLS = 5
+"""How many times ``stall_after`` a GPU may take over the work that was queued on it."""
+TIMED_OUT_SHARE = 0.9
+"""A rank that is ended after this much of the framework's timeout has run into it."""
 LONGEST_NAP_STALLS = 10
 """A first sleep of up to this many times ``stall_after`` is waited out."""
 ENDLESS_NAP_S = 1800.0
@@ -55,6 +59,7 @@ COSTLY_FOR_S = 24.0
 SETTLED_S = 1.0
 """A ledger that has stood still for this long can prove something."""
 ELASTIC_SETTLED_S = 3.0
+SYNC_S = 0.3
 FIRST_STACKS_S = 3.0
 FIRST_LOOK_S = 8.0
 """A quiet rank's first observation arrives within this."""
@@ -126,6 +131,7 @@ class Thresholds:
             "fatal": 0.0,
             "idle": self.stall_s,
             "waiting": max(self.stall_s, self.notice_s),
+            "queued": min(max(QUEUED_STALLS * self.stall_s, self.notice_s), self.busy_s),
             "working": self.busy_s,
             "harmless": math.inf,
         }[outlook]
@@ -137,6 +143,10 @@ class Thresholds:
             usual_s = max(usual_s, known.early_idle_s)
         has_paged = longest_s >= max(self.stall_s, MARGIN * usual_s)
         return usual_s if has_paged else max(usual_s, longest_s)
+
+    def as_before(self, survived_s: float) -> float:
+        """Allow for a wait on a GPU that the job has come back from."""
+        return min(MARGIN * survived_s, self.busy_s)
 
     def to_connect(self, ranks: list[Rank]) -> float:
         """Allow as much time for first connections as the ranks were slow to start."""
@@ -170,9 +180,13 @@ class Deadline:
     survived_s: float
     """The job has come back from the same place after this long."""
     advice: str
+    has_passed: bool = False
+    """The framework has ended a rank for it."""
 
     @property
     def pages_in_s(self) -> float:
+        if self.has_passed:
+            return 0.0
         usual_s, latest_s = (share * self.timeout_s for share in DEADLINE_SHARES)
         due_s = latest_s if self.survived_s > usual_s else usual_s
         return due_s - self.waited_s
@@ -234,7 +248,9 @@ def judge(
     left_s = due_s - (lasted_s or 0.0)
     quiet = _why_no_page(found, outlook, due_s, left_s) if left_s > 0 else None
     is_warning = False
-    if quiet and deadline and deadline.pages_in_s < left_s < math.inf:
+    if deadline and deadline.has_passed and not proof and due_s < math.inf:
+        found, quiet = _before_the_deadline(found, deadline)
+    elif quiet and deadline and deadline.pages_in_s < left_s < math.inf:
         found, quiet = _before_the_deadline(found, deadline)
         is_warning = quiet is None
     if quiet and age_s is not None and age_s < thresholds.notice_s and not proof:
@@ -256,6 +272,7 @@ def judge(
         lasted_s=lasted_s,
         is_own_fault=found.is_own_fault,
         is_warning=is_warning,
+        may_be_queued=outlook == "queued",
     )
     return finding, quiet
 
@@ -266,8 +283,9 @@ def _before_the_deadline(found: Hypothesis, deadline: Deadline) -> tuple[Hypothe
         why = f"No deadlock is proven, so it pages when the wait comes close to {timeout}."
         return found, Quiet(why, deadline.pages_in_s)
     advice = deadline.advice + ("" if found.kind == "slow_phase" else f" If not, {found.advice}")
-    summary = f"{found.summary} The wait is close to {timeout}, which will end the job."
-    return replace(found, summary=summary, advice=advice), None
+    end = f"is close to {timeout}, which will end"
+    end = f"reached {timeout}, which ended" if deadline.has_passed else end
+    return replace(found, summary=f"{found.summary} The wait {end} the job.", advice=advice), None
 
 
 def _why_no_page(found: Hypothesis, outlook: Outlook, due_s: float, left_s: float) -> Quiet:
@@ -277,6 +295,8 @@ def _why_no_page(found: Hypothesis, outlook: Outlook, due_s: float, left_s: floa
     why, option = "No deadlock is proven", "--stall-after"
     if outlook == "working":
         why, option = "This may be healthy work", "--busy-after"
+    elif outlook == "queued":
+        why, option = "A GPU may have a long queue", f"{QUEUED_STALLS} times --stall-after"
     limit = f"{format_duration(due_s)} ({option}, or more where this job has been slow before)"
     return Quiet(f"{awaited} {why}, so it pages when the wait has lasted {limit}.", left_s)
 
@@ -338,7 +358,8 @@ def end_order(
     if chosen.on_stall == "notify" or stall.stalled_s < chosen.end_after:
         return None
     lasted_s = stall.stalled_s if stall.lasted_s is None else stall.lasted_s
-    act_after = chosen.act_after or ACT_AFTER_STALLS * options.stall_after
+    act_after = ACT_AFTER_STALLS * options.stall_after
+    act_after = chosen.act_after or max(act_after, options.busy_after * stall.may_be_queued)
     if stall.certainty != "proven" and lasted_s < act_after:
         return None
     if paged_s < STACKS_AWAITED_S and not _has_stacks(job):

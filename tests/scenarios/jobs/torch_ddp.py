@@ -13,16 +13,15 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-if os.environ.get("AS_ON_A_DEVICE"):
-    # The probe then sees no wait, as with NCCL, and learns of completion from the flight recorder.
-    native = torch._C._distributed_c10d
-    native._dump_gloo_trace_json, native.ProcessGroupGloo.uid = native._dump_fr_trace_json, 0
-    sys.modules["stallwatch._hooks.torch_distributed.groups"]._HOST_BACKENDS.clear()
+WIDTH = 600
+"""With this the gradients fill more than one of DDP's buckets."""
+layers = [nn.Linear(4, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 4)]
+layers.append(nn.BatchNorm1d(4))
 
 dist.init_process_group(anyframework.torch_backend())
 rank, size = dist.get_rank(), dist.get_world_size()
 is_culprit, moment = rank == int(os.environ["CULPRIT"]), int(os.environ["MOMENT"])
-model = DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+model = DistributedDataParallel(nn.Sequential(*layers).to(torch.get_default_device()))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
 

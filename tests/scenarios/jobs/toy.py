@@ -3,6 +3,7 @@
 import os
 import time
 
+import anyframework  # noqa: F401 (it installs the simulated device, if that is asked for)
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset

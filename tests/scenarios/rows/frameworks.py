@@ -29,7 +29,6 @@ def in_script(script, frameworks, name, *functions, **answer):
 
 tensorflow = partial(in_script, "horovod_tensorflow.py", ("horovod",))
 ddp = partial(in_script, "torch_ddp.py", ("torch",))
-on_device = partial(ddp, variables={"AS_ON_A_DEVICE": "1"})
 horovod = partial(in_script, "horovod_optimizer.py", ("horovod", "horovod-gloo"))
 gloo_first = partial(in_script, "horovod_optimizer.py", ("horovod-gloo", "horovod"))
 
@@ -51,10 +50,6 @@ SCENARIOS = [
     ddp("group_is_made_by_one_rank", "makes_a_group_alone", line="group", **MISMATCH),
     ddp("fsdp_layer_is_skipped", "skips_a_sharded_layer", **MISMATCH),
     ddp("ddp_join_no_sync_and_handles", "uneven_but_joined", "handles_in_opposite_orders"),
-    on_device(
-        "device_with_uneven_batches", "fewer_batches", kind="uneven_batches", certainty="likely"
-    ),
-    on_device("device_waits_for_a_working_rank", "uneven_but_joined", in_ci=False),
     gloo_first("grouped_gradients_with_uneven_batches", "fewer_batches", **UNEVEN),
     horovod("some_gradients_are_never_submitted", "branch", mentions=("expert",), **MISMATCH),
     horovod(

@@ -8,7 +8,7 @@ from functools import partial
 from stallwatch import _ending, _names, _waits
 from stallwatch._groups import Call, describe
 from stallwatch._guard import Invocation, blind
-from stallwatch._hooks import horovod, torch_autograd
+from stallwatch._hooks import horovod, torch_autograd, torch_syncs
 from stallwatch._hooks.horovod_torch import optimizer
 from stallwatch._hooks.horovod_torch.handles import HOOK, burst, pending
 from stallwatch._hooks.torch_compiler import uncompiled
@@ -43,6 +43,7 @@ def _call_of(op: str, invocation: Invocation) -> Call | None:
 
 
 def _submit(op: str, invocation: Invocation) -> Steps:
+    torch_syncs.use_cuda_if_started()
     yield
     _ending.raised_by_framework(invocation.error)
     if invocation.error is None and (call := _call_of(op, invocation)):
@@ -57,6 +58,7 @@ def _submit(op: str, invocation: Invocation) -> Steps:
 
 def _submit_allreduce(invocation: Invocation) -> Steps:
     """Count it one level above the extension, where the optimizer's gradients can pass by."""
+    torch_syncs.use_cuda_if_started()
     yield
     if isinstance(invocation.error, RuntimeError):
         _ending.raised_by_framework(invocation.error)

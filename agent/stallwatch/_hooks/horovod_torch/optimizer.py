@@ -18,7 +18,7 @@ from stallwatch import _ending, _names, _waits, _world
 from stallwatch._attached import Attached
 from stallwatch._groups import Call
 from stallwatch._guard import Invocation
-from stallwatch._hooks import horovod, torch_autograd
+from stallwatch._hooks import horovod, torch_autograd, torch_syncs
 from stallwatch._hooks.horovod_torch import handles
 from stallwatch._hooks.horovod_torch.handles import HOOK, burst, pending
 from stallwatch._hooks.torch_compiler import run_as_written
@@ -151,6 +151,7 @@ def restart_handles(_: Invocation) -> None:
 
 
 def _watch(hook: CodeType, invocation: Invocation) -> None:
+    torch_syncs.use_cuda_if_started()
     _optimizers.put(invocation.args[0], _Optimizer(invocation.args[0], hook))
 
 

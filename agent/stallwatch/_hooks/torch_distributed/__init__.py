@@ -7,16 +7,27 @@ from __future__ import annotations
 
 import atexit
 import inspect
+import os
 import sys
 from functools import lru_cache, partial
 
 from stallwatch import _ending, _waits, _world
 from stallwatch._guard import Hook, Invocation, blind
-from stallwatch._hooks import torch_autograd
+from stallwatch._hooks import torch_autograd, torch_syncs
 from stallwatch._hooks.torch_compiler import run_as_written
-from stallwatch._hooks.torch_distributed import dispatcher, groups, handles, native_waits, workers
+from stallwatch._hooks.torch_distributed import (
+    device,
+    dispatcher,
+    graphs,
+    groups,
+    handles,
+    native_waits,
+    workers,
+)
 from stallwatch._hooks.torch_distributed.groups import HOOK
+from stallwatch._layout import CLOSING, QUEUE_LENGTH
 from stallwatch._paths import note_starter, path_of
+from stallwatch._record import record
 from stallwatch._replacing import replace
 from stallwatch._types import Any, Function, Steps
 
@@ -35,6 +46,10 @@ def _hook_operations_once() -> None:
     handles.install(torch)
     native_waits.install(torch)
     dispatcher.install(torch)
+    graphs.install(torch)
+    torch_syncs.before_device_sync.append(device.await_all)
+    if "set_timeout" in vars(torch.distributed.ProcessGroup):
+        HOOK.wrap(torch.distributed.ProcessGroup, "set_timeout", groups.read_timeouts_again)
     torch_autograd.HOOK.attempt(torch_autograd.install)
     _STARTERS.attempt(_STARTERS.wrap, sys.modules["threading"].Thread, "start", _start_thread)
 
@@ -84,9 +99,37 @@ def _wrap_new_group(real: Function) -> Function:
     return HOOK.intercept(workers.HOOK.intercept(real, workers.note_new_threads), connect)
 
 
+def _destroy(invocation: Invocation) -> Steps:
+    """A device's backend waits here for its queue and its peers, even in a ``finally``."""
+    is_world = invocation.argument(0, "group") in (None, groups.default_group())
+    if is_world and record.words[QUEUE_LENGTH]:
+        device.await_all()
+        _ending.closing_in_handler(sys.exc_info()[1])
+        record.words[CLOSING] = 1
+        yield from _waits.syncing(reads_results=False)
+        record.words[CLOSING] = 0
+        _ending.closing_in_handler(None)
+
+
+def _wrap_destroy(real: Function) -> Function:
+    return HOOK.intercept(
+        workers.HOOK.intercept(real, lambda _: workers.wait_until_idle()), _destroy
+    )
+
+
+def _configure_nccl() -> None:
+    """Have it record completions, as it does from torch 2.11, and name its spinning threads."""
+    if "TORCH_FR_BUFFER_SIZE" not in os.environ:
+        os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000")
+    os.environ.setdefault("NCCL_SET_THREAD_NAME", "1")
+
+
 def install(c10d: Any) -> None:
     groups.c10d = c10d
+    _configure_nccl()
+    if hasattr(c10d, "_set_pg_timeout"):
+        HOOK.wrap(c10d, "_set_pg_timeout", groups.read_timeouts_again)
     HOOK.wrap(c10d, "init_process_group", partial(_init, c10d.init_process_group))
     HOOK.wrap(c10d, "_update_default_pg", _set_default_group)
     replace(c10d, "_new_process_group_helper", _wrap_new_group)
-    workers.HOOK.wrap(c10d, "destroy_process_group", lambda _: workers.wait_until_idle())
+    replace(c10d, "destroy_process_group", _wrap_destroy)

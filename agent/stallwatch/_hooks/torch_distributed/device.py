@@ -1,158 +1,198 @@
-"""Tracks completion in backends such as NCCL, whose calls return once the work is queued.
+"""Follows the operations of backends such as NCCL, whose calls return once the work is queued.
 
-The host blocks later, in whatever next reads from the device, and no hook can see that. So a
-thread asks PyTorch's flight recorder what has completed. That reads counters which PyTorch's own
-watchdog keeps: it never touches the device.
+They are written to the record's queue in the order of their submission. Once a group has been
+quiet for a moment, a thread asks PyTorch's flight recorder which of them have completed.
 """
 
 from __future__ import annotations
 
 import _thread
 import atexit
-import collections
-import json
-import sys
+import itertools
 import time
+from collections import defaultdict, deque
+from struct import Struct
 
 from stallwatch import _layout as layout
 from stallwatch._groups import Call, Group
-from stallwatch._guard import Hook, blind
+from stallwatch._guard import Hook
+from stallwatch._hooks.torch_distributed.recorders import Recorder
+from stallwatch._layout import ENTRY_WORDS, QUEUE, QUEUE_ENTRIES, QUEUE_LENGTH, WORD
 from stallwatch._record import record
-from stallwatch._types import TYPE_CHECKING, Any, Callable, Mapping
+from stallwatch._types import TYPE_CHECKING, Any, Sequence
 
 if TYPE_CHECKING:
-    Batch = list[tuple[Call, int]]
-    Counts = tuple[int, int]
-    """The numbers of the operations that were last enqueued and last completed."""
+    Lane = tuple[str, int] | None
+    """What completes in order: a group's collectives, or its messages to or from one member."""
 
-HOOK = Hook("completion on the device", "communication")
+HOOK = Hook("completion on the device")
 
-_POLL_S = 0.5
-_MOST_BATCHES = 4096
-_is_coalescing = False
-_batch_number = 0
+_TICK_S = 0.2
+_REST_FACTOR = 100
+_LONGEST_REST_S = 5.0
+_LONGEST_LANE = 1536
+"""A host cannot run this far ahead: CUDA holds it back at about a thousand launches."""
+_write_entry = Struct(f"{ENTRY_WORDS}q").pack_into
+_positions = itertools.count(1)
 
 
-def coalesce(is_open: bool) -> None:
-    """Open or close a batch of operations, which the flight recorder counts as one."""
-    global _is_coalescing, _batch_number
-    _is_coalescing = is_open
-    _batch_number += 1
+class Queued:
+    """One operation on a device. ``began`` is when its thread entered the call."""
+
+    __slots__ = (
+        *("began", "call", "is_awaited", "is_batched", "is_complete", "is_pending", "number"),
+        *("position", "queue", "result", "target"),
+    )
+
+    def __init__(self, queue: Queue, call: Call, size: int) -> None:
+        self.queue = queue
+        self.call = call
+        self.target = call.submit()
+        self.began = 0
+        self.number = 0
+        """Among the backend's collectives or messages; 0 for one that it does not record."""
+        self.result: Any = None
+        """A future that PyTorch's watchdog completes."""
+        self.is_awaited = self.is_batched = self.is_complete = self.is_pending = False
+        self.position = position = next(_positions)
+        words = record.words
+        steps = words[layout.EXPLICIT_STEPS] or words[layout.OPTIMIZER_STEPS]
+        entry = QUEUE + position % QUEUE_ENTRIES * ENTRY_WORDS
+        _write_entry(record.memory, entry * WORD, self.target, steps, size, 0, 0)
+        words[QUEUE_LENGTH] = position
+
+    def _store(self, field: int, value: int) -> None:
+        words = record.words
+        if self.position > words[QUEUE_LENGTH] - QUEUE_ENTRIES:
+            words[QUEUE + self.position % QUEUE_ENTRIES * ENTRY_WORDS + field] = value
+
+    def awaited(self) -> None:
+        """Note that whatever the job gives its device from now on comes after this."""
+        if not self.is_awaited:
+            self.is_awaited = True
+            self._store(layout.ENTRY_AWAITED_AT, record.words[QUEUE_LENGTH])
+
+    def mark(self, is_pending: bool) -> None:
+        self.is_pending = is_pending
+        self._store(layout.ENTRY_STATE, layout.PENDING if is_pending else layout.UNCONFIRMED)
+
+    def complete(self) -> None:
+        if not self.is_complete:
+            self.is_complete = True
+            self.call.complete()
+            self._store(layout.ENTRY_STATE, layout.COMPLETE)
 
 
 class Queue:
-    """One backend's operations that have not been seen to complete, oldest first."""
+    """One backend's operations that have not been seen to complete, oldest first in each lane."""
 
-    def __init__(self, room: int = _MOST_BATCHES) -> None:
-        self._room = room
-        """Operations beyond this many count as complete at once."""
-        self._batches: collections.deque[Batch] = collections.deque()
-        self._open_batch = -1
-        self._oldest: Batch | None = None
+    def __init__(self, group: Group, recorder: Recorder) -> None:
+        self.lanes: defaultdict[Lane, deque[Queued]] = defaultdict(deque)
+        self.latest: Queued | None = None
+        self.collectives = self.messages = 0
+        """As the backend counts them, for which a batch is one."""
+        self.group = group
+        self.recorder = recorder
+        self._seen: Queued | None = None
+        self._seen_at = 0.0
 
-    def __len__(self) -> int:
-        return len(self._batches)
+    def add(
+        self, call: Call, lane: Lane, size: int, batch: Sequence[Queued] | None, is_replay: bool
+    ) -> Queued:
+        queued = Queued(self, call, size)
+        if not is_replay:
+            is_new = not batch or batch[-1].queue is not self
+            if lane is None:
+                queued.number = self.collectives = self.collectives + is_new
+            else:
+                queued.number = self.messages = self.messages + is_new
+        queued.is_batched = batch is not None
+        operations = self.lanes[lane]
+        operations.append(queued)
+        self.latest = queued
+        if len(operations) > _LONGEST_LANE:
+            operations.popleft().complete()
+        return queued
 
-    def add(self, call: Call, target: int) -> None:
-        if _is_coalescing and self._open_batch == _batch_number and self._batches:
-            self._batches[-1].append((call, target))
-        elif len(self._batches) < self._room:
-            self._open_batch = _batch_number
-            self._batches.append([(call, target)])
-        else:
-            call.complete()
+    def is_due(self, now: float) -> bool:
+        """Say whether something is open, and the recorder has had the time to learn of its end."""
+        if self.latest is not self._seen:
+            self._seen, self._seen_at = self.latest, now
+        return now - self._seen_at >= self.recorder.lag_s and any(self.lanes.copy().values())
 
-    def settle(self, known: int, counts: Counts | None) -> Batch:
-        """Complete what is done of the ``known`` batches that were there before ``counts``.
+    def settle(self, dumps: dict[str, Any]) -> None:
+        lanes = {lane: list(operations) for lane, operations in self.lanes.copy().items()}
+        verdicts = self.recorder.read(self, lanes, dumps) if self.group.is_exact else {}
+        if self.latest is not self._seen:
+            return
+        for lane, operations in lanes.items():
+            judged = list(zip(operations, verdicts.get(lane) or itertools.repeat(None)))
+            done = max((at + 1 for at, (_, is_done) in enumerate(judged) if is_done), default=0)
+            if all(is_done is None for _, is_done in judged[done:]):
+                # Where one of these is stuck, so is the latest, and the ranks' counts will show it.
+                done = max(done, len(judged) - (1 if lane else layout.RING_LENGTH - 1))
+            for _ in range(done):
+                self.lanes[lane].popleft().complete()
+            for queued, is_done in judged[done:]:
+                queued.mark(is_done is False)
 
-        Returns the oldest of the rest if it was the oldest the last time too.
-        """
-        enqueued, completed = counts or (0, 0)
-        # Messages are numbered apart from collectives, so the difference may be anything.
-        behind = 0 if enqueued == completed else max(enqueued - max(completed, 0), 1)
-        for _ in range(known - behind):
-            for call, _ in self._batches.popleft():
-                call.complete()
-        before, self._oldest = self._oldest, self._batches[0] if behind and known else None
-        return before if before and before is self._oldest else []
-
-
-def read_counts(dump: bytes | str) -> dict[str, Counts]:
-    """Parse a dump of the flight recorder into counts, by each backend's id in this process."""
-    return {
-        uid: (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
-        for uid, status in json.loads(dump).get("pg_status", {}).items()
-    }
-
-
-class Watch:
-    """Shows the main thread as waiting for whatever the device is stuck on."""
-
-    def __init__(self, dump: Callable[[], bytes | str]) -> None:
-        self.queues: dict[str, Queue] = {}
-        self._dump = dump
-        self._shown = 0
-
-    def poll(self) -> None:
-        known = {uid: (queue, len(queue)) for uid, queue in list(self.queues.items())}
-        counts: Mapping[str, Counts] = {}
-        if any(length for _, length in known.values()):
-            counts = read_counts(self._dump())
-        targets: list[int] = []
-        for uid, (queue, length) in known.items():
-            if length and uid not in counts:
-                blind("completion on the device: PyTorch's flight recorder is switched off")
-            targets += [target for _, target in queue.settle(length, counts.get(uid))]
-        self._show(targets[: 1 + layout.MORE_TARGETS])
-
-    def _show(self, targets: list[int]) -> None:
-        words, slot = record.words, layout.SLOTS
-        if not (targets or self._shown) or words[slot] not in (0, self._shown):
-            return  # A wait that the thread itself has declared says more.
-        for offset, target in enumerate(targets[1:], slot + layout.SLOT_TARGETS):
-            words[offset] = target
-        words[slot + layout.SLOT_MORE] = max(len(targets) - 1, 0)
-        words[slot] = self._shown = targets[0] if targets else 0
+    def operations(self) -> list[Queued]:
+        return [queued for lane in self.lanes.copy().values() for queued in list(lane)]
 
 
-_watch: Watch | None = None
 _queues: dict[Group, Queue] = {}
+_poller: object = None
 
 
-def _keep_polling(watch: Watch) -> None:
-    while HOOK.on and watch is _watch:
-        HOOK.attempt(watch.poll)
-        time.sleep(_POLL_S)
+def poll(now: float) -> None:
+    """Settle the queues, and show the oldest operation that holds the device up."""
+    dumps: dict[str, Any] = {}
+    heads = []
+    for queue in list(_queues.values()):
+        if queue.is_due(now):
+            queue.settle(dumps)
+            stuck = (each for each in queue.operations() if each.is_pending and each.is_awaited)
+            heads += [each.position for each in stuck]
+    record.words[layout.QUEUE_HEAD] = min(heads, default=0)
 
 
-def queue_for(group: Group, backend: Any) -> Queue:
-    global _watch
-    if group in _queues:
-        return _queues[group]
-    native = sys.modules["torch"]._C._distributed_c10d
-    dump = getattr(native, f"_dump_{backend.name()}_trace_json", None)
-    if dump is None or not hasattr(backend, "uid"):
-        blind(f"completion on the device: the backend {backend.name()} does not report it")
-        return _queues.setdefault(group, Queue(room=0))
-    if _watch is None:
-        _watch = Watch(lambda: dump(includeCollectives=False, onlyActive=False))
+def _keep_polling(poller: object) -> None:
+    while HOOK.on and poller is _poller:
+        began = time.thread_time()
+        HOOK.attempt(poll, time.monotonic())
+        time.sleep(min(max(_TICK_S, _REST_FACTOR * (time.thread_time() - began)), _LONGEST_REST_S))
+    record.words[layout.QUEUE_HEAD] = 0
+
+
+def await_all() -> None:
+    """Note that the job waits for the whole device."""
+    for queue in list(_queues.values()):
+        for lane in queue.lanes.copy().values():
+            if lane:
+                lane[-1].awaited()
+
+
+def queue_for(group: Group, recorder: Recorder) -> Queue:
+    global _poller
+    if _poller is None:
+        with record.lock:
+            record.reserve(QUEUE, QUEUE_ENTRIES * ENTRY_WORDS * WORD)
+        _poller = object()
         # Unknown to the threading module, so the job neither lists it nor waits for it.
-        _thread.start_new_thread(_keep_polling, (_watch,))
-    _queues[group] = _watch.queues[str(backend.uid)] = Queue()
-    return _queues[group]
+        _thread.start_new_thread(_keep_polling, (_poller,))
+    return _queues.get(group) or _queues.setdefault(group, Queue(group, recorder))
 
 
 def drop(group: Group) -> None:
     """Forget the queue of a process group that was destroyed."""
-    queue = _queues.pop(group, None)
-    if _watch is not None:
-        _watch.queues = {uid: each for uid, each in _watch.queues.items() if each is not queue}
+    _queues.pop(group, None)
 
 
 def forget() -> None:
-    global _watch
-    _watch = None
+    global _poller
+    _poller = None
     _queues.clear()
+    record.words[layout.QUEUE_HEAD] = 0
 
 
 atexit.register(forget)

@@ -8,6 +8,7 @@ from functools import partial
 from stallwatch import _ending, _waits
 from stallwatch._guard import Invocation
 from stallwatch._hooks.torch_distributed import handles, native_waits
+from stallwatch._hooks.torch_distributed.device import Queued
 from stallwatch._hooks.torch_distributed.groups import HOOK
 from stallwatch._hooks.torch_distributed.operations import Operation
 from stallwatch._types import Any, Function, Steps
@@ -27,21 +28,21 @@ def is_supported(torch: Any) -> bool:
 
 
 def _submit(operation: Operation, invocation: Invocation) -> Steps:
-    # Already a wait: NCCL connects to its peers inside a group's first operation.
-    submission = operation.begin(invocation.args[1:], invocation.frame)
+    submission = operation.begin(invocation.args[1:], invocation.frame, handles.thread.batch)
     if submission is None:
         return
     yield
     is_pending = invocation.error is None and not operation.blocks
-    if is_pending and submission.queue is None and not handles.collect(submission):
+    if isinstance(submission, Queued):
+        _waits.end(submission.began)
+        handles.collect_queued(submission)
+    elif is_pending and not handles.collect(submission):
         native_waits.submitted(submission, invocation.args[1])
-        return
-    _waits.end(submission.began)
-    if is_pending and submission.queue is not None:
-        submission.queue.add(submission.call, submission.target)
-    elif invocation.error is not None:
+    else:
+        _waits.end(submission.began)
+    if invocation.error is not None:
         # Gloo only queues a collective here, so if that fails the fault is this rank's own.
-        if operation.reaches_peers or submission.queue is not None:
+        if operation.reaches_peers or isinstance(submission, Queued):
             _ending.raised_by_framework(invocation.error)
         submission.call.group.mark_inexact()  # It is counted, and may never have been queued.
 

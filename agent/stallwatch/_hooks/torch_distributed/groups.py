@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ from stallwatch import _recycling, _waits, _world
 from stallwatch._attached import Attached
 from stallwatch._groups import Group, checksum
 from stallwatch._guard import Hook, blind
+from stallwatch._hooks import torch_syncs
 from stallwatch._hooks.torch_compiler import uncompiled
 from stallwatch._hooks.torch_distributed import device
+from stallwatch._hooks.torch_distributed.recorders import recorder_of
 from stallwatch._types import Any, Sequence
 
 HOOK = Hook("torch.distributed", "communication", uncompiled)
@@ -64,11 +67,15 @@ def _group(
 ) -> Group:
     # PyTorch numbers groups in the order of their making, whoever their members are.
     key = f"{name}:{checksum(ranks)}:{backend}"
-    if key not in _groups:
+    timeout_s = max(timeout.total_seconds(), 0) if isinstance(timeout, timedelta) else None
+    if key in _groups:
+        _groups[key].set_timeout(timeout_s)
+    else:
         is_world = name == getattr(default_group(), "group_name", None)
         label = "world" if is_world else f"group {name[:8]}"
-        timeout_s = max(timeout.total_seconds(), 0) if isinstance(timeout, timedelta) else None
-        _groups[key] = Group(world, key, label, "order", sorted(ranks), timeout_s=timeout_s)
+        _groups[key] = Group(
+            world, key, label, "order", sorted(ranks), timeout_s=timeout_s, on_device=bool(backend)
+        )
     return _groups[key]
 
 
@@ -112,8 +119,17 @@ def _open(process_group: Any, tensor_device: Any) -> WatchedGroup | None:
     on_host = name in _HOST_BACKENDS
     timeout = getattr(getattr(backend, "options", None), "_timeout", None)
     group = _group(world, process_group.group_name, ranks, timeout, "" if on_host else name)
-    queue = None if on_host else device.queue_for(group, backend)
+    if not on_host or tensor_device.type != "cpu":
+        torch_syncs.use_device(tensor_device.type)
+    if on_host:
+        return WatchedGroup(group, ranks, world.rank, None)
+    native = sys.modules["torch"]._C._distributed_c10d
+    queue = device.queue_for(group, recorder_of(native, backend, process_group.group_name))
     return WatchedGroup(group, ranks, world.rank, queue)
+
+
+def read_timeouts_again(_: object) -> None:
+    _channels.clear()
 
 
 def channel_of(process_group: Any, tensor_device: Any) -> WatchedGroup | None:

@@ -5,15 +5,17 @@ A handle keeps its tensors alive, so it is only ever held weakly.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
 import weakref
 
 from stallwatch import _ending, _waits
+from stallwatch._attached import Attached
 from stallwatch._guard import Invocation
 from stallwatch._hooks.torch_compiler import uncompiled
-from stallwatch._hooks.torch_distributed import device
+from stallwatch._hooks.torch_distributed.device import Queued
 from stallwatch._hooks.torch_distributed.groups import HOOK
 from stallwatch._hooks.torch_distributed.operations import Submission
 from stallwatch._layout import MORE_TARGETS
@@ -21,21 +23,59 @@ from stallwatch._types import Any, Sequence, Steps
 
 
 class _Thread(threading.local):
-    collected: list[Submission] | None = None
+    collected: list[Any] | None = None
     """What has been submitted since this thread entered a process group's method."""
+    batch: list[Queued] | None = None
+    """The same since it began to coalesce operations."""
 
 
-_thread = _Thread()
+thread = _Thread()
+_queued = Attached()
+"""Of each handle of a device's backend: its operations."""
 _handles: dict[int, tuple[weakref.ref[Any], Sequence[Submission]]] = {}
 os.register_at_fork(after_in_child=_handles.clear)
 
 
 def collect(submission: Submission) -> bool:
     """Keep a submission for the handle that Python is about to get. False if C++ made it."""
-    collected = _thread.collected
+    collected = thread.collected
     if collected is not None:
         collected.append(submission)
     return collected is not None
+
+
+def collect_queued(queued: Queued) -> None:
+    """Do the same for a device. What C++ submits, as DDP does, it is sure to wait for."""
+    if thread.batch is not None:
+        thread.batch.append(queued)  # Its call goes on until the batch is closed.
+        return
+    queued.began = 0
+    if thread.collected is None:
+        queued.awaited()
+    else:
+        thread.collected.append(queued)
+
+
+def _attach_queued(handle: Any, operations: list[Queued]) -> None:
+    """A call that returns no handle has put its operations on the job's own stream."""
+    if handle is None:
+        for queued in operations:
+            queued.awaited()
+        return
+    _queued.put(handle, operations)
+    first = operations[0]
+    if not first.call.ordered and first.queue.recorder.keeps_results:
+        with contextlib.suppress(AttributeError, RuntimeError):  # Before torch 2.6 there is none.
+            result = handle.get_future_result()
+            for queued in operations:
+                queued.result = result
+
+
+def await_queued(handle: Any) -> Sequence[Queued]:
+    operations: Sequence[Queued] = _queued.get(id(handle), ())
+    for queued in operations:
+        queued.awaited()
+    return operations
 
 
 def attach(handle: Any, submissions: Sequence[Submission]) -> None:
@@ -76,26 +116,50 @@ def wait_for(submissions: Sequence[Submission], invocation: Invocation) -> Steps
 
 def _collect(invocation: Invocation) -> Steps:
     """Attach what a method submits to the handle that it returns."""
-    outer = _thread.collected
-    collected = _thread.collected = []
+    outer = thread.collected
+    collected = thread.collected = []
     yield
-    _thread.collected = outer
+    thread.collected = outer
     if outer is not None:
         outer.extend(collected)
-    if collected and invocation.result is not None:
+    if collected and isinstance(collected[0], Queued):
+        _attach_queued(invocation.result, collected)
+    elif collected and invocation.result is not None:
         attach(invocation.result, collected)
 
 
+def _start_coalescing(invocation: Invocation) -> Steps:
+    yield
+    thread.batch = None if invocation.error else []
+
+
 def _end_coalescing(invocation: Invocation) -> Steps:
-    device.coalesce(False)
-    return _collect(invocation)
+    """Show it as a wait, since NCCL connects to a batch's peers here."""
+    batch, thread.batch = thread.batch, None
+    if batch:
+        yield from _waits.blocked(*[queued.target for queued in batch])
+        for queued in batch:
+            queued.began = 0
+        _attach_queued(invocation.result, batch)
+        _ending.raised_by_framework(invocation.error)
+
+
+def _wait_on_device(invocation: Invocation) -> Steps:
+    """It blocks for a barrier, with a timeout and in blocking-wait mode."""
+    yield from _waits.syncing(reads_results=False)
+    _ending.raised_by_framework(invocation.error)
 
 
 def _wait(invocation: Invocation) -> Steps:
+    queued = await_queued(invocation.args[0])
     submissions = submissions_of(invocation.args[0])
     if submissions and (len(invocation.args) > 1 or invocation.kwargs):
         submissions[0].call.group.mark_inexact()  # A job that sets a timeout may have a way out.
-    return wait_for(submissions, invocation)
+    return _wait_on_device(invocation) if queued else wait_for(submissions, invocation)
+
+
+def _order_stream(invocation: Invocation) -> None:
+    await_queued(invocation.args[0])
 
 
 def _poll(invocation: Invocation) -> Steps:
@@ -112,7 +176,7 @@ def _returns_work(method: object) -> bool:
 
 def install(torch: Any) -> None:
     group_type, work_type = torch.distributed.ProcessGroup, torch._C._distributed_c10d.Work
-    HOOK.wrap(group_type, "_start_coalescing", lambda _: device.coalesce(True))
+    HOOK.wrap(group_type, "_start_coalescing", _start_coalescing)
     HOOK.wrap(group_type, "_end_coalescing", _end_coalescing)
     for name, method in list(vars(group_type).items()):
         if _returns_work(method) and not isinstance(method, (staticmethod, type)):
@@ -120,6 +184,7 @@ def install(torch: Any) -> None:
     for name in ("_run_comm_hook", "_run_allreduce_hook"):  # How Join shadows DDP's buckets.
         HOOK.wrap(torch.distributed.Reducer, name, _collect)
     uncompiled(_dropped)
-    HOOK.wrap(work_type, "wait", _wait)
+    for name in vars(work_type).keys() & {"wait", "synchronize", "block_current_stream"}:
+        HOOK.wrap(work_type, name, _wait if name == "wait" else _order_stream)
     HOOK.wrap(work_type, "is_completed", _poll)
     HOOK.wrap(torch._C.Future, "wait", _wait)

@@ -109,6 +109,7 @@ def _enclose(invocation: Invocation) -> Steps:
 
 
 def _get_future(invocation: Invocation) -> Steps:
+    handles.await_queued(invocation.args[0])
     yield
     submissions = handles.submissions_of(invocation.args[0])
     if submissions and invocation.error is None:

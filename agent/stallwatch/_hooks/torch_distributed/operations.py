@@ -2,38 +2,44 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from stallwatch import _waits
 from stallwatch._groups import Call, describe
-from stallwatch._hooks.torch_distributed import groups
-from stallwatch._hooks.torch_distributed.device import Queue
-from stallwatch._paths import path_of
-from stallwatch._types import Any, Callable, FrameType
+from stallwatch._hooks.torch_distributed import graphs, groups
+from stallwatch._hooks.torch_distributed.device import Queue, Queued
+from stallwatch._paths import Path, path_of
+from stallwatch._types import TYPE_CHECKING, Any, Callable, FrameType, Sequence
+
+if TYPE_CHECKING:
+    from stallwatch._hooks.torch_distributed.device import Lane
 
 # By the start of the dispatcher's name: the user's name for it, what the root and the others
-# need, and which argument must have the same shape on every rank.
+# need, the argument whose shape is shown, and the one that has the same size on every rank.
 _FAMILIES = {
-    "allreduce": ("all_reduce", "all", "all", 0),
-    "allgather": ("all_gather", "all", "all", 1),
-    "reduce_scatter": ("reduce_scatter", "all", "all", None),
-    "alltoall": ("all_to_all", "all", "all", None),
-    "barrier": ("barrier", "all", "all", None),
-    "monitored_barrier": ("monitored_barrier", "all", "all", None),
-    "broadcast": ("broadcast", "none", "root", 0),
-    "scatter": ("scatter", "all", "root", 0),
-    "gather": ("gather", "all", "root", 1),
-    "reduce": ("reduce", "all", "none", 0),
-    "send": ("send", "send", "send", None),
-    "recv": ("recv", "recv", "recv", None),
+    "allreduce": ("all_reduce", "all", "all", 0, 0),
+    "allgather": ("all_gather", "all", "all", 1, 0),
+    "reduce_scatter": ("reduce_scatter", "all", "all", None, 1),
+    "alltoall": ("all_to_all", "all", "all", None, None),
+    "barrier": ("barrier", "all", "all", None, None),
+    "monitored_barrier": ("monitored_barrier", "all", "all", None, None),
+    "broadcast": ("broadcast", "none", "root", 0, 0),
+    "scatter": ("scatter", "all", "root", 0, 0),
+    "gather": ("gather", "all", "root", 1, 1),
+    "reduce": ("reduce", "all", "none", 0, 0),
+    "send": ("send", "send", "send", None, None),
+    "recv": ("recv", "recv", "recv", None, None),
 }
 _MOST_SHAPES = 8
 
 
 class Submission:
-    __slots__ = ("_is_pending", "began", "call", "is_complete", "queue", "target")
+    """One operation of a backend on the host."""
 
-    def __init__(self, call: Call, queue: Queue | None) -> None:
+    __slots__ = ("_is_pending", "began", "call", "is_complete", "target")
+
+    def __init__(self, call: Call) -> None:
         self.call = call
-        self.queue = queue
         self.is_complete = False
         self._is_pending = True
         self.target = call.submit()
@@ -66,8 +72,8 @@ class Operation:
     def __init__(self, name: str, parameters: list[str], unbox: Callable[[Any], Any]) -> None:
         name = name.strip("_")
         family = next((each for start, each in _FAMILIES.items() if name.startswith(start)), None)
-        self._op, self._root_needs, self._needs, self._shape_at = family or (
-            (name, "none", "none", None)
+        self._op, self._root_needs, self._needs, self._shape_at, self._size_at = family or (
+            (name, "none", "none", None, None)
         )
         self.blocks = name == "monitored_barrier"
         self.reaches_peers = self.blocks or self._needs in ("send", "recv")
@@ -76,7 +82,10 @@ class Operation:
         self._peer_at = _position(parameters, "root_rank", "dst", "src")
         self._tag_at = _position(parameters, "tag")
 
-    def begin(self, arguments: tuple[Any, ...], frame: FrameType | None) -> Submission | None:
+    def begin(
+        self, arguments: tuple[Any, ...], frame: FrameType | None, batch: Sequence[Queued] | None
+    ) -> Submission | Queued | None:
+        """Count it, and show the thread as waiting: NCCL connects inside a first operation."""
         tensor = first_tensor(arguments[0])
         if tensor is None:
             tensor = first_tensor(arguments[1])  # Only the root of a gather has outputs.
@@ -91,21 +100,39 @@ class Operation:
             peer = channel.ranks[arguments[self._peer_at]]
             if peer == channel.rank:
                 needs = self._root_needs
-        on_device = channel.queue is not None
+        # NCCL ignores tags.
         if self._tag_at is not None:
-            tag = 0 if on_device else arguments[self._tag_at]  # NCCL ignores tags.
-        # A monitored barrier is there to time out. The host never has to wait for a device.
-        soft = self.blocks or on_device
-        call = channel.group.call(path_of(frame), self._op, needs, peer, tag, self.blocks, soft)
-        if self._shape_at is not None:
-            self._follow_shape(call, first_tensor(arguments[self._shape_at]))
-        return Submission(call, channel.queue)
+            tag = 0 if channel.queue else arguments[self._tag_at]
+        if channel.queue is None:
+            # A monitored barrier is there to time out.
+            blocks = soft = self.blocks
+            call = channel.group.call(path_of(frame), self._op, needs, peer, tag, blocks, soft)
+            self._follow_shape(call, arguments, _MOST_SHAPES)
+            return Submission(call)
+        is_message = tag is not None and self._peer_at is not None
+        lane = (needs, arguments[self._peer_at or 0]) if is_message else None
+        sized = None if self._size_at is None else first_tensor(arguments[self._size_at])
+        size = 0 if sized is None else sized.numel() * sized.element_size()
+        kind = self._op, needs, peer, tag
+        if graphs.capturing:
+            graphs.capturing[0].append(partial(_replay, channel.queue, kind, lane, size))
+            return None
+        call = channel.group.call(path_of(frame), *kind)
+        # A host runs ahead of its device, so a shape that changes may be any operation's.
+        self._follow_shape(call, arguments, 1)
+        queued = channel.queue.add(call, lane, size, batch, False)
+        queued.began = _waits.begin(queued.target)
+        return queued
 
-    def _follow_shape(self, call: Call, tensor: Any) -> None:
+    def _follow_shape(self, call: Call, arguments: tuple[Any, ...], most: int) -> None:
         """Record a changed shape before the call, since Gloo aborts when sizes differ."""
         last, changes = call.shapes
-        if changes <= _MOST_SHAPES and tensor is not None:
-            shape = tensor.shape, tensor.dtype
-            if shape != last:
+        if changes <= most and self._shape_at is not None:
+            tensor = first_tensor(arguments[self._shape_at])
+            if tensor is not None and (shape := (tensor.shape, tensor.dtype)) != last:
                 call.shapes = shape, changes + 1
-                call.redescribe(describe(tensor) if changes < _MOST_SHAPES else (None, None))
+                call.redescribe(describe(tensor) if changes < most else (None, None))
+
+
+def _replay(queue: Queue, kind: tuple[Any, ...], lane: Lane, size: int, path: Path) -> None:
+    queue.add(queue.group.call(path, *kind), lane, size, None, True).awaited()

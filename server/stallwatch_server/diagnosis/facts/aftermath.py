@@ -1,17 +1,21 @@
 """Looks back from the errors that a framework raises on the ranks that did nothing wrong."""
 
+from stallwatch_server.diagnosis.facts.blocking import BlockingRanks, NobodyMissing, on_devices
 from stallwatch_server.diagnosis.facts.cohorts import Cohorts
+from stallwatch_server.diagnosis.facts.deadline import Timeout
 from stallwatch_server.diagnosis.facts.divergence import Divergence
 from stallwatch_server.diagnosis.facts.exits import RankExit, name_failure
 from stallwatch_server.diagnosis.facts.first_divergence import cannot_pair
+from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.ledger_index import LedgerIndex
 from stallwatch_server.diagnosis.facts.rank_groups import (
     RankGroup,
     ended_groups,
     numbers_in,
+    positions,
     waiting_group,
 )
-from stallwatch_server.diagnosis.hypothesis import Proof
+from stallwatch_server.diagnosis.hypothesis import Proof, Situation
 from stallwatch_server.diagnosis.model import Evidence, Rank
 
 
@@ -23,14 +27,35 @@ def look_back(cohorts: Cohorts, victims: list[RankExit]) -> Divergence | None:
     if not any(group.call for group in groups):
         return None
     first = victims[0].rank
-    where = first.report.failure.where if first.report.failure else None
     return Divergence(
         groups=groups,
         ranks=(first.number, *numbers_in(groups)),
         waiting=numbers_in(group for group in groups if group.call),
-        evidence=(Evidence((first.number,), f"then {name_failure(first.report)}", where),),
+        evidence=(_end_of(first),),
         proof=Proof(),
     )
+
+
+def _end_of(rank: Rank) -> Evidence:
+    where = rank.report.failure.where if rank.report.failure else None
+    return Evidence((rank.number,), f"then {name_failure(rank.report)}", where)
+
+
+def before_the_timeout(facts: Facts, timeout: Timeout) -> Situation:
+    """Go back to the stall that the framework has ended, whose waiting ranks did nothing wrong."""
+    cohorts, victim, stalled_s = facts.graph.cohorts, timeout.victim.rank, timeout.timeout_s
+    groups = [group for group in _last_positions(cohorts, {victim.number}) if group.call]
+    waiting, end = numbers_in(groups), _end_of(victim)
+    evidence = (*positions(groups), end)
+    if timeout.awaited:
+        return BlockingRanks(
+            blocking=timeout.awaited, waiting=waiting, evidence=evidence, stalled_s=stalled_s
+        )
+    if timeout.is_cycle:
+        return Divergence(groups=groups, waiting=waiting, evidence=(end,), stalled_s=stalled_s)
+    found = NobodyMissing(waiting=waiting, evidence=evidence, stalled_s=stalled_s)
+    members = {cohort: cohort.ranks for cohort in cohorts.all}
+    return on_devices(facts, found, members) if victim.report.device else found
 
 
 def _parted_leaders(groups: list[RankGroup], victims: list[RankExit]) -> list[RankGroup]:

@@ -63,6 +63,8 @@ class NobodyMissing(Situation):
     """It is every rank's first operation."""
     unseen: tuple[str, str] | None = None
     """What the evidence leaves open, and how to find out."""
+    suspects: tuple[Rank, ...] = ()
+    """On GPUs: the members of the operation that holds all others up."""
 
 
 def find_stopped(facts: Facts) -> StoppedRanks | Abstention:
@@ -239,15 +241,29 @@ def _find_nobody_missing(facts: Facts, peers: Ranks) -> Situation:
     )
     if unseen := _unseen(facts, groups):
         return replace(found, unseen=unseen, outlook="working")
+    if any(rank.report.device for rank in ranks):
+        found = on_devices(facts, found, peers)
     if any(
         r.report.process and r.report.process.transferred >= _FLOWING_BYTES_PER_S for r in ranks
     ):
         return replace(found, is_flowing=True, outlook="working")
     if cannot_pair(groups):
-        return Divergence(groups=groups, waiting=found.waiting, stalled_s=stalled_s)
+        waiting, outlook = found.waiting, found.outlook
+        return Divergence(groups=groups, waiting=waiting, stalled_s=stalled_s, outlook=outlook)
     if all(rank.report.operations == 1 for rank in ranks):
         return replace(found, is_first=True, grace_s=facts.thresholds.to_connect(ranks))
     return found
+
+
+def on_devices(facts: Facts, found: NobodyMissing, members: Ranks) -> NobodyMissing:
+    """Submitted is not arrived: a GPU may have work before it. One that lags is the suspect."""
+    waiting = [cohort for cohort in members if cohort.index.main.waits]
+    served = [cohort for cohort in waiting if not facts.graph.blocked_edges(cohort)]
+    suspects = tuple(rank for cohort in served or waiting for rank in members[cohort])
+    survived_s = max((facts.usual.lasted_s(rank.report) for rank in suspects), default=0.0)
+    return replace(
+        found, suspects=suspects, outlook="queued", grace_s=facts.thresholds.as_before(survived_s)
+    )
 
 
 def _unseen(facts: Facts, groups: list[RankGroup]) -> tuple[str, str] | None:

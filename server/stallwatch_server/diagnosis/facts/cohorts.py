@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
-from stallwatch_agent.wire.ledger import Group, Ledger
+from stallwatch_agent.wire.ledger import Group, Ledger, Wait
+from stallwatch_server.diagnosis.facts.device import host_waits
 from stallwatch_server.diagnosis.facts.ledger_index import LedgerIndex
 from stallwatch_server.diagnosis.model import Job, Rank
 from stallwatch_server.diagnosis.policy import has_settled
@@ -20,12 +21,23 @@ class Cohort:
     index: LedgerIndex
     condition: Condition
     has_ledger: bool
+    host_waits: bool = False
+    """For its GPU. Otherwise it may yet submit more, whatever is pending there."""
     ranks: list[Rank] = field(default_factory=list)
 
     @property
     def waits(self) -> bool:
         """Whether its main thread waits. Other threads may listen all day."""
         return self.condition in ("settled", "ended") and bool(self.index.main.waits)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.condition in ("ended", "gone")
+
+    def wait_for(self, waits: list[Wait]) -> None:
+        self.index = self.index.waiting_for(waits)
+        if self.condition == "gone":  # Not if it is closing its groups, and held up in that.
+            self.condition = _condition(self.ranks[0], self.index)
 
     @property
     def numbers(self) -> list[int]:
@@ -63,10 +75,11 @@ class Cohorts:
             if condition != "gone" and rank.node.id in lost_nodes:
                 condition = "lost"
             # What has been sent to a rank is in the ledgers of others.
-            key = (index, condition, number if index.waits_for_messages else None)
+            on_gpu = rank.report.device is not None and host_waits(rank.report)
+            key = (index, condition, on_gpu, number if index.waits_for_messages else None)
             cohort = alike.get(key)
             if cohort is None:
-                cohort = alike[key] = Cohort(index, condition, rank.ledger is not None)
+                cohort = alike[key] = Cohort(index, condition, rank.ledger is not None, on_gpu)
             cohort.ranks.append(rank)
             self.of[number] = cohort
         self.all = list(alike.values())

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from stallwatch_server.diagnosis.facts.cohorts import Cohort, Cohorts
+from stallwatch_server.diagnosis.facts.device import is_working
 from stallwatch_server.diagnosis.facts.early_exit import EarlyExit, find_early_exit
 from stallwatch_server.diagnosis.facts.first_divergence import divergences, find_first
 from stallwatch_server.diagnosis.facts.job import Facts
@@ -71,7 +72,7 @@ def _find_false_pairing(facts: Facts) -> Divergence | None:
     if len(graph.waiters) < max(len(graph.cohorts.all), 2) or not _sees_everything(job, graph):
         return None
     first = next(divergences(facts.waiting), None)
-    if first is None or any(group.call and group.call.soft for group in facts.waiting):
+    if first is None or any(map(_may_only_seem_to_wait, facts.waiting)):
         return None
     # The size that a ledger gives is that of the call's first tensor.
     is_exact = all(g.call and g.call.submitted == 1 and not g.later for g in first)
@@ -82,6 +83,11 @@ def _find_false_pairing(facts: Facts) -> Divergence | None:
         stalled_s=min(rank.report.silent_s for rank in job.ranks.values()),
         proof=Proof(),
     )
+
+
+def _may_only_seem_to_wait(group: RankGroup) -> bool:
+    call = group.call
+    return call is not None and (call.soft or group.index.group_of(call).on_device)
 
 
 def _share_out(deadlock: Deadlock, cohorts: Cohorts) -> tuple[list[RankGroup], list[RankGroup]]:
@@ -140,10 +146,10 @@ def _may_have_unseen_sender(cohort: Cohort, rank: Rank) -> bool:
 
 def _has_busy_threads(cohorts: list[Cohort]) -> bool:
     """Tell whether a thread may be working on what will end the wait."""
-    processes = (rank.report.process for cohort in cohorts for rank in cohort.ranks)
+    reports = (rank.report for cohort in cohorts for rank in cohort.ranks)
     return any(
-        thread.working and (thread.holds_gil or not thread.main) and thread.stack
-        for process in processes
-        if process
-        for thread in process.threads
+        is_working(thread, report) and (thread.holds_gil or not thread.main) and thread.stack
+        for report in reports
+        if report.process
+        for thread in report.process.threads
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stallwatch_agent.wire.report import Failure, RankReport
+from stallwatch_server.diagnosis.facts.device import is_in_sync
 from stallwatch_server.diagnosis.model import Job, Rank
 from stallwatch_server.diagnosis.policy import (
     EXITS_OVERLAP_S,
@@ -77,7 +78,7 @@ def manner_of(report: RankReport) -> Manner | None:
         return "exited" if report.asked_status else None
     if report.status in _POLITE:
         return "asked"
-    if report.status == -signal.SIGABRT and report.waiting:
+    if report.status == -signal.SIGABRT and (report.waiting or is_in_sync(report)):
         return "struck"
     if report.status is None or report.status < 0:
         return "killed"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from stallwatch_server.diagnosis.facts.aftermath import look_back
+from stallwatch_server.diagnosis.facts.aftermath import before_the_timeout, look_back
 from stallwatch_server.diagnosis.facts.exits import RankExit, exits_of, first_to_fall, has_twin
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.nodes import silent_nodes
@@ -48,7 +48,7 @@ def find_failure(facts: Facts) -> Situation | Quiet | Abstention:
     exits = exits_of(facts.job)
     found = _find(facts, exits) if exits else Abstention("no rank has failed")
     if isinstance(found, Situation):
-        return found if lifecycle.is_over else _with_waiters(facts, found)
+        return found if lifecycle.is_over or facts.timeout else _with_waiters(facts, found)
     if lifecycle.is_over or lifecycle.status is not None or lifecycle.cancelled_at is not None:
         return Quiet("The job is ending, so its ranks are not taken to be stalled.")
     if exits and facts.now - exits[-1].at < facts.thresholds.notice_s:
@@ -99,8 +99,11 @@ def _find(facts: Facts, exits: list[RankExit]) -> Situation | Abstention:
     # The launcher may have ended a rank before it could record the error that it got.
     victims = fall.struck and [*fall.struck, *(each for each in exits if each.looks_cleared_up)]
     cohorts = facts.graph.cohorts
-    if _may_be_a_victim(job, fall) and (divergence := look_back(cohorts, victims or exits)):
+    may_be_a_victim = facts.timeout or _may_be_a_victim(job, fall)
+    if may_be_a_victim and (divergence := look_back(cohorts, victims or exits)):
         return divergence
+    if facts.timeout:
+        return before_the_timeout(facts, facts.timeout)
     return _blame_first(facts, first, exits) if first else _failure(job, fall.struck[0], exits)
 
 

@@ -170,8 +170,15 @@ def divergences(groups: list[RankGroup]) -> Iterator[list[RankGroup]]:
         calls = [
             call for group in groups if (call := group.index.call_at(communicator.key, number))
         ]
-        if len(calls) == len(groups) and any(
-            difference(calls[0], call) or signature_difference(calls[0], call) for call in calls
+        if len(calls) < len(groups):
+            continue
+        sizes = [group.index.size_at(communicator.key, number) for group in groups]
+        if all(sizes) and len(set(sizes)) > 1:
+            there = (_rewound(group, communicator.key, number) for group in groups)
+            yield [replace(group, size=size) for group, size in zip(there, sizes, strict=True)]
+        elif any(
+            difference(calls[0], call) or (not all(sizes) and signature_difference(calls[0], call))
+            for call in calls
         ):
             yield [_rewound(group, communicator.key, number) for group in groups]
 

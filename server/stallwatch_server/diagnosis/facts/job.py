@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from stallwatch_server.diagnosis.facts.cohorts import Cohorts
-from stallwatch_server.diagnosis.facts.deadline import find_deadline
+from stallwatch_server.diagnosis.facts.deadline import Timeout, find_deadline, find_timeout
 from stallwatch_server.diagnosis.facts.lifecycle import Lifecycle
 from stallwatch_server.diagnosis.facts.load import Overload, find_overload
 from stallwatch_server.diagnosis.facts.peers import Peers
@@ -54,8 +54,12 @@ class Facts:
         return UsualPauses(self.job, self.thresholds)
 
     @cached_property
+    def timeout(self) -> Timeout | None:
+        return find_timeout(self.job, self.graph)
+
+    @cached_property
     def deadline(self) -> Deadline | None:
-        return find_deadline(self.job, self.graph, self.usual)
+        return find_deadline(self.job, self.graph, self.usual, self.timeout)
 
     @property
     def is_out_of_time(self) -> bool:

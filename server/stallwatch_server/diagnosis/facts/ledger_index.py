@@ -3,11 +3,29 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from stallwatch_agent.wire.ledger import OUTSIDER, Call, Group, Ledger, Tensors, Thread, Wait
 from stallwatch_server.diagnosis.facts.paths import Path, PathKey, key_of, path_from, thread_of
 
 MESSAGES = ("send", "recv", "probe")
+
+
+class Pairing(NamedTuple):
+    """What the members' collectives must have in common to complete."""
+
+    op: str
+    root: int | None
+    size: int
+
+    def clashes_with(self, other: "Pairing") -> bool:
+        return self[:2] != other[:2] or 0 != self.size != other.size != 0
+
+
+_BARRIER_ON_A_DEVICE = Pairing("all_reduce", None, 4)
+"""NCCL has none, so PyTorch adds up one float."""
 
 
 @dataclass(eq=False)
@@ -67,12 +85,20 @@ class LedgerIndex:
 
     @cached_property
     def is_leaving(self) -> bool:
+        if self.ledger.is_closing:
+            return not self.main.waits
         return any(call.needs == "leave" for call in self.ledger.calls)
 
     @cached_property
     def waits_for_messages(self) -> bool:
         waits = (wait for thread in self.ledger.threads for wait in thread.waits)
-        return any(self.call_of(wait).needs in MESSAGES for wait in waits)
+        return any(self.call_of(w).needs in MESSAGES for w in (*waits, *self.ledger.unconfirmed))
+
+    def waiting_for(self, waits: list[Wait]) -> "LedgerIndex":
+        """Index the same ledger, with these put before the waits of its main thread."""
+        main = replace(self.main, waits=(*waits, *self.main.waits))
+        others = (thread for thread in self.ledger.threads if thread is not self.main)
+        return LedgerIndex(replace(self.ledger, threads=(main, *others), unconfirmed=()))
 
     @cached_property
     def _calls_by_group(self) -> dict[str, list[Call]]:
@@ -102,6 +128,20 @@ class LedgerIndex:
         if not 0 <= group.submitted - number < len(group.recent):
             return None
         return self.ledger.calls[group.recent[number - group.submitted - 1]]
+
+    def size_at(self, key: str, number: int) -> int:
+        """The bytes of that collective, if all members must agree on them. Otherwise 0."""
+        group = self.groups.get(key)
+        if group is None or not 0 <= group.submitted - number < len(group.sizes):
+            return 0
+        return group.sizes[number - group.submitted - 1]
+
+    def pairing_at(self, key: str, number: int) -> Pairing | None:
+        if (call := self.call_at(key, number)) is None:
+            return None
+        if call.op == "barrier" and self.groups[key].on_device:
+            return _BARRIER_ON_A_DEVICE
+        return Pairing(call.op, call.peer, self.size_at(key, number))
 
     @cached_property
     def tensors(self) -> dict[tuple[str, str, str], Tensors]:

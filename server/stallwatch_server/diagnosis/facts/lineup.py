@@ -169,8 +169,8 @@ class Lineup:
         ) or any(own_constructs(a, b) for (_, a), (_, b) in permutations(found, 2))
 
     def _clashes(self, place: int) -> bool:
-        calls = [lane.index.call_at(self.group.key, place) for lane in self.lanes]
-        return any(difference(a, b) for a, b in combinations(filter(None, calls), 2))
+        found = [lane.index.pairing_at(self.group.key, place) for lane in self.lanes]
+        return any(a.clashes_with(b) for a, b in combinations(filter(None, found), 2))
 
     def _is_new(self, found: dict[Lane, Entry]) -> bool:
         """Tell whether a rank makes a call for the first time that another has never made."""

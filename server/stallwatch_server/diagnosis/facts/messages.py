@@ -34,7 +34,9 @@ class MessageMatcher:
             return WaitEdge(unwatched=True)
         is_exact = group.exact and peer.has_ledger and peer.index.is_exact_in(group.key)
         ranks = [self._cohorts.rank(call.peer or 0)]
-        return WaitEdge({peer: ranks}, sure=sure and is_exact and not call.soft)
+        theirs = peer.index.groups.get(group.key)
+        sure &= is_exact and not call.soft and not (theirs and theirs.has_queued)
+        return WaitEdge({peer: ranks}, sure=sure, is_final=peer.has_ended)
 
     def _from_anyone(self, group: Group) -> WaitEdge:
         if group.key not in self._anyone:

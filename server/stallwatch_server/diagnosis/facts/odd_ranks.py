@@ -18,11 +18,12 @@ def group_by_call(groups: list[RankGroup]) -> list[Alike]:
         by_call = {}
         for group in groups:
             call = group.call
-            key = call and (call.op, group.name, group.index.group_of(call).key)
+            what = call and (call.op, group.name, group.index.group_of(call).key)
             detail = (
                 None if not call or call.needs in MESSAGES else (call.peer, call.shape, call.dtype)
             )
-            by_call.setdefault((key, detail, by_path and group.path_key), []).append(group)
+            key = what, detail, group.size, by_path and group.path_key
+            by_call.setdefault(key, []).append(group)
         if len(by_call) > 1:
             break
     return list(by_call.values())

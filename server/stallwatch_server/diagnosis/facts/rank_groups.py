@@ -27,6 +27,8 @@ class RankGroup:
     """What it has submitted since, where this is a look back."""
     prefix: PathKey = ()
     """Outer frames that these ranks alone have always run under."""
+    size: int = 0
+    """The bytes that it passed, where those of other ranks differ."""
 
     @cached_property
     def frames(self) -> Path:

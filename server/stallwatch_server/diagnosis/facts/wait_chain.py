@@ -24,6 +24,7 @@ from stallwatch_server.diagnosis.wording import (
 )
 
 _LONGEST = 6
+_GPU_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/")
 _FOR_THREAD = re.compile(r"^threading\.py:(join|_shutdown)$|^concurrent/futures/", re.MULTILINE)
 _FOR_CHILD = re.compile(
     r"^subprocess\.py:|^multiprocess(ing)?/(process|pool|popen_\w+)\.py:|^concurrent/futures/",
@@ -52,6 +53,8 @@ class ChainLink(NamedTuple):
         if self.member.state != "alive":
             return self.member.state
         kind = self.blocker.kind if self.blocker else "unknown"
+        if self.blocker and self.blocker.target.startswith(_GPU_FILES):
+            return "driver"
         if kind in ("sleep", "poll", "unknown", "lock"):
             calls = library_calls(self.thread)
             if profiles.shows("lock_file", calls):
@@ -171,6 +174,8 @@ def describe_wait(link: ChainLink) -> str:
             return f"waits on a socket ({target})" if target else "waits on a socket"
         case "file":
             return f"waits on {target}" if target else "waits on a disk or a file server"
+        case "driver":
+            return f"waits in the GPU's driver ({blocker.target})"
         case "flush":
             return f"waits for {target or 'files'} to reach the disk"
         case "sleep":

@@ -6,7 +6,12 @@ from msgspec.structs import replace
 
 from stallwatch_agent.wire.ledger import Call, Group, Wait
 from stallwatch_server.diagnosis.facts.cohorts import Cohorts, Ranks
-from stallwatch_server.diagnosis.facts.ledger_index import LedgerIndex, completed, difference
+from stallwatch_server.diagnosis.facts.ledger_index import (
+    LedgerIndex,
+    Pairing,
+    completed,
+    difference,
+)
 
 _NAMES_REMEMBERED = 64
 """A ledger leaves out a name that has completed only once this many others have followed."""
@@ -24,19 +29,21 @@ class WaitEdge:
     """It also needs, or can be ended by, ranks of which nothing is known."""
     sure: bool = True
     """False where the wait might end without the absent ones."""
+    is_final: bool = False
+    """One of them has submitted something else in its place, or has ended."""
 
     @property
     def is_satisfied(self) -> bool:
         return not self.absent and not self.unwatched
 
 
-def by_order(cohorts: Cohorts, group: Group, call: Call, number: int) -> WaitEdge:
+def by_order(cohorts: Cohorts, group: Group, call: Call, number: int, own: Pairing) -> WaitEdge:
     members, unwatched = cohorts.members(group)
     edge = WaitEdge(unwatched=unwatched, sure=group.exact and not call.soft)
     needs_few = call.needs != "all"
     for cohort, ranks in members.items():
         theirs = cohort.index.groups.get(group.key)
-        clashes = _clashes(cohort.index, group.key, call, number)
+        clashes = _clashes(cohort.index, group, call, number, own)
         if not clashes and theirs is not None and theirs.submitted >= number:
             continue
         if call.needs == "root":
@@ -44,13 +51,16 @@ def by_order(cohorts: Cohorts, group: Group, call: Call, number: int) -> WaitEdg
         if ranks:
             edge.absent[cohort] = ranks
             edge.sure &= cohort.index.is_exact_in(group.key) and cohort.has_ledger
+            edge.is_final |= clashes or cohort.has_ended
+            # It may have queued its part on another stream.
+            edge.sure &= clashes or not (theirs and theirs.has_queued)
             needs_few &= not clashes and call.needs != "root"
     edge.sure &= not needs_few
     if group.remote:
         _keep_remote(edge, group)
     if call.needs == "root" and not edge.absent:
         # The data may still have to come through other members.
-        relayed = by_order(cohorts, group, replace(call, needs="all", soft=False), number)
+        relayed = by_order(cohorts, group, replace(call, needs="all", soft=False), number, own)
         relayed.sure = False
         return relayed
     return edge
@@ -67,11 +77,14 @@ def _keep_remote(edge: WaitEdge, group: Group) -> None:
     edge.absent, edge.sure = remote or edge.absent, edge.sure and bool(remote)
 
 
-def _clashes(index: LedgerIndex, key: str, call: Call, number: int) -> bool:
+def _clashes(index: LedgerIndex, group: Group, call: Call, number: int, own: Pairing) -> bool:
     """It has submitted something else in this place."""
-    theirs = index.call_at(key, number)
-    if theirs is None or difference(call, theirs) is None:
+    key = group.key
+    theirs = index.pairing_at(key, number)
+    if theirs is None or not theirs.clashes_with(own):
         return False
+    if group.on_device:
+        return True
     # MPI pairs an operation with the next of its kind, whatever lies in between.
     waited = (index.call_of(wait) for wait in index.main.waits)
     return not any(

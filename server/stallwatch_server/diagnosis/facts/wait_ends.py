@@ -30,6 +30,7 @@ _ENDS = {
     ),
     "socket": ("a socket", "check the peer, and give the call a timeout."),
     "file": ("a file", "check the mount and its server from this node."),
+    "driver": ("the GPU's driver", "run `nvidia-smi` on this node, and look for Xids in `dmesg`."),
     "flush": ("the disk", "check the mount and its server from this node."),
     "sleep": ("a sleep", "find what this line waits for, and give up after a time limit."),
     "stopped": ("a stopped process", "continue it with kill -CONT, and find what stopped it."),

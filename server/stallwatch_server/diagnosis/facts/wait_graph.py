@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stallwatch_agent.wire.ledger import Thread, Wait
 from stallwatch_server.diagnosis.facts import wait_edges
 from stallwatch_server.diagnosis.facts.cohorts import Cohort, Cohorts, Ranks
-from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES
+from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES, Pairing
 from stallwatch_server.diagnosis.facts.messages import MessageMatcher
 from stallwatch_server.diagnosis.facts.wait_edges import WaitEdge
 
@@ -25,25 +25,59 @@ class Deadlock:
 class WaitGraph:
     def __init__(self, cohorts: Cohorts) -> None:
         self.cohorts = cohorts
-        self.waiters = [cohort for cohort in cohorts.all if cohort.waits]
         self._messages = MessageMatcher(cohorts)
         self._edges: dict[object, WaitEdge] = {}
+        self._inferred: set[Cohort] = set()
+        self._infer_waits()
+        self.waiters = [cohort for cohort in cohorts.all if cohort.waits]
+
+    def _infer_waits(self) -> None:
+        """Find by the counts which operations are pending, where no device has said so."""
+        found = {c: self._held_by_counts(c) for c in self.cohorts.all if c.index.ledger.unconfirmed}
+        for cohort, waits in found.items():
+            if waits:
+                self._inferred.update([] if cohort.index.main.waits else [cohort])
+                cohort.wait_for(waits)
+        self._edges.clear()
+
+    def _held_by_counts(self, cohort: Cohort) -> list[Wait]:
+        index = cohort.index
+        for wait in index.ledger.unconfirmed:
+            edge, call = self._by_counts(cohort, wait), index.call_of(wait)
+            # A send may have been buffered.
+            if edge.absent and (cohort.host_waits or (edge.sure and call.needs != "send")):
+                return [wait]
+        return []
 
     def _edge(self, cohort: Cohort, wait: Wait) -> WaitEdge:
-        call = cohort.index.call_of(wait)
-        group = cohort.index.group_of(call)
+        """What a wait needs. One on a device proves nothing while its host may submit more."""
+        edge, call = self._by_counts(cohort, wait), cohort.index.call_of(wait)
+        if not edge.sure or not cohort.index.group_of(call).on_device:
+            return edge
+        if cohort in self._inferred:
+            is_held = cohort.host_waits and call.needs != "send"
+        else:
+            is_held = cohort.host_waits or edge.is_final
+        return edge if is_held else self._edges.setdefault(edge, replace(edge, sure=False))
+
+    def _by_counts(self, cohort: Cohort, wait: Wait) -> WaitEdge:
+        index = cohort.index
+        call = index.call_of(wait)
+        group = index.group_of(call)
         is_ordered = group.pairing == "order" and call.needs not in MESSAGES
         key: object = (cohort, wait)
         if is_ordered:
-            kind = call.op, call.needs, call.peer, call.soft
-            key = (group.key, group.exact, group.remote, wait.number, kind)
+            own = index.pairing_at(group.key, wait.number) if group.on_device else None
+            own = own or Pairing(call.op, call.peer, 0)
+            key = (group.key, group.exact, group.remote, wait.number, own, call.needs, call.soft)
         if key not in self._edges:
             if is_ordered:
-                self._edges[key] = wait_edges.by_order(self.cohorts, group, call, wait.number)
+                assert own
+                self._edges[key] = wait_edges.by_order(self.cohorts, group, call, wait.number, own)
             elif call.needs in MESSAGES:
                 self._edges[key] = self._messages.edge(cohort, wait)
             else:
-                self._edges[key] = wait_edges.by_name(self.cohorts, cohort.index, wait)
+                self._edges[key] = wait_edges.by_name(self.cohorts, index, wait)
         return self._edges[key]
 
     def _edges_of(self, cohort: Cohort, thread: Thread) -> list[WaitEdge]:
@@ -55,6 +89,16 @@ class WaitGraph:
         edges = self._edges_of(cohort, main) if cohort.waits else []
         closed = [edge for edge in edges if not edge.is_satisfied]
         return [] if main.any_of and len(closed) < len(edges) else closed
+
+    def reached_from(self, cohort: Cohort, waits: Iterable[Wait]) -> Ranks:
+        """List all that these waits lead to, through ranks that wait or did so when they ended."""
+        found: Ranks = {}
+        todo = [self._by_counts(cohort, wait) for wait in waits]
+        while todo:
+            for other, ranks in todo.pop().absent.items():
+                todo += [] if other in found else self._edges_of(other, other.index.main)
+                found[other] = list(dict.fromkeys([*found.get(other, ()), *ranks]))
+        return found
 
     def awaited(self, waiters: Iterable[Cohort]) -> Ranks:
         found: defaultdict[Cohort, dict[int, None]] = defaultdict(dict)

@@ -16,6 +16,7 @@ _ADVICE = {
     "root": "pass the same root on every rank.",
     "shape": "give the tensor the same shape on every rank; pad it, or use an allgather.",
     "type": "convert the tensor to the same element type on every rank.",
+    "size": "give the tensor the same shape and type on every rank; pad it, or use an allgather.",
     "group": "pass the same group on every rank that takes part.",
     "operation": "choose the operation by something that is the same on every rank.",
 }
@@ -38,10 +39,13 @@ def other_arguments(parting: Parting, now: list[RankGroup]) -> Hypothesis:
             for g in parting.first.groups
             if g.call
         )
+    elif what == "size":
+        passed = ((g, (f"passed {g.size:,} bytes",) * 2, g.where) for g in parting.first.groups)
+        evidence += merged(passed)
     advice = _ADVICE.get(what or "", "compare the arguments that each rank passes there.")
     if what == "name" and all((side.name or "").startswith("noname.") for side in (odd, usual)):
         advice = _UNNAMED
-    elif what in ("shape", "type", None):
+    elif what in ("shape", "type", "size", None):
         advice = parting.advice_within or advice
     differs = f" They cannot pair: the {what} differs." if what else ""
     return Hypothesis(
@@ -61,7 +65,8 @@ def _what_differs(odd: RankGroup, usual: RankGroup) -> str | None:
         return "group"
     if odd.name != usual.name:
         return "name"
-    return difference(odd.call, usual.call) or signature_difference(odd.call, usual.call)
+    found = difference(odd.call, usual.call) or signature_difference(odd.call, usual.call)
+    return found or ("size" if odd.size != usual.size else None)
 
 
 def _skipped_name(parting: Parting, now: list[RankGroup]) -> Hypothesis | None:

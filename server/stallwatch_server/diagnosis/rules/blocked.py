@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.blocking import Holdup
+from stallwatch_server.diagnosis.facts.device import is_in_sync, spins_in_place
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.logged import Absent
 from stallwatch_server.diagnosis.facts.spinning import hot_lines, spins
@@ -33,6 +34,12 @@ from stallwatch_server.text.words import agree, name_ranks, sentence
 
 RULE = Rule("a rank is blocked")
 
+_READINGS_OF_ONE_CALL = 5
+_MAY_COMMUNICATE = (
+    " Whether the last collectives have completed is not observed, so it may be a GPU or the "
+    "network."
+)
+
 
 @RULE.explains(Suspect, decisive=True)
 def _waits_for_a_person(suspect: Suspect, facts: Facts) -> Cause | Abstention:
@@ -59,6 +66,31 @@ def _waits_for_a_person(suspect: Suspect, facts: Facts) -> Cause | Abstention:
         return Abstention("the rank is not at a prompt or in a debugger")
     # Whatever its other threads do meanwhile, they will not answer.
     return replace(_describe(suspect), lasted_s=suspect.quiet_s - (process.main_worked_s or 0.0))
+
+
+@RULE.explains(Suspect, decisive=True)
+def _waits_for_its_gpu(suspect: Suspect, facts: Facts) -> Cause | Abstention:
+    report, advice = suspect.report, profiles.fix("check_gpu")
+    is_long_phase = suspect.phase is not None and suspect.phase.long
+    if is_in_sync(report) or (report.device and start_of(suspect.process).awaits == "driver"):
+        state, what = "waiting for work that was queued on the GPU", "waits for its GPU"
+    elif spins_in_place(report, _READINGS_OF_ONE_CALL) and not is_long_phase:
+        state = "inside one native call, which either waits for the GPU or computes"
+        what = "spins without the GIL"
+        advice = f"if this line computes on the CPU, it may only be slow. If not, {advice}"
+    else:
+        return Abstention("the rank does not wait for a GPU")
+    ledger = facts.job.ranks[report.rank].ledger
+    may_communicate = ledger is not None and bool(ledger.unconfirmed)
+    return Cause(
+        state=state,
+        lines=((what, line_of(suspect.main)),),
+        advice=advice,
+        lasted_s=suspect.quiet_s,
+        outlook="working" if is_long_phase else "queued",
+        grace_s=facts.thresholds.as_before(facts.usual.lasted_s(report)),
+        remark=_MAY_COMMUNICATE if may_communicate else "",
+    )
 
 
 @RULE.explains(Suspect)

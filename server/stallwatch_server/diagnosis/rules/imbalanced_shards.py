@@ -27,6 +27,8 @@ def _amount(value: float) -> str:
 
 
 def _measured_cost(team: list[RankData], suspects: tuple[int, ...]) -> float:
+    if any(rank.report.device for rank, _ in team):
+        return 0.0  # The host's time says little of the work that a batch is for the GPU.
     timings = {rank.number: data.timing for rank, data in team if data.timing}
     late = [timings[number] for number in suspects if number in timings]
     usual_s = median_low([timing.work_s.mean for timing in timings.values()] or [0.0])

@@ -4,7 +4,7 @@ import signal
 
 from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.divergence import Divergence
-from stallwatch_server.diagnosis.facts.exits import manner_of, name_failure
+from stallwatch_server.diagnosis.facts.exits import manner_of, name_error, name_failure
 from stallwatch_server.diagnosis.facts.failure import FirstFailure
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES
@@ -39,6 +39,28 @@ def _fell_first(found: FirstFailure, facts: Facts) -> Hypothesis:
         advice=_advice(found.first.rank, has_others),
         evidence=(evidence,),
         is_own_fault=found.first.manner in ("raised", "exited", "asked"),
+    )
+
+
+@RULE.explains(Divergence, decisive=True)
+def _closes_over_an_error(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
+    ended = (rank for group in found.groups if group.call is None for rank in group.ranks)
+    errors = {r.number: r.report.device.closing_failure for r in ended if r.report.device}
+    ranks = tuple(sorted(number for number, error in errors.items() if error))
+    if not ranks or (error := errors[ranks[0]]) is None:
+        return Abstention("no rank shuts down its groups while it handles an error")
+    ranks = tuple(n for n in ranks if (own := errors[n]) and own.where == error.where)
+    at = f" at {error.where}" if error.where else ""
+    return Hypothesis(
+        ranks=ranks,
+        summary=sentence(f"{name_ranks(ranks)} raised {error.type}{at}. ")
+        + "Shutting down the process group then blocked, so the error was never printed.",
+        advice=profiles.fix("closes_over_an_error"),
+        evidence=(
+            Evidence(ranks, name_error(error), error.where),
+            *positions(group for group in found.groups if group.call),
+        ),
+        is_own_fault=True,
     )
 
 

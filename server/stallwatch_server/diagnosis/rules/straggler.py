@@ -58,6 +58,8 @@ def _arrives_late(peers: Peers, facts: Facts) -> Iterator[Hypothesis]:
     explained = set(numbers_with(facts.overload.heavy if facts.overload else []))
     for team in teams_of(members, world_size, lambda data: data.timing):
         timed = _timed(team)
+        if not all(_times_its_waits(each.member) for each in timed):
+            continue
         ceiling_s = median_low([each.timing.work_s.high for each in timed])
         slow = [
             each
@@ -69,6 +71,19 @@ def _arrives_late(peers: Peers, facts: Facts) -> Iterator[Hypothesis]:
         if slow:
             slow.sort(key=lambda each: -each.timing.work_s.mean)
             yield _explain(timed, slow, world_size)
+
+
+def _times_its_waits(member: RankData) -> bool:
+    """A rank that waits for its GPU in a call that is not timed only seems to be at work."""
+    device = member.rank.report.device
+    return device is None or device.times_waits
+
+
+def _may_overlap(slowest: _TimedRank, reason: _Reason, usual_s: float) -> bool:
+    """Tell whether its GPU may be busy through the extra time, so that nothing is lost."""
+    timing = slowest.timing
+    late_s, waits_s = timing.work_s.mean - usual_s, timing.step_s - timing.work_s.mean
+    return bool(slowest.member.rank.report.device) and reason != "slow input" and waits_s > late_s
 
 
 def _size(rank: _TimedRank) -> float | None:
@@ -111,7 +126,9 @@ def _explain(timed: list[_TimedRank], slow: list[_TimedRank], world_size: int) -
     usual_s = median_low([each.timing.work_s.mean for each in timed])
     long_usual_s = median_low([each.timing.work_s.long_mean for each in timed])
     cost = share_of_time(timing.work_s.mean, usual_s, timing)
-    explanation, advice = _EXPLANATIONS[_cause(slow[0], timed, usual_s)]
+    reason = _cause(slow[0], timed, usual_s)
+    explanation, advice = _EXPLANATIONS[reason]
+    may_overlap = _may_overlap(slow[0], reason, usual_s)
     suspects = numbers_of(each.member.rank for each in slow)
     rest = others((each.member.rank for each in timed), suspects)
     where = timing.span.where or None
@@ -127,11 +144,11 @@ def _explain(timed: list[_TimedRank], slow: list[_TimedRank], world_size: int) -
         summary=(
             f"{sentence(name_ranks(suspects))} {agree(suspects, 'reaches', 'reach')} each step's "
             f"collectives {_milliseconds(timing.work_s.mean - usual_s)} after the others, which "
-            f"wastes {cost:.0%} of the job's time. {explanation}"
+            f"wastes {'up to ' * may_overlap}{cost:.0%} of the job's time. {explanation}"
         ),
         advice=advice,
         evidence=(*evidence, Evidence(rest, f"{usual} (median)", where)),
-        outlook="harmless" if _is_excused(slow, world_size) else "fatal",
+        outlook="harmless" if may_overlap or _is_excused(slow, world_size) else "fatal",
         cost=min(cost, share_of_time(timing.work_s.long_mean, long_usual_s, timing)),
         lasted_s=timing.span.long_seconds,
         topic="straggler",

@@ -1,11 +1,16 @@
 """Every rank that can be seen has submitted its part, and nothing completes."""
 
+from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.blocking import NobodyMissing
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
 from stallwatch_server.diagnosis.kinds import Rule
+from stallwatch_server.diagnosis.model import Evidence, numbers_of
+from stallwatch_server.text.words import name_hosts
 
 RULE = Rule("collectives do not complete", "machine")
+
+_NETWORK = "the network between the nodes: links, firewalls, the interface that the framework chose"
 
 
 @RULE.explains(NobodyMissing)
@@ -15,9 +20,16 @@ def _does_not_complete(found: NobodyMissing, facts: Facts) -> Hypothesis:
         summary = "Data is still flowing, but the operation is slow."
     elif found.is_first:
         summary = "Every rank is in its first operation, and they may still be connecting."
-    summary, advice = found.unseen or (
-        summary,
-        "look at the network between the nodes: links, firewalls, the interface that the "
-        "framework chose. With GPUs, look for Xid errors in `dmesg`.",
+    elif found.suspects:
+        summary += " A GPU or the network holds it up, or a GPU still works through a long queue."
+    if found.unseen or not found.suspects:
+        summary, advice = found.unseen or (summary, f"look at {_NETWORK}.")
+        return Hypothesis(ranks=(), summary=summary, advice=advice)
+    suspects, hosts = numbers_of(found.suspects), sorted({r.node.host for r in found.suspects})
+    where = f"suspect: the GPUs and links of {name_hosts(hosts)}"
+    return Hypothesis(
+        ranks=suspects if len(suspects) < len(found.waiting) else (),
+        summary=summary,
+        advice=f"{profiles.fix('check_gpu')} Then look at {_NETWORK}.",
+        evidence=(Evidence(suspects, where),),
     )
-    return Hypothesis(ranks=(), summary=summary, advice=advice)
