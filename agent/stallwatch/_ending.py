@@ -93,14 +93,21 @@ def task_failed(error: Exception, thread_name: str) -> None:
     record.state(thread_failure=_training_failure or _describe_in_thread(error, thread_name))
 
 
-def closing_in_handler(error: BaseException | None) -> None:
-    """Record the error that is on its way while the job shuts its world down, which may block."""
-    if isinstance(error, Exception) and not _is_frameworks(error):
-        from stallwatch._errors import describe
+def closing(frame: FrameType | None) -> Steps:
+    """Record where the job shuts its world down, which may block, and any error on its way."""
+    global _exit_site
+    from stallwatch._errors import describe
+    from stallwatch._sites import site_of
+    from stallwatch._waits import syncing
 
-        record.state(closing_failure=describe(error))
-    elif record.facts.get("closing_failure"):
-        record.state(closing_failure=None)
+    error, earlier = sys.exc_info()[1], _exit_site
+    site = _exit_site = (isinstance(error, SystemExit) and earlier) or site_of(frame)
+    is_own = isinstance(error, Exception) and not _is_frameworks(error)
+    failure = describe(error) if error and is_own else None
+    record.state(is_closing=True, closing_failure=failure, exit_site=site.number)
+    yield from syncing(reads_results=False)
+    record.state(is_closing=False, closing_failure=None, exit_site=None)
+    _exit_site = earlier
 
 
 def task_error_was_read() -> None:

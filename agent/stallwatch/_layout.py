@@ -40,8 +40,6 @@ QUEUE_LENGTH = 18
 """Of all that was ever written to the queue."""
 QUEUE_HEAD = 19
 """The position of the oldest entry that is awaited and known to be pending, or 0."""
-CLOSING = 20
-"""Set while it shuts down the world of a device's backend."""
 OUTPUT_LENGTH = 28
 """Of all that was ever written to the ring."""
 PHASE_STEPS = 29

@@ -51,9 +51,10 @@ class Observer:
         quiet_s: float,
         training_thread: int | None = None,
         other_ranks: Collection[int] = (),
+        is_on_device: bool = False,
     ) -> None:
         """Begin or go on observing. Call it on every tick, since it is the observer's clock."""
-        briefing = Briefing(quiet_s, training_thread, other_ranks)
+        briefing = Briefing(quiet_s, training_thread, other_ranks, is_on_device)
         if thread := self._threads.get(pid):
             thread.briefing = briefing
             return

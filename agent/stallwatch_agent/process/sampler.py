@@ -28,6 +28,7 @@ _AVERAGED_S = 10.0
 _WRITER_REST_S = 5.0
 _GLIMPSE_S = 2.0
 _GLIMPSE_SAMPLES = 3
+_SAMPLES_OF_A_SPIN = 4
 
 
 class Briefing(NamedTuple):
@@ -37,6 +38,8 @@ class Briefing(NamedTuple):
     training_thread: int | None = None
     other_ranks: Collection[int] = ()
     """A rank that has started these does not own their work."""
+    is_on_device: bool = False
+    """Only a few readings of its stacks tell a wait for its GPU from work."""
 
 
 class Sampler:
@@ -103,7 +106,7 @@ class Sampler:
         for process in processes:
             process.classify_threads(traffic)
         self._cost_s = time.thread_time() - cpu_before
-        if self._refresh_stacks(root, processes):
+        if self._refresh_stacks(root, processes, briefing.is_on_device):
             for process in processes:
                 process.classify_threads(traffic)
             self._count_hotspots(root, processes)
@@ -161,7 +164,9 @@ class Sampler:
             if total > before.get(inode, total)
         }
 
-    def _refresh_stacks(self, root: SampledProcess, processes: list[SampledProcess]) -> bool:
+    def _refresh_stacks(
+        self, root: SampledProcess, processes: list[SampledProcess], is_on_device: bool
+    ) -> bool:
         """Take stacks ever more seldom, but at once when the rank comes to rest somewhere new."""
         now = time.monotonic()
         working = any(process.working for process in processes)
@@ -173,6 +178,7 @@ class Sampler:
             if each.program.python and each is not root and each.may_have_moved(age_s / 2)
         ]
         unread = not working and not all(each.stacks_at for each in others)
+        unread |= is_on_device and root.working and self._samples <= _SAMPLES_OF_A_SPIN
         if now < self._stacks_due and situation == self._situation and not unread:
             return False
         others.sort(key=lambda each: (not each.working, each.stacks_at))

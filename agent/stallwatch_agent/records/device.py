@@ -39,6 +39,18 @@ def is_in_device_call(record: RecordReader, slot: int) -> bool:
     return call is not None and record.groups[call.group].on_device
 
 
+def sync_start_ns(record: RecordReader, slot: int) -> int:
+    return max(record.word(layout.SYNC_STARTS + record.slots().index(slot)), 0)
+
+
+def driving_slot(record: RecordReader, living: list[int]) -> int:
+    """Pick the thread that gives the device its work: the one that trains, while it lives."""
+    if (slot := record.training_slot()) in living:
+        return slot
+    waiting = (s for s in living if sync_start_ns(record, s) or is_in_device_call(record, s))
+    return next(waiting, layout.SLOTS)
+
+
 def _read_entries(record: RecordReader) -> list[QueueEntry]:
     length = record.count(layout.QUEUE_LENGTH)
     if not length or record.is_off("communication"):
@@ -55,7 +67,7 @@ def _read_entries(record: RecordReader) -> list[QueueEntry]:
 
 
 class DeviceQueue:
-    def __init__(self, record: RecordReader) -> None:
+    def __init__(self, record: RecordReader, living: list[int]) -> None:
         entries = _read_entries(record)
         head_position = record.count(layout.QUEUE_HEAD)
         head = next((each for each in entries if each.position == head_position), None)
@@ -72,7 +84,7 @@ class DeviceQueue:
         self.collectives = {(each.call.group, each.number): each for each in ordered}
         self.latest_number = {each.cell: each.number for each in ordered}
 
-        slot = record.training_slot()
+        slot = driving_slot(record, living)
         waits_on_host = record.word(slot) and not is_in_device_call(record, slot)
         self.slot = None if waits_on_host else slot
         """That of the thread which is shown to wait for ``pending``."""

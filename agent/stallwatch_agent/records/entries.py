@@ -34,6 +34,7 @@ class RankFacts(Struct, frozen=True, kw_only=True):
     worlds: tuple[int, ...] = ()
     failure: FailureFact | None = None
     thread_failure: FailureFact | None = None
+    is_closing: bool = False
     closing_failure: FailureFact | None = None
     asked_status: Status | None = None
     exit_site: int | None = None

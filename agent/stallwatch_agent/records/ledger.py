@@ -39,7 +39,7 @@ class _Name(NamedTuple):
 
 
 def read_ledger(record: RecordReader, has_thread: Callable[[int], bool]) -> Ledger:
-    return _LedgerBuilder(record).build(has_thread)
+    return _LedgerBuilder(record, has_thread).build()
 
 
 @dataclass
@@ -53,9 +53,10 @@ class _Merged:
 
 
 class _LedgerBuilder:
-    def __init__(self, record: RecordReader) -> None:
+    def __init__(self, record: RecordReader, has_thread: Callable[[int], bool]) -> None:
         self.record = record
-        self.queue = DeviceQueue(record)
+        self.slots = record.living_slots(has_thread)
+        self.queue = DeviceQueue(record, self.slots)
         # Sorted by meaning rather than by age, so that ranks which did the same are equal.
         self.groups = sorted(
             (group for group in record.groups.values() if group.world in record.facts.worlds),
@@ -134,12 +135,8 @@ class _LedgerBuilder:
         completed = self.record.count(call.key + layout.CALL_COMPLETED)
         return 0 if call.blocking else max(self._made(call.key) - completed, 0)
 
-    def build(self, has_thread: Callable[[int], bool]) -> Ledger:
-        threads = [
-            self._thread(slot)
-            for slot in self.record.slots()
-            if slot == layout.SLOTS or has_thread(self.record.count(slot + layout.SLOT_THREAD))
-        ]
+    def build(self) -> Ledger:
+        threads = list(map(self._thread, self.slots))
         if self.record.word(layout.THREADS_UNSEEN):
             threads.append(Thread(main=False))
         waited_in = Counter(wait.call for thread in threads for wait in thread.waits)
@@ -151,7 +148,7 @@ class _LedgerBuilder:
             unconfirmed=tuple(filter(None, map(self._wait, self.queue.unconfirmed)))[
                 -MAX_UNCONFIRMED:
             ],
-            is_closing=bool(self.record.word(layout.CLOSING)),
+            is_closing=self.record.facts.is_closing,
             lacks_groups=bool(self.record.word(layout.GROUPS_DROPPED)),
             lines=self.lines,
             paths=self.paths,

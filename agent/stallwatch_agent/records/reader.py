@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -115,6 +116,10 @@ class RecordReader:
     def slots(self) -> range:
         used = max(self._within(layout.SLOTS_USED, layout.SLOT_COUNT), 1)
         return range(layout.SLOTS, layout.SLOTS + used * layout.SLOT_WORDS, layout.SLOT_WORDS)
+
+    def living_slots(self, has_thread: Callable[[int], bool]) -> list[int]:
+        main, *others = self.slots()
+        return [main, *(s for s in others if has_thread(self.count(s + layout.SLOT_THREAD)))]
 
     def training_thread(self) -> int:
         """Return the native id of the thread that makes the steps, or 0 for the main thread."""

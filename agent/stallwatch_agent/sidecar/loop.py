@@ -114,7 +114,8 @@ class Sidecar:
             rank.resume(now)  # It waits for a job that is watched in its own right.
         if rank.is_worth_observing(now):
             others = {each.handle.pid for each in self._ranks if each is not rank}
-            self._observer.watch(pid, rank.quiet_s(now), rank.training_thread(), others)
+            thread = rank.training_thread()
+            self._observer.watch(pid, rank.quiet_s(now), thread, others, rank.is_on_device)
             rank.take_observation(self._observer.latest(pid), now)
         else:
             self._observer.forget(pid)

@@ -8,7 +8,7 @@ from stallwatch_agent.process import procfs
 from stallwatch_agent.process.activity import Activity, activity, made_output
 from stallwatch_agent.process.starvation import StarvationHint
 from stallwatch_agent.records.data import MeterTracker
-from stallwatch_agent.records.device import is_in_device_call
+from stallwatch_agent.records.device import driving_slot, is_in_device_call, sync_start_ns
 from stallwatch_agent.records.entries import FailureFact, RankFacts
 from stallwatch_agent.records.ledger import read_ledger
 from stallwatch_agent.records.reader import RecordReader
@@ -87,6 +87,10 @@ class Watched:
         if self.facts.stage == "starting" and self.steps:
             return "running"
         return self.facts.stage
+
+    @property
+    def is_on_device(self) -> bool:
+        return bool(self.record.word(layout.ON_DEVICE))
 
     def has_ended(self) -> bool:
         return self.stage in _ENDED
@@ -260,11 +264,11 @@ class Watched:
 
     def _device(self, now: float) -> Device | None:
         record, until = self.record, now if self.exited_at is None else self.exited_at
-        if not record.word(layout.ON_DEVICE):
+        if not self.is_on_device:
             return None
-        slot, silent_s = record.training_slot(), max(until - self._communicated_at, 0)
-        began_ns = record.word(layout.SYNC_STARTS + record.slots().index(slot))
-        sync_s = min(age(began_ns), silent_s) if began_ns > 0 else 0.0
+        slot = driving_slot(record, record.living_slots(self.handle.has_thread))
+        silent_s, began_ns = max(until - self._communicated_at, 0), sync_start_ns(record, slot)
+        sync_s = min(age(began_ns), silent_s) if began_ns else 0.0
         has_queue = record.word(layout.QUEUE_LENGTH)
         return Device(
             sync_s=round(silent_s if is_in_device_call(record, slot) else sync_s, 2),

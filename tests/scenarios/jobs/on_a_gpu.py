@@ -31,7 +31,7 @@ def shard(count, delay=0.0):
 
 
 def train_step(batch):
-    if waits_at != "nowhere":
+    if waits_at == "copy":
         batch = batch.cuda()  # <- copy
     else:
         batch = batch.to(torch.get_default_device(), non_blocking=True)
@@ -166,17 +166,15 @@ def batches_between_collectives():
         sum_a_metric()
 
 
-def replays(count):
-    """The culprit makes its first ones without the graph, which must pair all the same."""
+def replays(count, eager=0):
     total, graph = torch.ones(3), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with anyframework.capturing(graph):
         dist.all_reduce(total)
-    for step in range(count):
-        if rank == CULPRIT and step < 2:
-            dist.all_reduce(total)
-        else:
-            graph.replay()  # <- replay
+    for _ in range(eager):
+        dist.all_reduce(total)
+    for _ in range(count - eager):
+        graph.replay()  # <- replay
         total.tolist()
 
 
@@ -185,7 +183,8 @@ def fewer_replays():
 
 
 def graph_and_a_long_queue():
-    replays(MOMENT)
+    """The culprit makes its first ones without the graph, which must pair all the same."""
+    replays(MOMENT, eager=2 * (rank == CULPRIT))
     long_queue()
 
 

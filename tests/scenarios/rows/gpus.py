@@ -110,6 +110,7 @@ SCENARIOS = [
         healthy("long_queue", place, options=(*QUICK, "--on-stall", "kill"))
         for place in ("item", "copy")
     ),
+    Scenario("gpu_join", "torch_ddp.py", ("uneven_but_joined",), frameworks=EVERY, sizes=(2, 3)),
     healthy("queue_drains_slowly", "nowhere", variables={"PAUSE": "14"}),
     healthy("handles_in_opposite_orders", "item"),
     healthy("batches_between_collectives", "nowhere"),

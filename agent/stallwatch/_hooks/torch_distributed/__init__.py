@@ -25,7 +25,7 @@ from stallwatch._hooks.torch_distributed import (
     workers,
 )
 from stallwatch._hooks.torch_distributed.groups import HOOK
-from stallwatch._layout import CLOSING, QUEUE_LENGTH
+from stallwatch._layout import QUEUE_LENGTH
 from stallwatch._paths import note_starter, path_of
 from stallwatch._record import record
 from stallwatch._replacing import replace
@@ -104,11 +104,7 @@ def _destroy(invocation: Invocation) -> Steps:
     is_world = invocation.argument(0, "group") in (None, groups.default_group())
     if is_world and record.words[QUEUE_LENGTH]:
         device.await_all()
-        _ending.closing_in_handler(sys.exc_info()[1])
-        record.words[CLOSING] = 1
-        yield from _waits.syncing(reads_results=False)
-        record.words[CLOSING] = 0
-        _ending.closing_in_handler(None)
+        yield from _ending.closing(invocation.frame)
 
 
 def _wrap_destroy(real: Function) -> Function:

@@ -95,8 +95,8 @@ class LedgerIndex:
         return any(self.call_of(w).needs in MESSAGES for w in (*waits, *self.ledger.unconfirmed))
 
     def waiting_for(self, waits: list[Wait]) -> "LedgerIndex":
-        """Index the same ledger, with these put before the waits of its main thread."""
-        main = replace(self.main, waits=(*waits, *self.main.waits))
+        """Index the same ledger, with these as the waits of its main thread."""
+        main = replace(self.main, waits=tuple(waits))
         others = (thread for thread in self.ledger.threads if thread is not self.main)
         return LedgerIndex(replace(self.ledger, threads=(main, *others), unconfirmed=()))
 

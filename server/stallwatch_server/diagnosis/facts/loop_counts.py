@@ -163,7 +163,10 @@ def _looping_calls(groups: list[RankGroup]) -> Iterator[Call]:
     """Yield the collectives in loops, beginning with those that ranks wait in."""
     calls = [group.call for group in groups if group.call]
     indexes = {group.index: None for group in groups[:8]}
-    calls += sorted((c for b in indexes for c in b.ledger.calls), key=lambda call: -call.submitted)
+    # Counts may differ by right in a group that nobody waits in, as after a Join.
+    awaited = {group.index.group_of(group.call).key for group in groups if group.call}
+    others = (c for index in indexes for key in sorted(awaited) for c in index.calls_in(key))
+    calls += sorted(others, key=lambda call: -call.submitted)
     looping = (c for c in calls if c.needs not in MESSAGES and any(map(is_loop, c.site.path)))
     yield from list({(c.op, c.site): c for c in looping}.values())[:_MOST_CALLS_TRIED]
 
@@ -194,7 +197,8 @@ def _has_left(group: RankGroup, call: Call, passes: int) -> bool:
     loops = [at for at, step in enumerate(theirs) if is_loop(step)]
     if not loops or (own and is_branch(own[0])):
         return False
-    if group.call is None and any(rank.report.asked_status != 0 for rank in group.ranks):
+    is_out = group.call is None and not group.index.ledger.is_closing
+    if is_out and any(rank.report.asked_status != 0 for rank in group.ranks):
         return False
     if not passes and any(map(is_branch, theirs[: loops[-1]])):
         return False  # It may never have come to that loop.
@@ -203,21 +207,25 @@ def _has_left(group: RankGroup, call: Call, passes: int) -> bool:
     return not (is_conditional and any(map(is_loop, path[:shared])))
 
 
+def _steps_before(group: RankGroup) -> int:
+    """A host that has run ahead of its device has made more steps since."""
+    communicator = group.call and group.index.group_of(group.call)
+    if communicator and communicator.on_device and len(group.later) < len(communicator.steps):
+        return communicator.steps[-1 - len(group.later)]
+    return group.ranks[0].report.steps
+
+
 def _count_in_batches(counts: LoopCounts, call: Call) -> LoopCounts:
     """Count the script's own steps instead of calls, where they tell the same story."""
     loops = [line_of(step) for step in call.site.path if is_loop(step)]
-    reports = {group: group.ranks[0].report for group in counts.passes}
-    is_now = not any(group.later for group in reports)
-    if (
-        is_now
-        and len(loops) > 1
-        and all(r.step_source in ("step", "optimizer") for r in reports.values())
-    ):
-        finished = {
-            group: report.steps + (group not in counts.short) for group, report in reports.items()
-        }
-        if max(finished[group] for group in counts.short) < max(finished.values()):
-            return LoopCounts(finished, counts.short, loops[-1], is_cumulative=True, call=call)
+    if all(group.ranks[0].report.step_source in ("step", "optimizer") for group in counts.passes):
+        reached = {g: _steps_before(g) + (g not in counts.short) for g in counts.passes}
+        tells_the_same = max(reached[group] for group in counts.short) < max(reached.values())
+        if tells_the_same and len(loops) > 1 and not any(group.later for group in reached):
+            return LoopCounts(reached, counts.short, loops[-1], is_cumulative=True, call=call)
+        # One backward pass submits each of DDP's buckets from the same line.
+        if tells_the_same and any(counts.passes[group] > reached[group] for group in counts.short):
+            return LoopCounts(reached, counts.short, loops[-1], "step", None, len(loops) > 1, call)
     is_plain = not any(map(is_branch, call.site.path[-1:]))
     noun = "batch" if is_plain else "collective"
     return LoopCounts(counts.passes, counts.short, loops[-1], noun, None, len(loops) > 1, call)

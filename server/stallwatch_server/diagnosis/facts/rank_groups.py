@@ -132,6 +132,8 @@ def numbers_in(groups: Iterable[RankGroup]) -> tuple[int, ...]:
 
 def doing(group: RankGroup) -> tuple[str, str]:
     """Say what it does, worded for one rank and for several."""
+    if group.call is None and group.index.ledger.is_closing:
+        return "shuts down its process group", "shut down their process groups"
     if group.call is None:
         return ("exited", "exited") if group.site else ("has finished", "have finished")
     if group.is_past:

@@ -32,10 +32,16 @@ class WaitGraph:
         self.waiters = [cohort for cohort in cohorts.all if cohort.waits]
 
     def _infer_waits(self) -> None:
-        """Find by the counts which operations are pending, where no device has said so."""
-        found = {c: self._held_by_counts(c) for c in self.cohorts.all if c.index.ledger.unconfirmed}
+        """Find by the counts what holds each device up, and put that first among its waits."""
+        found = {}
+        for cohort in self.cohorts.all:
+            index = cohort.index
+            if cohort.ranks[0].report.device and (index.main.waits or index.ledger.unconfirmed):
+                waits = [*self._held_by_counts(cohort), *index.main.waits]
+                edges = {wait: self._by_counts(cohort, wait) for wait in waits}
+                found[cohort] = sorted(edges, key=lambda w: not (edges[w].absent and edges[w].sure))
         for cohort, waits in found.items():
-            if waits:
+            if tuple(waits) != cohort.index.main.waits:
                 self._inferred.update([] if cohort.index.main.waits else [cohort])
                 cohort.wait_for(waits)
         self._edges.clear()

@@ -34,7 +34,7 @@ from stallwatch_server.text.words import agree, name_ranks, sentence
 
 RULE = Rule("a rank is blocked")
 
-_READINGS_OF_ONE_CALL = 5
+_READINGS_OF_ONE_CALL = 4
 _MAY_COMMUNICATE = (
     " Whether the last collectives have completed is not observed, so it may be a GPU or the "
     "network."
@@ -70,25 +70,37 @@ def _waits_for_a_person(suspect: Suspect, facts: Facts) -> Cause | Abstention:
 
 @RULE.explains(Suspect, decisive=True)
 def _waits_for_its_gpu(suspect: Suspect, facts: Facts) -> Cause | Abstention:
-    report, advice = suspect.report, profiles.fix("check_gpu")
+    report, line = suspect.report, line_of(suspect.main)
     is_long_phase = suspect.phase is not None and suspect.phase.long
+    cause = _on_its_gpu(facts.job.ranks[report.rank], line, facts)
     if is_in_sync(report) or (report.device and start_of(suspect.process).awaits == "driver"):
-        state, what = "waiting for work that was queued on the GPU", "waits for its GPU"
-    elif spins_in_place(report, _READINGS_OF_ONE_CALL) and not is_long_phase:
-        state = "inside one native call, which either waits for the GPU or computes"
-        what = "spins without the GIL"
-        advice = f"if this line computes on the CPU, it may only be slow. If not, {advice}"
-    else:
+        return replace(cause, outlook="working") if is_long_phase else cause
+    if is_long_phase or not spins_in_place(report, _READINGS_OF_ONE_CALL):
         return Abstention("the rank does not wait for a GPU")
-    ledger = facts.job.ranks[report.rank].ledger
-    may_communicate = ledger is not None and bool(ledger.unconfirmed)
+    return replace(
+        cause,
+        state="inside one native call, which either waits for the GPU or computes",
+        lines=(("spins without the GIL", line),),
+        advice=f"if this line computes on the CPU, it may only be slow. If not, {cause.advice}",
+    )
+
+
+@RULE.explains(Rank, decisive=True)
+def _syncs_unseen(rank: Rank, facts: Facts) -> Cause | Abstention:
+    if not is_in_sync(rank.report):
+        return Abstention("the rank is in no call that waits for a GPU")
+    return _on_its_gpu(rank, None, facts)
+
+
+def _on_its_gpu(rank: Rank, line: str | None, facts: Facts) -> Cause:
+    may_communicate = rank.ledger is not None and bool(rank.ledger.unconfirmed)
     return Cause(
-        state=state,
-        lines=((what, line_of(suspect.main)),),
-        advice=advice,
-        lasted_s=suspect.quiet_s,
-        outlook="working" if is_long_phase else "queued",
-        grace_s=facts.thresholds.as_before(facts.usual.lasted_s(report)),
+        state="waiting for work that was queued on the GPU",
+        lines=(("waits for its GPU", line),),
+        advice=profiles.fix("check_gpu"),
+        lasted_s=rank.report.quiet_s,
+        outlook="queued",
+        grace_s=facts.thresholds.as_before(facts.usual.lasted_s(rank.report)),
         remark=_MAY_COMMUNICATE if may_communicate else "",
     )
 

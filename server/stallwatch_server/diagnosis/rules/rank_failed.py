@@ -4,6 +4,7 @@ import signal
 
 from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.divergence import Divergence
+from stallwatch_server.diagnosis.facts.early_exit import is_branch_alone
 from stallwatch_server.diagnosis.facts.exits import manner_of, name_error, name_failure
 from stallwatch_server.diagnosis.facts.failure import FirstFailure
 from stallwatch_server.diagnosis.facts.job import Facts
@@ -68,7 +69,9 @@ def _closes_over_an_error(found: Divergence, facts: Facts) -> Hypothesis | Abste
 def _left_early(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
     ended = [group for group in found.groups if group.call is None]
     waiting = [group for group in found.groups if group.call]
-    quitters = list(filter(_has_quit, ended)) or ([] if any(map(_is_optional, waiting)) else ended)
+    quitters = list(filter(_has_quit, ended))
+    if ended and not (quitters or any(map(_is_optional, waiting)) or _parted_before(found)):
+        quitters = ended
     if not quitters:
         return Abstention("no rank has left before its collectives were done")
     ranks = [rank for group in quitters for rank in group.ranks]
@@ -77,11 +80,11 @@ def _left_early(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
     advice = "stop on all ranks at once: decide on one rank, and broadcast the decision."
     if manner_of(report) == "asked":
         advice = "the job was told to stop, but ranks inside a collective cannot hear it. Kill it."
-    elif report.status is None and report.asked_status is None:
+    elif report.status is None and report.asked_status is None and not _is_closing(ranks[0]):
         advice = f"look in its output for an exception. If there is none, {advice}"
     return Hypothesis(
         ranks=evidence.ranks,
-        summary=f"{sentence(name_ranks(evidence.ranks))} {name_failure(report)}{at} "
+        summary=f"{sentence(name_ranks(evidence.ranks))} {_name_end(ranks[0])}{at} "
         "while the others still had collectives to do.",
         advice=advice,
         evidence=(evidence, *positions(waiting)),
@@ -106,11 +109,24 @@ def _ended_in_the_log(found: LoggedExit, facts: Facts) -> Hypothesis:
     return Hypothesis(ranks=found.ranks, summary=sentence(summary), advice=advice)
 
 
+def _is_closing(rank: Rank) -> bool:
+    return rank.ledger is not None and rank.ledger.is_closing and rank.report.stage != "exited"
+
+
+def _name_end(rank: Rank) -> str:
+    return "began to shut down" if _is_closing(rank) else name_failure(rank.report)
+
+
 def _has_quit(group: RankGroup) -> bool:
     """Tell whether it did not get to the end of its script."""
     if group.index.is_leaving:
         return False
     return any(map(is_branch, group.path)) or any(r.report.asked_status != 0 for r in group.ranks)
+
+
+def _parted_before(found: Divergence) -> bool:
+    """Tell whether a call under a branch has paired with another, and so put the ranks apart."""
+    return all(side.call for side in found.parting.sides) and is_branch_alone(found.parting)
 
 
 def _is_optional(group: RankGroup) -> bool:
@@ -120,7 +136,7 @@ def _is_optional(group: RankGroup) -> bool:
 
 def _evidence(ranks: list[Rank]) -> Evidence:
     report = ranks[0].report
-    what, place = name_failure(report), report.failure or report.exit_site
+    what, place = _name_end(ranks[0]), report.failure or report.exit_site
     if report.steps and len(ranks) == 1:
         what += f" (after step {report.steps:,})"
     if report.failure and report.stage != "exited":

@@ -23,10 +23,11 @@ def _does_not_complete(found: NobodyMissing, facts: Facts) -> Hypothesis:
     elif found.suspects:
         summary += " A GPU or the network holds it up, or a GPU still works through a long queue."
     if found.unseen or not found.suspects:
-        summary, advice = found.unseen or (summary, f"look at {_NETWORK}.")
+        advice = f"look at {_NETWORK}. With GPUs, look for Xid errors in `dmesg`."
+        summary, advice = found.unseen or (summary, advice)
         return Hypothesis(ranks=(), summary=summary, advice=advice)
     suspects, hosts = numbers_of(found.suspects), sorted({r.node.host for r in found.suspects})
-    where = f"suspect: the GPUs and links of {name_hosts(hosts)}"
+    where = f"suspected, for the GPUs and links of {name_hosts(hosts)}"
     return Hypothesis(
         ranks=suspects if len(suspects) < len(found.waiting) else (),
         summary=summary,
