@@ -1,11 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
+CPP := $(wildcard tests/scenarios/library/site-packages/simulated_gpu/*.?pp)
+
+# For `make gpu`: the Python version of the GPU's machine, and where the fixtures go.
+GPU_PYTHON_VERSION ?= 3.12
+DEVICE ?= nccl
+FIXTURES ?= build/gpu-fixtures.tar
+GPU_TOOLS := hatchling editables pytest psutil
 
 # Tests start thousands of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all recordings verdicts lint bench lock
+.PHONY: demo test test-all recordings verdicts lint bench lock gpu gpu-wheels
 
 demo: .venv/.demo
 	$(BIN)/stallwatch demo
@@ -18,6 +25,7 @@ test-all: .venv/.dev
 
 recordings: .venv/.dev
 	RECORD=1 EVERY_FRAMEWORK=1 $(BIN)/pytest --numprocesses 3 tests/scenarios/test_scenarios.py $(ARGS)
+	RECORD=1 $(BIN)/pytest --numprocesses 3 tests/gpu/test_simulated.py $(ARGS) || test $$? = 5
 	$(MAKE) verdicts
 
 verdicts: .venv/.dev
@@ -28,10 +36,29 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	clang-format --dry-run --Werror $(CPP)
+	cppcheck --quiet --error-exitcode=1 --enable=warning,performance,portability --std=c++20 \
+		--language=c++ '-DPYBIND11_MODULE(name,module)=void name(py::module_& module)' $(filter %.cpp,$(CPP))
 
 bench: .venv/.dev
 	$(if $(ARGS),,EVERY_FRAMEWORK=1 $(BIN)/pytest --numprocesses 2)
 	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+gpu-wheels: .venv/.dev
+	rm -rf .wheels
+	$(BIN)/pip download --quiet --constraint requirements.lock --dest .wheels --only-binary :all: \
+		--python-version $(GPU_PYTHON_VERSION) \
+		$(foreach glibc,_2_28 _2_17 2014 _2_5 1,--platform manylinux$(glibc)_x86_64) . $(GPU_TOOLS)
+
+# It takes torch and pip from $(PYTHON), which may itself be in a virtual environment.
+gpu:
+	@test -d .wheels || { echo "First run make gpu-wheels where there is a registry."; exit 1; }
+	$(PYTHON) -m venv --clear --without-pip .venv-gpu
+	$(PYTHON) -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
+		> $$(echo .venv-gpu/lib/python*/site-packages)/zz-host.pth
+	.venv-gpu/bin/python -m pip install --quiet --ignore-installed --no-index --find-links .wheels \
+		--no-warn-conflicts --editable . pytest psutil
+	RECORD=1 .venv-gpu/bin/python -m tests.gpu $(FIXTURES) --device $(DEVICE) $(ARGS)
 
 lock:
 	rm -rf .venv

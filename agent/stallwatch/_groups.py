@@ -138,7 +138,7 @@ class Group:
         self.earlier_collectives = 0
         self.cell = self.ring = self.latest = 0
         self._counted_before = 0
-        self.is_exact = True
+        self._is_inexact = False
         self._fields: dict[str, Any] = {
             "number": self.number,
             "world": world.number,
@@ -159,7 +159,7 @@ class Group:
             raise RecordFull(f"more than {layout.MAX_GROUPS} groups have operations under way")
         self.cell = record.allocate(layout.GROUP_WORDS)
         self.ring = self.cell + layout.GROUP_RING
-        record.words[self.cell + layout.GROUP_INEXACT] = not self.is_exact
+        record.words[self.cell + layout.GROUP_INEXACT] = self._is_inexact
         self._define()
         in_record[self] = None
 
@@ -193,7 +193,7 @@ class Group:
     def mark_inexact(self) -> None:
         """Record that its counts may be wrong from now on, so that they prove nothing."""
         with record.lock:
-            self.is_exact = False
+            self._is_inexact = True
             if self.cell:
                 record.words[self.cell + layout.GROUP_INEXACT] = 1
 

@@ -24,6 +24,7 @@ LAUNCHERS = {
     "horovod.torch": "horovod",
     "horovod.tensorflow": "horovod",
     "DDP": "torch",
+    "DDP.simulated_gpu": "torch-simulated",
     "FSDP": "torch",
     "Trainer": "torch",
 }
@@ -42,6 +43,7 @@ def started(framework, watched, options):
             "CLOCK": "thread_time" if options.cpu_time else "perf_counter",
             "BALLAST_BYTES": options.sweep_mb * 2**20,
             "PYTHONHASHSEED": 0,
+            "FRAMEWORK": LAUNCHERS[framework],
         }
         command = [*launch.command, SCRIPT, framework]
         with jobs.Job(folder, command, () if watched else None, variables) as job:

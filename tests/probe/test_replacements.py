@@ -107,3 +107,13 @@ def test_compiled_code_that_touches_a_replacement_does_the_same(tmp_path):
     bare = outcomes(STALLWATCH_DISABLE="1")
     assert len(bare) == 11
     assert outcomes() == bare
+
+
+@pytest.mark.parametrize("device_type", ["cuda", "cpu"])
+def test_a_tensors_reading_methods_do_the_same_on_a_rank_with_a_device(device_type, tmp_path):
+    pytest.importorskip("torch")
+    script = (Path(__file__).parent / "jobs/reads_tensors.py").read_text()
+    bare, _ = run_probed(tmp_path, script, STALLWATCH_DISABLE="1")
+    watched, _ = run_probed(tmp_path, script, arguments=[device_type])
+    assert "mode tolist" in bare.stdout, bare.stderr
+    assert watched.stdout == bare.stdout, watched.stderr

@@ -25,15 +25,19 @@ def names():
     return sorted(path.name.removesuffix(".jsonl.xz") for path in FOLDER.iterdir())
 
 
-def keep(name, job):
-    """Keep the reports of a job that ran with RECORD=1, without this machine's paths."""
-    if not os.environ.get("RECORD"):
-        return
-    text = (job.folder / "reports.jsonl").read_text()
+def packed(job):
+    """The reports of a job that ran with RECORD=1, without this machine's paths."""
+    file = job.folder / "reports.jsonl"
+    text = file.read_text() if file.exists() else ""
     places = {job.folder: "/job", sys.prefix: "/env", TOOLS: "/tools", ROOT: "/src"}
     for path, neutral in (places | {sys.base_prefix: "/python"}).items():
         text = text.replace(str(path), neutral)
-    (FOLDER / f"{name}.jsonl.xz").write_bytes(lzma.compress(text.encode()))
+    return lzma.compress(text.encode())
+
+
+def keep(name, job):
+    if os.environ.get("RECORD"):
+        (FOLDER / f"{name}.jsonl.xz").write_bytes(packed(job))
 
 
 def reports(name):

@@ -13,6 +13,7 @@ import pytest
 
 from stallwatch_server.incidents.describe import incident_from
 from tests.replay import recordings
+from tests.scenarios.rows.gpus import Aborted
 from tests.scenarios.scenario import catalog
 
 GOLDEN = json.loads(recordings.VERDICTS.read_text())
@@ -35,10 +36,12 @@ def test_the_verdicts_are_unchanged(name):
 def test_the_verdict_is_the_scenarios_answer(name):
     scenario_name, _, framework = name.partition("-")
     scenario = SCENARIOS[scenario_name]
-    draw = scenario.draw(framework)
+    ranks = [rank for _, report in recordings.reports(name) for rank in report.ranks]
+    is_real_gpu = framework == "torch-nccl"
+    draw = scenario.draw(framework, ranks[-1].world_size if is_real_gpu else None)
     found = [(job, f) for job, diagnosis in recordings.play(name) for f in diagnosis.findings]
     pages = [(job, finding) for job, finding in found if finding.severity == "page"]
-    if framework == "torch-nccl":
+    if is_real_gpu and not any(rank.device for rank in ranks):  # That probe could prove nothing.
         scenario = dataclasses.replace(scenario, certainty=None)
     if name in CUT_SHORT or not scenario.kind or scenario.severity == "notice":
         assert not pages
@@ -46,7 +49,7 @@ def test_the_verdict_is_the_scenarios_answer(name):
         return
     answer = scenario.kind, tuple(scenario.blamed(draw))
     notices = [(job, each) for job, each in found if (each.kind, each.ranks) == answer]
-    job, finding = pages[0] if pages else notices[-1]
+    job, finding = pages[-1 if isinstance(scenario, Aborted) else 0] if pages else notices[-1]
     assert finding.severity == scenario.severity
     incident = incident_from(finding, job, datetime.now(UTC)).model_dump(mode="json")
     scenario.check(SimpleNamespace(story=str), draw, incident)

@@ -91,6 +91,13 @@ class Scenario:
         # Start-up may have had a notice of the same kind.
         return max(found, key=lambda each: each["ranks"] == self.blamed(draw), default=None)
 
+    def judge(self, job, draw):
+        incident = self.play(job, draw)
+        if self.kind:
+            self.check(job, draw, incident)
+        assert "the probe failed" not in job.stderr, job.story()
+        assert "failed to diagnose" not in job.stderr, job.story()
+
     def check(self, job, draw, incident):
         # The terminal hears of a page later than the webhook does.
         story = f"{job.story()}\n--- judged\n{incident['summary']}\n{incident['evidence']}"

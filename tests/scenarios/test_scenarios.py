@@ -22,9 +22,5 @@ def cases():
 def test_scenario(scenario, framework, tmp_path):
     draw = scenario.draw(framework)
     with scenario.start(tmp_path, draw) as job:
-        incident = scenario.play(job, draw)
-        if scenario.kind:
-            scenario.check(job, draw, incident)
-        assert "the probe failed" not in job.stderr
-        assert "failed to diagnose" not in job.stderr
+        scenario.judge(job, draw)
         recordings.keep(f"{scenario.name}-{framework}", job)

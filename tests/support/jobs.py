@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,6 +105,8 @@ class Job:
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.inbox = Inbox().__enter__()
+        self.ends_by = math.inf
+        """No wait for it lasts beyond this moment."""
         self._mark = uuid.uuid4().hex
         self._saved = self.folder / "saved.json"
         settings = {"STALLWATCH_WEBHOOK": self.inbox.url, "STALLWATCH_SAVE": self._saved}
@@ -198,7 +202,10 @@ class Job:
             assert value or not has_ended, f"the job ended without {what}\n{self.story()}"
             return value
 
-        return wait_for(met, lambda: f"{what}\n{self.story()}", timeout)
+        return wait_for(met, lambda: f"{what}\n{self.story()}", self._within(timeout))
+
+    def _within(self, timeout):
+        return min(timeout, self.ends_by - time.monotonic())
 
     def page(self, kind=None):
         """The first page, or the first of that kind."""
@@ -223,9 +230,7 @@ class Job:
 
     def finish(self, timeout=240):
         """Wait for ``run`` to exit, and return its status."""
-        wait_for(
-            lambda: self.process.poll() is not None, lambda: f"the end\n{self.story()}", timeout
-        )
+        self.wait_for(lambda: self.process.poll() is not None, "the end", timeout)
         return self.process.returncode
 
     def story(self):

@@ -41,7 +41,7 @@ def torch_layers(count=LAYERS):
     return torch.nn.Sequential(*[torch.nn.Linear(WIDTH, WIDTH) for _ in range(count)])
 
 
-def torch_loop(model, distribute=lambda optimizer: optimizer):
+def torch_loop(model, distribute=lambda optimizer: optimizer, reads_loss=False):
     import torch
 
     optimizer = distribute(torch.optim.SGD(model.parameters(), lr=0.001))
@@ -49,8 +49,11 @@ def torch_loop(model, distribute=lambda optimizer: optimizer):
 
     def step():
         optimizer.zero_grad()
-        model(batch).square().mean().backward()
+        loss = model(batch).square().mean()
+        loss.backward()
         optimizer.step()
+        if reads_loss:
+            loss.item()
 
     repeat(step)
 
@@ -68,6 +71,15 @@ def ddp():
 
     torch.distributed.init_process_group("gloo")
     torch_loop(torch.nn.parallel.DistributedDataParallel(torch_layers()))
+
+
+def ddp_simulated_gpu():
+    import anyframework
+    import torch
+
+    anyframework.init()
+    model = torch.nn.parallel.DistributedDataParallel(torch_layers(), bucket_cap_mb=0.0125)
+    torch_loop(model, reads_loss=True)
 
 
 def fsdp():

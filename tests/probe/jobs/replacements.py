@@ -86,5 +86,7 @@ for each in modules:
 if "torch.distributed" in sys.modules:  # It is hooked when a job joins.
     dist = sys.modules["torch.distributed"]
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    if "stallwatch" in sys.modules:  # And these when it first uses a GPU.
+        importlib.import_module("stallwatch._hooks.torch_syncs").use_device("cuda")
 paths = json.loads(wanted) or list(find_replaced())
 Path(output).write_text(json.dumps([[path, describe(path)] for path in paths]))

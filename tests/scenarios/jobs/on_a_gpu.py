@@ -136,7 +136,7 @@ def groups_in_opposite_orders():
 
 
 def handles_in_opposite_orders():
-    """Each rank reads a result of its own while it holds a handle that the other has yet to meet."""
+    """Each rank reads a result of its own while it holds a handle that the other has not met."""
     first, second = two_groups()
     handles = [dist.all_reduce(torch.ones(1), group=first, async_op=True)]
     compute(PAUSE)

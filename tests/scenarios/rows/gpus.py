@@ -42,7 +42,11 @@ proven = partial(row, certainty="proven", options=LATE)
 mismatch = partial(proven, sizes=(3, 4))
 stuck = partial(row, blamed=nobody, frameworks=RECORDED)
 healthy = partial(row, variables={"PAUSE": "7"})
-aborted = partial(row, made_as=Aborted, options=LATE, variables={"TORCH_TIMEOUT": "15"})
+TIMING_OUT = {"options": LATE, "variables": {"TORCH_TIMEOUT": "15"}}
+aborted = partial(row, made_as=Aborted, frameworks=WITH_A_WATCHDOG, **TIMING_OUT)
+horovod = partial(
+    Scenario, script="horovod_on_a_gpu.py", frameworks=("horovod",), sizes=(2, 3, 4), options=QUICK
+)
 EITHER = "transport_stall", "A GPU or the network", "suspect", NOT_WORK
 
 SCENARIOS = [
@@ -91,10 +95,20 @@ SCENARIOS = [
         blamed=everyone,
         line="item",
     ),
-    row("kernel_hangs", "copy", "blocked", "waits for the GPU", NOT_WORK, line="copy"),
-    row("kernel_hangs_before_a_sync", "item", "blocked", "waits for its GPU", line="synchronize"),
+    row("kernel_hangs", "copy", "blocked", "one native call", NOT_WORK, line="copy"),
+    row("kernel_hangs_before_a_sync", "item", "blocked", "waits for the GPU", line="synchronize"),
     row("sleeps", "nowhere", "blocked", line="sleep"),
     aborted("sleeps", "item", "blocked", "reached .* of 15 s", name="abort", line="sleep"),
+    Aborted(
+        "wait_raises_at_the_timeout",
+        "absent.py",
+        ("lock",),
+        "blocked",
+        frameworks=("torch-simulated-blocking", "torch"),
+        line="lock",
+        mentions=("reached .* of 15 s", "then raised"),
+        **TIMING_OUT,
+    ),
     aborted(
         "link_dies",
         "item",
@@ -111,10 +125,18 @@ SCENARIOS = [
         for place in ("item", "copy")
     ),
     Scenario("gpu_join", "torch_ddp.py", ("uneven_but_joined",), frameworks=EVERY, sizes=(2, 3)),
-    healthy("queue_drains_slowly", "nowhere", variables={"PAUSE": "14"}),
+    healthy("queue_drains_slowly", "nowhere", variables={"PAUSE": "14"}, frameworks=RECORDED),
     healthy("handles_in_opposite_orders", "item"),
     healthy("batches_between_collectives", "nowhere"),
     healthy("graph_and_a_long_queue", "item"),
     healthy("train", "item", name="slow_connection", variables={"SIMULATED_CONNECTION_S": "7"}),
+    horovod(
+        "gpu_hangs_under_horovod",
+        args=("hangs",),
+        kind="blocked",
+        line="synchronize",
+        mentions=("waits for the GPU",),
+    ),
+    horovod("gpu_has_a_long_queue_under_horovod", args=("slow",), variables={"PAUSE": "7"}),
     healthy("only_one_rank_logs", "copy", variables={"PAUSE": "32"}, in_ci=False),
 ]

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import atexit
 import inspect
-import os
 import sys
 from functools import lru_cache, partial
 
 from stallwatch import _ending, _waits, _world
 from stallwatch._guard import Hook, Invocation, blind
-from stallwatch._hooks import torch_autograd, torch_syncs
+from stallwatch._hooks import nccl, torch_autograd, torch_syncs
 from stallwatch._hooks.torch_compiler import run_as_written
 from stallwatch._hooks.torch_distributed import (
     device,
@@ -85,6 +84,9 @@ def _wrap_new_group(real: Function) -> Function:
 
     def connect(invocation: Invocation) -> Steps:
         given = _by_name(real, invocation)
+        if str(given.get("backend")) not in groups.HOST_BACKENDS:
+            nccl.name_threads()
+            nccl.record_completions()
         name, path = given.get("group_name"), path_of(invocation.frame)
         if numbering := groups.numbering(name):
             numbering.call(path, "new_group", "none", blocking=True).submit()
@@ -113,16 +115,8 @@ def _wrap_destroy(real: Function) -> Function:
     )
 
 
-def _configure_nccl() -> None:
-    """Have it record completions, as it does from torch 2.11, and name its spinning threads."""
-    if "TORCH_FR_BUFFER_SIZE" not in os.environ:
-        os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000")
-    os.environ.setdefault("NCCL_SET_THREAD_NAME", "1")
-
-
 def install(c10d: Any) -> None:
     groups.c10d = c10d
-    _configure_nccl()
     if hasattr(c10d, "_set_pg_timeout"):
         HOOK.wrap(c10d, "_set_pg_timeout", groups.read_timeouts_again)
     HOOK.wrap(c10d, "init_process_group", partial(_init, c10d.init_process_group))

@@ -91,6 +91,8 @@ class Queue:
         self.latest: Queued | None = None
         self.collectives = self.messages = 0
         """As the backend counts them, for which a batch is one."""
+        self.is_in_step = True
+        """False once a call has failed, which the recorder may or may not have counted."""
         self.group = group
         self.recorder = recorder
         self._seen: Queued | None = None
@@ -122,7 +124,7 @@ class Queue:
 
     def settle(self, dumps: dict[str, Any]) -> None:
         lanes = {lane: list(operations) for lane, operations in self.lanes.copy().items()}
-        verdicts = self.recorder.read(self, lanes, dumps) if self.group.is_exact else {}
+        verdicts = self.recorder.read(self, lanes, dumps) if self.is_in_step else {}
         if self.latest is not self._seen:
             return
         for lane, operations in lanes.items():

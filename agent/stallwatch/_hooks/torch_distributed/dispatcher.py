@@ -35,6 +35,7 @@ def _submit(operation: Operation, invocation: Invocation) -> Steps:
     is_pending = invocation.error is None and not operation.blocks
     if isinstance(submission, Queued):
         _waits.end(submission.began)
+        submission.queue.is_in_step &= invocation.error is None
         handles.collect_queued(submission)
     elif is_pending and not handles.collect(submission):
         native_waits.submitted(submission, invocation.args[1])

@@ -18,7 +18,7 @@ from stallwatch._hooks.torch_distributed.recorders import recorder_of
 from stallwatch._types import Any, Sequence
 
 HOOK = Hook("torch.distributed", "communication", uncompiled)
-_HOST_BACKENDS = {"gloo", "mpi"}
+HOST_BACKENDS = {"gloo", "mpi"}
 """Those in which a thread that waits is blocked. The others queue their work on a device."""
 
 
@@ -116,7 +116,7 @@ def _open(process_group: Any, tensor_device: Any) -> WatchedGroup | None:
     ranks, name = sorted(group_ranks, key=group_ranks.get), backend.name()
     if name == "fake":
         return None
-    on_host = name in _HOST_BACKENDS
+    on_host = name in HOST_BACKENDS
     timeout = getattr(getattr(backend, "options", None), "_timeout", None)
     group = _group(world, process_group.group_name, ranks, timeout, "" if on_host else name)
     if not on_host or tensor_device.type != "cpu":

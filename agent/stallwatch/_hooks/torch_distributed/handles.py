@@ -153,8 +153,9 @@ def _wait_on_device(invocation: Invocation) -> Steps:
 def _wait(invocation: Invocation) -> Steps:
     queued = await_queued(invocation.args[0])
     submissions = submissions_of(invocation.args[0])
-    if submissions and (len(invocation.args) > 1 or invocation.kwargs):
-        submissions[0].call.group.mark_inexact()  # A job that sets a timeout may have a way out.
+    if len(invocation.args) > 1 or invocation.kwargs:
+        for each in submissions[:1] or queued[:1]:
+            each.call.group.mark_inexact()  # A job that sets a timeout may have a way out.
     return _wait_on_device(invocation) if queued else wait_for(submissions, invocation)
 
 

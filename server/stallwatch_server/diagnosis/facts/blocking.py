@@ -60,7 +60,7 @@ class NobodyMissing(Situation):
 
     is_flowing: bool = False
     is_first: bool = False
-    """It is every rank's first operation."""
+    """It is every rank's first operation, or the first of a group on GPUs."""
     unseen: tuple[str, str] | None = None
     """What the evidence leaves open, and how to find out."""
     suspects: tuple[Rank, ...] = ()
@@ -252,7 +252,13 @@ def _find_nobody_missing(facts: Facts, peers: Ranks) -> Situation:
         return Divergence(groups=groups, waiting=waiting, stalled_s=stalled_s, outlook=outlook)
     if all(rank.report.operations == 1 for rank in ranks):
         return replace(found, is_first=True, grace_s=facts.thresholds.to_connect(ranks))
-    return found
+    return replace(found, is_first=all(map(_opens_a_group, groups)))
+
+
+def _opens_a_group(group: RankGroup) -> bool:
+    """NCCL connects when a group is first used."""
+    communicator = group.call and group.index.group_of(group.call)
+    return bool(communicator and communicator.on_device and communicator.submitted == 1)
 
 
 def on_devices(facts: Facts, found: NobodyMissing, members: Ranks) -> NobodyMissing:

@@ -96,7 +96,7 @@ def _on_its_gpu(rank: Rank, line: str | None, facts: Facts) -> Cause:
     may_communicate = rank.ledger is not None and bool(rank.ledger.unconfirmed)
     return Cause(
         state="waiting for work that was queued on the GPU",
-        lines=(("waits for its GPU", line),),
+        lines=(("waits for the GPU", line),),
         advice=profiles.fix("check_gpu"),
         lasted_s=rank.report.quiet_s,
         outlook="queued",

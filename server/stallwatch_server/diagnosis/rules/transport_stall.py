@@ -19,7 +19,7 @@ def _does_not_complete(found: NobodyMissing, facts: Facts) -> Hypothesis:
     if found.is_flowing:
         summary = "Data is still flowing, but the operation is slow."
     elif found.is_first:
-        summary = "Every rank is in its first operation, and they may still be connecting."
+        summary = "The ranks are in a group's first operation, and they may still be connecting."
     elif found.suspects:
         summary += " A GPU or the network holds it up, or a GPU still works through a long queue."
     if found.unseen or not found.suspects:

@@ -20,4 +20,4 @@ PORTABLE = _under_torch(collectives, parting, frameworks)
 FROM_THE_HOST = PORTABLE + [
     each for each in _under_torch(libraries) if each.script in _WITH_DDP_OR_FSDP
 ]
-ON_A_REAL_GPU = PORTABLE + [each for each in gpus.SCENARIOS if "torch-simulated" in each.frameworks]
+ON_A_REAL_GPU = [each for each in gpus.SCENARIOS if "torch-simulated" in each.frameworks] + PORTABLE

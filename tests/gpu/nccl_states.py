@@ -1,26 +1,27 @@
 """Takes two NCCL ranks through known states, and saves what the flight recorder says in each."""
 
 import json
-import os
 import sys
 import time
 
+import anyframework
 import torch
 import torch.distributed as dist
 
-rank = int(os.environ["RANK"])
-os.environ["NCCL_HOSTID"] = f"host-{rank}"  # Lets the ranks share one GPU.
-torch.cuda.set_device(0)
-dist.init_process_group("nccl")
+rank = anyframework.init().rank
+backend = dist.group.WORLD._get_backend(torch.get_default_device()).name()
 host = dist.new_group(backend="gloo")
-tensors = [torch.ones(1024, device="cuda") for _ in range(3)]
+tensors = [torch.ones(1024) for _ in range(3)]
 states = {}
 
 
 def save(name):
-    time.sleep(1)  # The watchdog, which keeps the counters, looks ten times a second.
-    dump = torch._C._distributed_c10d._dump_nccl_trace_json
-    states[name] = json.loads(dump(includeCollectives=False, onlyActive=False))
+    time.sleep(1.5)  # The watchdog looks at least once a second.
+    native = torch._C._distributed_c10d
+    if backend == "nccl":
+        states[name] = json.loads(native._dump_nccl_trace_json(includeCollectives=False))
+    else:
+        states[name] = json.loads(native._dump_fr_trace_json(onlyActive=True, backend=backend))
 
 
 def with_a_late_peer(name, submit):
@@ -45,7 +46,7 @@ def message():
 
 
 def batch():
-    pairs = zip((dist.isend, dist.irecv), tensors)
+    pairs = zip((dist.isend, dist.irecv), tensors, strict=False)
     return dist.batch_isend_irecv([dist.P2POp(op, tensor, 1 - rank) for op, tensor in pairs])
 
 
@@ -56,9 +57,9 @@ for submit in (all_reduces, message, batch):
     save(f"{submit.__name__}, connected")
     with_a_late_peer(submit.__name__, submit)
 if rank == 0:
-    versions = {"torch": torch.__version__, "nccl": torch.cuda.nccl.version()}
+    found = {"torch": torch.__version__, "backend": backend, "gpu": "simulated"}
+    if not anyframework.IS_SIMULATED:
+        found.update(nccl=torch.cuda.nccl.version(), gpu=torch.cuda.get_device_name())
     with open(sys.argv[1], "w") as file:
-        json.dump(
-            {**versions, "gpu": torch.cuda.get_device_name(), "states": states}, file, indent=1
-        )
+        json.dump({**found, "states": states}, file)
 dist.destroy_process_group()

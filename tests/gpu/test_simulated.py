@@ -1,0 +1,29 @@
+"""The scenarios of the host's backends, on the simulated device.
+
+Each runs under one generation of the backend, in turn. EVERY_FRAMEWORK=1 runs it under all.
+"""
+
+import os
+
+import pytest
+
+from tests.gpu.scenarios import FROM_THE_HOST
+from tests.replay import recordings
+from tests.support.jobs import SIMULATED_GPUS
+
+GENERATIONS = [name for name in SIMULATED_GPUS if "unrecorded" not in name]
+
+
+def cases():
+    for turn, scenario in enumerate(FROM_THE_HOST):
+        own = [GENERATIONS[turn % len(GENERATIONS)]]
+        for framework in GENERATIONS if os.environ.get("EVERY_FRAMEWORK") else own:
+            yield pytest.param(scenario, framework, id=f"{scenario.name}-{framework}")
+
+
+@pytest.mark.parametrize(("scenario", "framework"), list(cases()))
+def test_scenario(scenario, framework, tmp_path):
+    draw = scenario.draw(framework)
+    with scenario.start(tmp_path, draw) as job:
+        scenario.judge(job, draw)
+        recordings.keep(f"{scenario.name}-{framework}", job)
