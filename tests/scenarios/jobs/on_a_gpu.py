@@ -204,4 +204,5 @@ def only_one_rank_logs():
 
 
 globals()[function]()
+torch.cuda.synchronize()
 dist.destroy_process_group()
