@@ -7,15 +7,25 @@ import random
 import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from tests.benchmarks.playing import play, random_draw
+from tests.gpu.scenarios import ON_A_REAL_GPU, WITH_A_RECORDER
 from tests.scenarios.scenario import catalog
 
 
-def drawn(runs, seed):
+def proven_on_a_device():
+    return [
+        each if each.name.startswith("gpu_") else replace(each, frameworks=WITH_A_RECORDER)
+        for each in ON_A_REAL_GPU
+        if each.certainty == "proven"
+    ]
+
+
+def drawn(scenarios, runs, seed):
     chance = random.Random(seed)
-    faults = [scenario for scenario in catalog() if scenario.kind]
+    faults = [scenario for scenario in scenarios if scenario.kind]
     chance.shuffle(faults)
     chosen = (faults[run % len(faults)] for run in range(runs))
     return [(scenario, random_draw(scenario, chance)) for scenario in chosen]
@@ -62,10 +72,12 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--at-once", type=int, default=2)
     parser.add_argument("--log", type=Path, help="keeps each run, and goes on from those it holds")
+    parser.add_argument("--simulated-gpu", action="store_true", help="its deadlocks alone")
     arguments = parser.parse_args()
+    scenarios = proven_on_a_device() if arguments.simulated_gpu else catalog()
     with tempfile.TemporaryDirectory() as folder:
         log = arguments.log or Path(folder, "log")
-        play_the_rest(drawn(arguments.runs, arguments.seed), log, arguments.at_once)
+        play_the_rest(drawn(scenarios, arguments.runs, arguments.seed), log, arguments.at_once)
         show(read(log))
 
 

@@ -1,7 +1,9 @@
 """Which scenarios run on a device, beside those that are written for one."""
 
 from tests.scenarios.rows import collectives, frameworks, gpus, libraries, parting
+from tests.support.jobs import SIMULATED_GPUS
 
+WITH_A_RECORDER = tuple(name for name in SIMULATED_GPUS if "unrecorded" not in name)
 _WITH_DDP_OR_FSDP = ("with_ddp.py", "with_fsdp.py")
 _OTHERWISE_ON_A_DEVICE = (
     "group_is_made_by_one_rank",  # NCCL connects only when a group is used.

@@ -7,17 +7,14 @@ import os
 
 import pytest
 
-from tests.gpu.scenarios import FROM_THE_HOST
+from tests.gpu.scenarios import FROM_THE_HOST, WITH_A_RECORDER
 from tests.replay import recordings
-from tests.support.jobs import SIMULATED_GPUS
-
-GENERATIONS = [name for name in SIMULATED_GPUS if "unrecorded" not in name]
 
 
 def cases():
     for turn, scenario in enumerate(FROM_THE_HOST):
-        own = [GENERATIONS[turn % len(GENERATIONS)]]
-        for framework in GENERATIONS if os.environ.get("EVERY_FRAMEWORK") else own:
+        own = [WITH_A_RECORDER[turn % len(WITH_A_RECORDER)]]
+        for framework in WITH_A_RECORDER if os.environ.get("EVERY_FRAMEWORK") else own:
             yield pytest.param(scenario, framework, id=f"{scenario.name}-{framework}")
 
 
