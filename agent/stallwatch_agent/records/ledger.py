@@ -270,7 +270,9 @@ class _LedgerBuilder:
         waits = [wait for wait in map(self._wait, targets) if wait is not None]
         if more < 0 and len(waits) < len(targets):
             waits = []  # One that is not understood may be the one that ends the wait.
-        return Thread(main=slot == layout.SLOTS, waits=tuple(waits), any_of=more < 0)
+        is_main = slot == layout.SLOTS
+        drives = not is_main and slot == self.queue.slot and bool(self.queue.unconfirmed)
+        return Thread(main=is_main, waits=tuple(waits), any_of=more < 0, drives=drives)
 
     def _wait(self, target: int) -> Wait | None:
         cell, number = target & CELL_MASK, max(target >> CELL_BITS, 0)

@@ -167,6 +167,8 @@ class Thread(Struct, frozen=True, kw_only=True):
     waits: Annotated[tuple[Wait, ...], Meta(max_length=64)] = ()
     any_of: bool = False
     """One completion is enough to wake it."""
+    drives: bool = False
+    """The ledger's ``unconfirmed`` operations hold up this thread, and not the main one."""
 
 
 class Ledger(Struct, frozen=True, kw_only=True):

@@ -67,8 +67,10 @@ class LedgerIndex:
         """The main thread, or the one that waits in its place because it runs the training loop."""
         main = next((thread for thread in self.ledger.threads if thread.main), Thread())
         waiting = [thread for thread in self.ledger.threads if thread.waits]
-        if main.waits or not waiting or self.busiest is None:
+        if main.waits or self.busiest is None:
             return main
+        if not waiting:
+            return next((thread for thread in self.ledger.threads if thread.drives), main)
         if loop := thread_of(self.path(self.busiest)):
             for thread in waiting:
                 if thread_of(self.path(self.call_of(thread.waits[0]))) == loop:

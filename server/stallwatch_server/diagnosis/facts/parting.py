@@ -139,7 +139,10 @@ class Parting:
         theirs = other.index.ledger.lines or [
             frame for call in other.index.ledger.calls for frame in other.index.path(call)
         ]
+        alike = next(alike for alike in self.by_call if side in alike)
         for condition in own_conditions(side.frames, other.frames):
+            if not all(condition.jump or any(map(condition.holds, each.frames)) for each in alike):
+                continue  # Some ranks have made the same call from outside it.
             is_exclusive = not any(map(condition.holds, theirs))
             if not condition.frame.user:
                 # A library tests much. It decides for the user where it guards the user's code.
@@ -168,9 +171,11 @@ class Parting:
         """Tell whether calls under it have paired again and again, as a pipeline's stages do."""
 
         def has_paired(call: Call) -> bool:
-            is_here = side.index.group_of(call).key == self.first.communicator
+            group = side.index.group_of(call)
             is_earlier = call.first < self.first.place and self.first.is_exact
-            return completed(call) > 1 and (is_earlier or not is_here)
+            # Completion on a device may go unseen, and what came before the parting did pair.
+            made = call.submitted - 1 if group.on_device and is_earlier else completed(call)
+            return made > 1 and (is_earlier or group.key != self.first.communicator)
 
         paired = filter(has_paired, side.index.ledger.calls)
         return any(condition.holds(frame) for call in paired for frame in side.index.path(call))
