@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
 CPP := $(wildcard tests/scenarios/library/site-packages/simulated_gpu/*.?pp)
+PLUGIN := $(wildcard agent/stallwatch_agent/nccl/*.[ch])
+C := $(PLUGIN) $(wildcard tests/hardware/stand_ins/*.[ch])
 
 # For `make gpu`: the Python version of the GPU's machine, and where the fixtures go.
 GPU_PYTHON_VERSION ?= 3.12
@@ -36,7 +38,8 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	clang-format --dry-run --Werror $(CPP)
+	clang-format --dry-run --Werror $(CPP) $(C)
+	cppcheck --quiet --error-exitcode=1 --enable=warning,performance,portability $(filter %.c,$(C))
 	cppcheck --quiet --error-exitcode=1 --enable=warning,performance,portability --std=c++20 \
 		--language=c++ '-DPYBIND11_MODULE(name,module)=void name(py::module_& module)' $(filter %.cpp,$(CPP))
 
@@ -70,11 +73,11 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "This needs Python 3.11 or later: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv .venv
 
-.venv/.demo: pyproject.toml requirements.lock | $(BIN)/pip
+.venv/.demo: pyproject.toml requirements.lock $(PLUGIN) | $(BIN)/pip
 	$(INSTALL) --editable '.[demo]'
 	touch $@
 
-.venv/.dev: pyproject.toml requirements.lock | $(BIN)/pip
+.venv/.dev: pyproject.toml requirements.lock $(PLUGIN) | $(BIN)/pip
 	$(BIN)/pip install --quiet 'pip>=25.1'
 	$(INSTALL) --editable '.[demo,postgres]' --group dev
 	touch $@

@@ -3,7 +3,8 @@
 #   docker build -f deploy/Dockerfile -t stallwatch:0.1.0 .
 FROM python:3.11-slim AS build
 WORKDIR /source
-COPY pyproject.toml README.md ./
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
+COPY pyproject.toml hatch_build.py README.md ./
 COPY agent agent
 COPY server server
 RUN python -m venv /opt/stallwatch && /opt/stallwatch/bin/pip install --no-cache-dir ".[postgres]"

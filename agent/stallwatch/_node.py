@@ -142,6 +142,10 @@ def remember(environment: Mapping[str, str]) -> None:
     _environment.update(environment)
 
 
+def job_id() -> str:
+    return _environment.get("STALLWATCH_JOB_ID", "")
+
+
 def publish() -> None:
     if not _environment["STALLWATCH_JOB_ID"]:
         # Under a prolog, ranks that a script has spawned are known only by where they meet.

@@ -11,12 +11,14 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 from urllib.parse import SplitResult, urlsplit
 
 from stallwatch_agent.errors import UserError
 from stallwatch_agent.wire.quantities import parse_duration, parse_share
 from stallwatch_agent.wire.report import NEVER_S, OnExitHang, OnStall
+
+Switch = Literal["auto", "on", "off"]
 
 
 class Option(NamedTuple):
@@ -138,6 +140,7 @@ class RunOptions(SidecarOptions, ServerAccess):
     progress: re.Pattern[str] | None = _option(
         "REGEX", "Take the step counter from matching output.", _pattern
     )
+    nccl_plugin: Switch | None = _one_of(Switch, "Give NCCL the profiler plugin (auto: not yet).")
     listen: str | None = _option("HOST[:PORT]", "Where the embedded server listens (loopback).")
     advertise: str | None = _option("HOST[:PORT]", "Its address as other nodes reach it.")
 

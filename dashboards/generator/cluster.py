@@ -67,6 +67,38 @@ def _now() -> list[list[Panel]]:
     ]
 
 
+def _machines() -> list[list[Panel]]:
+    failed = "max by (host, gpu) (stallwatch_gpu_failed)"
+    down = "1 - min by (host, port) (stallwatch_port_up)"
+    about = "Those under a rank that has series. For the past, run stallwatch nodes."
+    return [
+        [
+            graph(
+                "Incidents by fault", {"{{fault_in}}": "sum by (fault_in) (stallwatch_job_fault)"}
+            ),
+            listing(
+                "GPUs",
+                {"host": "Host", "gpu": "GPU"},
+                [
+                    Column("Failed", failed, "bool_yes_no"),
+                    Column(
+                        "Throttled",
+                        "max by (host, gpu) (stallwatch_gpu_throttled_ratio)",
+                        "percentunit",
+                    ),
+                ],
+                about=about,
+            ),
+            listing(
+                "Ports",
+                {"host": "Host", "port": "Port"},
+                [Column("Down", down, "bool_yes_no")],
+                about=about,
+            ),
+        ]
+    ]
+
+
 def _over_time() -> list[list[Panel]]:
     by_kind = "sum by (kind) (stallwatch_open_incidents) > 0"
     blamed = "count by (host) (max by (host, training_job) (stallwatch_rank_blamed) == 1)"
@@ -118,5 +150,10 @@ def _monitor() -> list[list[Panel]]:
 
 
 def cluster_dashboard() -> Dashboard:
-    sections = {"Now": _now(), "Over time": _over_time(), "The monitor": _monitor()}
+    sections = {
+        "Now": _now(),
+        "Machines": _machines(),
+        "Over time": _over_time(),
+        "The monitor": _monitor(),
+    }
     return board(CLUSTER_UID, "stallwatch: cluster", sections)

@@ -35,7 +35,10 @@ def _verdict() -> list[list[Panel]]:
         [
             word("State", f"max by (state) ({_own('job_state')}) == 1", "state"),
             word("Open incidents", f"max by (kind) ({_own('job_incident')})", "kind"),
+            word("Fault in", f"max by (fault_in) ({_own('job_fault')})", "fault_in"),
             word("Ranks to look at", f"topk(4, {_by_rank('blamed')} == 1)", "rank"),
+        ],
+        [
             figure("Stalled for", f"max({_own('job_stalled_seconds')})", "s", alarming=True),
             figure("Rank-hours wasted", f"max({_own('job_wasted_rank_seconds')}) / 3600"),
             figure("Last checkpoint", f"max({_own('job_checkpoint_age_seconds')})", "s"),
@@ -103,6 +106,32 @@ def _ranks() -> list[list[Panel]]:
     ]
 
 
+def _machines() -> list[list[Panel]]:
+    def of(device: str, name: str, by: str = "") -> dict[str, str]:
+        legend = " ".join("{{" + label + "}}" for label in ("host", device, by) if label)
+        labels = ", ".join(filter(None, ("host", device, by)))
+        return {legend: f"max by ({labels}) ({_own(name)})"}
+
+    return [
+        [
+            graph("GPU temperature", of("gpu", "gpu_celsius"), "celsius"),
+            graph("GPU throttled", of("gpu", "gpu_throttled_ratio"), "percentunit"),
+            graph(
+                "GPU busy",
+                of("gpu", "gpu_utilization_ratio"),
+                "percentunit",
+                about="A GPU that waits in a collective counts as busy.",
+            ),
+            graph("GPU errors", of("gpu", "gpu_errors_total", "kind")),
+        ],
+        [
+            graph("GPU driver silent for", of("", "gpu_driver_silent_seconds"), "s"),
+            graph("Traffic of ports", of("port", "port_bytes_per_second"), "Bps"),
+            graph("Errors of ports", of("port", "port_errors_total", "kind")),
+        ],
+    ]
+
+
 def job_dashboard() -> dashboard.Dashboard:
     job = (
         dashboard.QueryVariable("job")
@@ -112,5 +141,5 @@ def job_dashboard() -> dashboard.Dashboard:
         .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(VariableSort.ALPHABETICAL_ASC)
     )
-    sections = {"The job": _verdict(), "Its ranks": _ranks()}
+    sections = {"The job": _verdict(), "Its ranks": _ranks(), "Its GPUs and ports": _machines()}
     return board(JOB_UID, "stallwatch: job", sections).with_variable(job)

@@ -23,6 +23,7 @@ COMMANDS = {
     "serve": "Run a central server for many jobs.",
     "sidecar": "Watch this node's ranks from a pod or a service.",
     "nodes": "Rank hosts by the incidents that they caused.",
+    "drain": "Drain this SLURM node if a fault that a job reported is confirmed here.",
     "ack": "Acknowledge an incident.",
     "silence": "Hold back pages for a while.",
     "notify-test": "Send a test page.",

@@ -12,16 +12,16 @@ from tests.support.tools import wait_for
 HEAD = """
 import threading
 from stallwatch_agent.sidecar.sources import SourceOff
-from stallwatch_agent.wire.evidence import Reading
+from stallwatch_agent.wire.evidence import Reading, SourceEvidence
 released = threading.Event()
-def observe():
+def observe(ranks):
 """
 BODIES = {
-    "good": "return [Reading('celsius', 71.5, of='gpu0')]",
+    "good": "return SourceEvidence(readings=[Reading('celsius', 71.5, of='gpu0')])",
     "absent": "raise SourceOff('no such device')",
     "broken": "return 1 / 0",
-    "unfit": "return [Reading('celsius', float('nan'))]",
-    "stuck": "released.wait(); return []",
+    "unfit": "return SourceEvidence(readings=[Reading('celsius', float('nan'))])",
+    "stuck": "released.wait(); return SourceEvidence(readings=[])",
 }
 
 
@@ -33,7 +33,9 @@ def test_each_source_answers_or_says_why_not(tmp_path, monkeypatch):
     node = sources.Sources()
 
     def answers():
-        return {name: each.unseen or each.readings for name, each in node.gather().items()}
+        return {
+            name: each.unseen or each.readings for name, each in node.gather(list, True).items()
+        }
 
     expected = {
         "good": (Reading("celsius", 71.5, "gpu0"),),
@@ -56,7 +58,7 @@ def test_pressure(monkeypatch):
         "/proc/pressure/io": text.format("0.00"),
     }
     monkeypatch.setattr(procfs, "read", lambda path: files.get(path, ""))
-    assert pressure.observe() == [Reading("memory", 0.4125), Reading("io", 0.0)]
+    assert pressure.observe([]).readings == (Reading("memory", 0.4125), Reading("io", 0.0))
     files.clear()
     with pytest.raises(sources.SourceOff, match="psi=1"):
-        pressure.observe()
+        pressure.observe([])

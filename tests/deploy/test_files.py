@@ -60,7 +60,7 @@ def test_the_dockerfile_copies_all_that_the_package_is_built_from():
     copied = {source for sources in copies for source in sources}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
-    needed = {"pyproject.toml", project["project"]["readme"]}
+    needed = {"pyproject.toml", "hatch_build.py", project["project"]["readme"]}
     assert copied == needed | {package.partition("/")[0] for package in packages}
     admitted = re.findall("(?m)^!(.*)", (DEPLOY / "Dockerfile.dockerignore").read_text())
     assert set(admitted) == copied

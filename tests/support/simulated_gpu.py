@@ -9,6 +9,7 @@ import subprocess
 from tests.support.tools import ROOT, TOOLS, program
 
 SOURCE = ROOT / "tests/scenarios/library/site-packages/simulated_gpu"
+_SHARED = ROOT / "tests/hardware/stand_ins/nccl_host.h"
 _VERSIONS = "import sys, importlib.metadata as m; print(sys.version, m.version('torch'))"
 _FLAGS = """
 import json, sysconfig, torch
@@ -27,7 +28,7 @@ print(json.dumps([
 @functools.cache
 def built_for(python):
     """Return the folder that holds the extension module."""
-    sources = [path.read_bytes() for path in sorted(SOURCE.glob("*.?pp"))]
+    sources = [path.read_bytes() for path in (*sorted(SOURCE.glob("*.?pp")), _SHARED)]
     key = hashlib.sha256(b"".join([subprocess.check_output([python, "-c", _VERSIONS]), *sources]))
     folder = TOOLS / "simulated-gpu" / key.hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)

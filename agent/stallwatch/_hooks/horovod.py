@@ -6,10 +6,9 @@ import os
 import sys
 from functools import partial
 
-from stallwatch import _ending, _launch, _names, _waits, _world
+from stallwatch import _ending, _launch, _names, _nccl, _waits, _world
 from stallwatch._groups import Call, Group, checksum
 from stallwatch._guard import Hook, Invocation, blind
-from stallwatch._hooks import nccl
 from stallwatch._paths import path_of
 from stallwatch._types import Any, FrameType, Steps
 
@@ -76,7 +75,7 @@ def _init(invocation: Invocation) -> Steps:
         _is_initialized = True
         return
     _world.joining("horovod")
-    nccl.name_threads()
+    _nccl.prepare()
     yield
     if invocation.error is not None:
         _world.did_not_join(invocation.error)

@@ -6,6 +6,7 @@ for it, such as ``Tensor.to``, are too frequent to wrap: the sidecar finds them 
 
 from __future__ import annotations
 
+import contextlib
 import sys
 
 from stallwatch import _layout as layout
@@ -60,13 +61,22 @@ def _install(torch: Any, device_type: str) -> None:
                 HOOK.wrap(owner, "synchronize", _device_sync if owner is module else _sync)
 
 
-def use_device(device_type: str) -> None:
+def _name_gpu(cuda: Any, index: int | None) -> None:
+    """The device is not asked: torch has kept each one's properties since it started CUDA."""
+    with contextlib.suppress(AssertionError, AttributeError, RuntimeError):
+        if cuda.is_initialized():
+            index = cuda.current_device() if index is None else index
+            record.state(gpu=f"GPU-{cuda.get_device_properties(index).uuid}")
+
+
+def use_device(device_type: str, index: int | None = None) -> None:
     """Record that this rank's operations wait for work on a device."""
     record.words[layout.ON_DEVICE] = 1
     is_first = not _device_types
     _device_types.add(device_type)
     if is_first:
         HOOK.attempt(_install, sys.modules["torch"], device_type)
+        HOOK.attempt(_name_gpu, sys.modules["torch"].cuda, index)
 
 
 def use_cuda_if_started() -> None:

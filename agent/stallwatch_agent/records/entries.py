@@ -44,6 +44,8 @@ class RankFacts(Struct, frozen=True, kw_only=True):
     off: tuple[str, ...] = ()
     """The counters that stand still because their hook is off: of ``communication``, ``steps``."""
     is_another_job: bool = False
+    gpu: str = ""
+    ras_address: str = ""
 
 
 class Entry(Struct, frozen=True, kw_only=True, tag_field="kind"):

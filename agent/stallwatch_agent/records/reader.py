@@ -51,6 +51,13 @@ class RecordReader:
         self._definitions_read = self._revision = self._recycled = 0
         self._descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
 
+    @classmethod
+    def empty(cls, facts: RankFacts) -> "RecordReader":
+        """Stand in for the record of a process that has no probe."""
+        record = cls(os.devnull)
+        record.path, record.facts = "", facts
+        return record
+
     def close(self) -> None:
         os.close(self._descriptor)
 

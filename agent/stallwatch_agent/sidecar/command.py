@@ -21,8 +21,7 @@ class Command(Watched):
     """It need not be Python, so it is watched as a process whose record is empty."""
 
     def __init__(self, channel: Channel, told: RunState, now: float) -> None:
-        empty = RecordReader(os.devnull)
-        empty.facts = RankFacts(launch=told.launch, launched_as=told.launched_as)
+        empty = RecordReader.empty(RankFacts(launch=told.launch, launched_as=told.launched_as))
         super().__init__(empty, Handle(told.pid), now)
         self.channel = channel
         self.told = told

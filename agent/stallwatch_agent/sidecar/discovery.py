@@ -9,11 +9,15 @@ import sys
 from stallwatch import _layout as layout
 from stallwatch_agent import channel, mount
 from stallwatch_agent.channel import Channel, RunState
+from stallwatch_agent.nccl import reader as nccl_reader
+from stallwatch_agent.nccl.member import NcclMember, facts_without_probe
+from stallwatch_agent.nccl.reader import NcclRecord
 from stallwatch_agent.process.foreground import foreground
 from stallwatch_agent.records.reader import DamagedRecord, RecordReader
 from stallwatch_agent.sidecar.command import Command
 from stallwatch_agent.sidecar.expected import expect_ranks
 from stallwatch_agent.sidecar.handles import find_writer
+from stallwatch_agent.sidecar.other_jobs import environment_of
 from stallwatch_agent.sidecar.watched import Watched
 from stallwatch_agent.wire.log_file import swallowing
 
@@ -23,6 +27,13 @@ _MOST_NOTES = 8
 _LINGERING_S = 1.0
 _SETTLED_S = 1.5
 
+File = RecordReader | Channel | NcclRecord
+_READERS: dict[str, type[File]] = {
+    layout.RECORD_SUFFIX: RecordReader,
+    channel.SUFFIX: Channel,
+    nccl_reader.SUFFIX: NcclRecord,
+}
+
 
 class Discovery:
     def __init__(self, folder: str) -> None:
@@ -31,7 +42,7 @@ class Discovery:
         self.commands: list[Command] = []
         self.notes: list[str] = []
         self._seen: set[str] = set()
-        self._unready: dict[str, RecordReader | Channel] = {}
+        self._unready: dict[str, File] = {}
 
     def note(self, text: str) -> None:
         """Tell the server and the log of something that could not be watched."""
@@ -67,8 +78,7 @@ class Discovery:
             if command.mount:
                 names.update(mount.files_written_in(command.mount))
         for name in sorted(names - self._seen):
-            if name.endswith((layout.RECORD_SUFFIX, channel.SUFFIX)):
-                reader = Channel if name.endswith(channel.SUFFIX) else RecordReader
+            if reader := _READERS.get(os.path.splitext(name)[1]):
                 with swallowing(OSError, f"cannot open {name}"):
                     self._unready[name] = reader(os.path.join(self.folder, name))
             elif name.endswith(layout.FAILURE_SUFFIX):
@@ -91,7 +101,7 @@ class Discovery:
             self._unlink(name)
             self._unready.pop(name).close()
 
-    def _admit(self, file: RecordReader | Channel, now: float) -> bool:
+    def _admit(self, file: File, now: float) -> bool:
         """Start to watch its process, or return False if it is not ready yet."""
         if isinstance(file, Channel):
             if (told := file.read(RunState())).pid:
@@ -99,12 +109,34 @@ class Discovery:
             return bool(told.pid)
         if not file.refresh():
             return False
+        if isinstance(file, NcclRecord):
+            self._attach(file, now)
+            return True
         writer = find_writer(file.facts.pid, file.facts.namespace, os.path.basename(file.path))
         for earlier in [w for w in self.processes if w.handle.pid == writer.pid]:
             if earlier.exited_at is None:
                 self.drop(earlier)  # It has replaced itself with exec.
         self.processes.append(Watched(file, writer, now))
         return True
+
+    def _attach(self, file: NcclRecord, now: float) -> None:
+        """Give the plugin's record to its process, which need not have a probe."""
+        writer = find_writer(file.pid, file.namespace, os.path.basename(file.path))
+        alike = (w for w in reversed(self.processes) if w.handle.pid == writer.pid)
+        watched = next((w for w in alike if writer.started in (None, w.handle.started)), None)
+        environment = environment_of(writer.pid)
+        if watched is None:
+            watched = Watched(RecordReader.empty(facts_without_probe(environment)), writer, now)
+            self.processes.append(watched)
+        else:
+            writer.close()
+            self._detach(watched)
+        watched.nccl = NcclMember(file, environment)
+
+    def _detach(self, watched: Watched) -> None:
+        if watched.nccl:
+            watched.nccl.record.close()
+            self._unlink(watched.nccl.record.path)
 
     def _unlink(self, name: str) -> None:
         with contextlib.suppress(OSError):
@@ -119,7 +151,9 @@ class Discovery:
             self._unlink(watched.channel.path)
         else:
             self.processes.remove(watched)
-            self._unlink(watched.record.path)
+            self._detach(watched)
+            if watched.record.path:
+                self._unlink(watched.record.path)
         watched.record.close()
         watched.handle.close()
 
@@ -128,6 +162,11 @@ class Discovery:
 
     def ranks(self, now: float) -> list[Watched]:
         """Return the processes that have joined a group. Until some do, the likeliest stand in."""
+        if members := [watched.nccl for watched in self.processes if watched.nccl]:
+            probed = [watched.record.facts for watched in self.processes]
+            is_alone = not any(facts.framework or facts.stage == "joining" for facts in probed)
+            for member in members:
+                member.makes_a_rank = is_alone
         joined = [watched for watched in self.processes if watched.facts.framework]
         others = [watched for watched in self.processes if not watched.facts.framework]
         python_pids = {watched.handle.pid for watched in self.processes}

@@ -93,6 +93,8 @@ class Sidecar:
                     rank.resume(now)
                 rank.follow_output(now, [command.runner.pid for command in self.discovery.commands])
                 self._observe(rank, now)
+        if ranks:
+            self._reporter.keep_watch(ranks, now)
         self._obey(now)
         if (
             not self.discovery.commands and not self._termination

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -11,7 +12,7 @@ from stallwatch_agent.process import procfs
 from stallwatch_agent.sidecar.command import Command
 from stallwatch_agent.sidecar.discovery import Discovery
 from stallwatch_agent.sidecar.settings import Settings
-from stallwatch_agent.sidecar.sources import Sources
+from stallwatch_agent.sidecar.sources import RankView, Sources
 from stallwatch_agent.sidecar.watched import Watched, age
 from stallwatch_agent.wire.base import MAX_TEXT, clip
 from stallwatch_agent.wire.report import VERSION, Ending, RankReport, Report
@@ -54,6 +55,9 @@ class Reporter:
         self._held_for: frozenset[Watched] = frozenset()
         self._held_since = self._held_until = -math.inf
         self._sent_at = self._due_at = self._asked_at = self._data_news_at = -math.inf
+
+    def keep_watch(self, ranks: list[Watched], now: float) -> None:
+        self._sources.keep_watch(partial(_views, ranks, now))
 
     def is_due(self, ranks: list[Watched], now: float) -> bool:
         if self._has_data_news(ranks, now):
@@ -109,6 +113,7 @@ class Reporter:
                 [(rank.handle.pid, rank.stage, rank.facts, rank.stopped_at) for rank in ranks],
                 [(each.told.status, each.told.cancelled_ns) for each in self._discovery.commands],
                 (self.was_ended, self.cancelled_ns, self.is_suspending, len(self._discovery.notes)),
+                self._sources.news(),
             ),
             silent=frozenset(rank for rank in ranks if rank.is_silent(now)),
             observed=[self._observed(rank, now) for rank in ranks],
@@ -172,7 +177,7 @@ class Reporter:
             ledgers=tuple(map(msgspec.Raw, distinct)),
             ending=self._ending(self._discovery.commands),
             notes=tuple(clip(note, MAX_TEXT) for note in self._discovery.notes),
-            evidence=self._sources.gather() if is_quiet else {},
+            evidence=self._sources.gather(partial(_views, ranks, now), is_quiet or last),
         )
 
     def _status_of(self, rank: Watched) -> int | None:
@@ -198,6 +203,20 @@ class Reporter:
             by_stallwatch=self.was_ended,
             whole_job=any(command.told.whole_job for command in commands),
         )
+
+
+def _views(ranks: list[Watched], now: float) -> list[RankView]:
+    return [
+        RankView(
+            *rank.place,
+            pid=rank.handle.pid,
+            own_pid=rank.facts.pid,
+            quiet_s=rank.quiet_s(now),
+            gpu=rank.facts.gpu,
+            ras_address=rank.facts.ras_address,
+        )
+        for rank in ranks
+    ]
 
 
 def _read_ledgers(ranks: list[Watched]) -> dict[Watched, bytes]:

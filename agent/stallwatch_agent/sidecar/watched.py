@@ -4,6 +4,7 @@ import time
 from typing import NamedTuple
 
 from stallwatch import _layout as layout
+from stallwatch_agent.nccl.member import NcclMember
 from stallwatch_agent.process import procfs
 from stallwatch_agent.process.activity import Activity, activity, made_output
 from stallwatch_agent.process.starvation import StarvationHint
@@ -75,10 +76,18 @@ class Watched:
         self._gaps: object = None
         self._gap_opened_at = self._stepped_at = self._head_seen_at = now
         self.queue_head = 0
+        self.nccl: NcclMember | None = None
+        self._nccl_activity = 0
 
     @property
     def facts(self) -> RankFacts:
-        return self.record.facts
+        return self.nccl.complete(self.record.facts) if self.nccl else self.record.facts
+
+    @property
+    def place(self) -> tuple[int, int]:
+        facts = self.facts
+        own = facts.joined_as or facts.launched_as or (0, 1)
+        return self.expected.place if self.expected else own
 
     @property
     def stage(self) -> Stage:
@@ -161,8 +170,10 @@ class Watched:
         if self.stopped_at is not None and self.exited_at is None:
             self._look_from_outside(now)  # Once resumed, it may never be quiet again.
         self.record.refresh()
-        if self.record.snapshot is not self._snapshot or self.output_steps is not None:
-            self._snapshot = self.record.snapshot
+        activity = self.nccl.refresh() if self.nccl else 0
+        has_changed = self.record.snapshot is not self._snapshot or activity != self._nccl_activity
+        if has_changed or self.output_steps is not None:
+            self._snapshot, self._nccl_activity = self.record.snapshot, activity
             self._take_in(now)
         self._read_at = now
         if self.exited_at is None and (self.quiet_s(now) > 0 or self.handle.descriptor is None):
@@ -171,7 +182,7 @@ class Watched:
     def _take_in(self, now: float) -> None:
         record = self.record
         self.data.update(now)
-        self._operations = record.operations()
+        self._operations = record.operations() + (self.nccl.operations() if self.nccl else 0)
         before = self.steps
         self.steps, self._step_source = self._count_steps()
         if self.steps != before:
@@ -187,7 +198,8 @@ class Watched:
 
         slots = self._snapshot[layout.SLOTS * layout.WORD : layout.SYNC_STARTS * layout.WORD]
         revision = record.word(layout.REVISION)
-        communication = (self._operations, slots, revision, self.facts.stage, self.facts.generation)
+        stage = self.facts.stage, self.facts.generation
+        communication = (self._operations, slots, revision, stage, self._nccl_activity)
         if communication != self._communication_mark:
             self._communication_mark, self._communicated_at = communication, now
         if (head := record.count(layout.QUEUE_HEAD)) != self.queue_head:
@@ -281,10 +293,8 @@ class Watched:
         self, now: float, ledger: int | None, status: int | None, steady: bool = False
     ) -> RankReport:
         facts, record = self.facts, self.record
-        place, launch = self.expected or (
-            facts.joined_as or facts.launched_as or (0, 1),
-            facts.launch,
-        )
+        place, launch = self.place, self.expected.launch if self.expected else facts.launch
+        nccl = self.nccl.record.communicators() if self.nccl and self.is_silent(now) else ()
         until = now if self.exited_at is None else self.exited_at
         is_waiting = record.word(record.training_slot())
         still_waiting_s = until - self._communicated_at if is_waiting else 0.0
@@ -317,7 +327,7 @@ class Watched:
             waited_s=round(record.waited_ns() / 1e9 + max(still_waiting_s, 0), 3),
             waited_share=self._wait_share.value,
             background_waited_s=round(record.background_waited_ns() / 1e9, 3),
-            waiting=self.is_waiting(),
+            waiting=self.is_waiting() or any(each.pending for each in nccl),
             phase=record.phase(),
             checkpoint_age_s=round(age(checkpoint_ns), 1) if checkpoint_ns > 0 else None,
             stopped=self.stopped_at is not None and self.exited_at is None,
@@ -335,6 +345,7 @@ class Watched:
             ledger=ledger,
             steady=steady,
             device=device,
+            nccl=nccl,
             data=self.data.report(),
             process=self.process,
             pause=self._pauses.report(self.process),

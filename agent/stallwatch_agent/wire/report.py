@@ -9,6 +9,7 @@ from stallwatch_agent.wire.base import Count, Name, RankNumber, Seconds, Struct,
 from stallwatch_agent.wire.data import Data
 from stallwatch_agent.wire.evidence import SourceEvidence
 from stallwatch_agent.wire.ledger import Site
+from stallwatch_agent.wire.nccl import MAX_COMMUNICATORS, Communicator
 from stallwatch_agent.wire.pause import Pause
 from stallwatch_agent.wire.process import Process
 
@@ -152,6 +153,8 @@ class RankReport(Struct, frozen=True, kw_only=True):
     steady: bool = False
     """Its ledger was the same when the sidecar last looked, which spares a second report."""
     device: Device | None = None
+    nccl: Annotated[tuple[Communicator, ...], Meta(max_length=MAX_COMMUNICATORS)] = ()
+    """From NCCL's plugin. Sent once the rank is silent."""
     data: Data | None = None
     process: Process | None = None
     """Sent once the rank is quiet for unusually long."""
@@ -194,7 +197,7 @@ class Report(Struct, frozen=True, kw_only=True):
     ending: Ending | None = None
     notes: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
     evidence: Annotated[dict[Name, SourceEvidence], Meta(max_length=32)] = {}  # noqa: RUF012
-    """About the node as a whole, by source. Sent once some rank of the node is quiet."""
+    """About the node as a whole, by source. Most is sent only once some rank is quiet."""
 
     def __post_init__(self) -> None:
         for rank in self.ranks:

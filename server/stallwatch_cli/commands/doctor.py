@@ -15,6 +15,7 @@ from stallwatch_agent.options import ServerAccess
 from stallwatch_agent.sidecar.settings import host_name, read_settings
 from stallwatch_agent.wire.report import JOB_ID_PATTERN
 from stallwatch_cli.checkup import node
+from stallwatch_cli.checkup.hardware import check_hardware
 from stallwatch_cli.checkup.interpreter import check_interpreter
 from stallwatch_cli.checkup.result import Result
 from stallwatch_cli.checkup.server import check_server
@@ -82,6 +83,7 @@ def app(
         node.check_sidecar(environment),
         node.check_shared_memory(environment),
         *check_interpreter(python, environment),
+        *check_hardware(environment),
         check_server(client, job_id if re.fullmatch(JOB_ID_PATTERN, job_id) else "doctor"),
     ]
     results = [result for result in checks if result]

@@ -179,13 +179,15 @@ def open_mpi_forwarding(environment: Environment) -> dict[str, str]:
     Its documented list cannot be used: version 4 refuses it beside the job's own ``-x``.
     """
     names = [n for n in environment if n == "PYTHONPATH" or n.startswith("STALLWATCH_")]
+    nccl = ("NCCL_PROFILER_PLUGIN", "NCCL_RAS_ADDR", "NCCL_SET_THREAD_NAME")
+    for_nccl = [name for name in nccl if name in environment and nccl[0] in environment]
     version_4, version_5 = (
         "OMPI_MCA_mca_base_env_list_internal",
         "PMIX_MCA_pmdl_ompi_include_envars",
     )
     return {
-        version_4: ";".join(filter(None, [environment.get(version_4), *names])),
+        version_4: ";".join(filter(None, [environment.get(version_4), *names, *for_nccl])),
         version_5: ",".join(
-            [environment.get(version_5, "OPAL_*,OMPI_*"), "STALLWATCH_*,PYTHONPATH"]
+            [environment.get(version_5, "OPAL_*,OMPI_*"), "STALLWATCH_*,PYTHONPATH", *for_nccl]
         ),
     }

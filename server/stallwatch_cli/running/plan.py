@@ -13,9 +13,11 @@ import stallwatch
 from stallwatch import _launch
 from stallwatch_agent import mount
 from stallwatch_agent.errors import UserError
+from stallwatch_agent.nccl import setup as nccl_setup
 from stallwatch_agent.options import RunOptions, SidecarOptions, entries, variable_for
 from stallwatch_agent.sidecar.other_jobs import OWN_JOB
 from stallwatch_agent.sidecar.settings import read_settings
+from stallwatch_cli.messages import tell_once
 from stallwatch_cli.options import load_options
 from stallwatch_cli.running import requeue
 from stallwatch_cli.running.launchers import Part
@@ -87,6 +89,11 @@ def job_environment(plan: Plan, given: dict[str, str], part: Part | None) -> dic
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     environment["STALLWATCH_PYTHON"] = sys.executable
     environment["STALLWATCH_RUNNER"] = os.uname().nodename or "unnamed"
+    if plan.options.nccl_plugin == "on":  # "auto" waits until the plugin has run on a GPU.
+        if reason := nccl_setup.why_not(environment):
+            tell_once(f"the job runs without the NCCL plugin: {reason}")
+        else:
+            environment.update(nccl_setup.variables(environment))
     action = read_settings(environment).options.on_stall
     if action == "restart" and part:
         raise UserError(

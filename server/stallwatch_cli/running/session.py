@@ -11,13 +11,15 @@ from stallwatch_agent.process import procfs
 from stallwatch_agent.sidecar.settings import read_settings
 from stallwatch_agent.wire.log_file import start_log, swallowing
 from stallwatch_cli.messages import tell, tell_once
-from stallwatch_cli.running import child, launchers, link, nesting, requeue
+from stallwatch_cli.running import child, launchers, link, nesting
 from stallwatch_cli.running.attempt import Attempt, Outcome
 from stallwatch_cli.running.launchers import Part
 from stallwatch_cli.running.plan import Plan, job_environment, without_secrets
+from stallwatch_cli.running.recovery import Recovery, open_page
 
 if TYPE_CHECKING:
     from stallwatch_cli.running.console import Console
+    from stallwatch_server.document.model import Incident
 
 _log = logging.getLogger(__name__)
 _OTHER_RANKS_AWAITED_S = 3.0
@@ -92,6 +94,7 @@ class _Session:
         self._has_awaited_pages = False
         self._supervisor = child.Supervisor()
         self._console: Console | None = None
+        self._recovery = Recovery(environment)
 
     def run(self, unwatched: dict[str, str]) -> Outcome:
         ends_all = _ends_all_processes(self._environment)
@@ -139,7 +142,11 @@ class _Session:
                     self._console = console.Console(self._link, job_id, self._plan.options.save)
             outcome = attempt.finish(self._grace_s, self._patience_s)
             self._await_other_ranks(outcome)
-            if outcome.ended_to != "restart" or supervisor.is_cancelled():
+            if supervisor.is_cancelled():
+                return outcome
+            if outcome.status and not outcome.ended_to:
+                self._requeue_after_a_crash()
+            if outcome.ended_to != "restart" or self._recovery.has_given_up:
                 return outcome
             restarts += 1
             if self._console:
@@ -155,10 +162,24 @@ class _Session:
     def _before_ending(self, action: str) -> None:
         if self._console:
             self._console.save_evidence()
+        page = open_page(self._console.document if self._console else None)
+        is_due = action in ("restart", "requeue") and self._recovery.is_worth_it(page)
+        if is_due and action == "requeue":
+            self._requeue(page)
+
+    def _requeue_after_a_crash(self) -> None:
+        """A machine's fault often ends the job before it can stall."""
+        if self._console and read_settings(self._environment).job.options.on_stall == "requeue":
+            self._console.save_evidence()
+            page = open_page(self._console.document)
+            if page and page.fault_in == "machine" and self._recovery.is_worth_it(page):
+                self._requeue(page)
+
+    def _requeue(self, page: "Incident | None") -> None:
         place = None if self._alone else _launch.identify(self._environment)
-        if action == "requeue" and (place is None or place[0] == 0):
+        if place is None or place[0] == 0:
             self._await_pages()  # SLURM is about to end whoever sends them.
-            requeue.requeue(self._environment)
+            self._recovery.requeue(page)
 
     def _patience_s(self) -> float:
         """How long to wait for the last report. An embedded server may still be starting."""

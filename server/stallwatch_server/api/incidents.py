@@ -1,12 +1,12 @@
 """Listing and acknowledging incidents, and the hosts that they blame."""
 
 import time
-from collections import Counter, defaultdict
 from datetime import timedelta
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query
 
+from stallwatch_agent.wire.base import MAX_NAME
 from stallwatch_agent.wire.report import JOB_ID_PATTERN
 from stallwatch_server.api import common
 from stallwatch_server.api.common import AnyCaller, Cursor, JobId, Limit, Reader, TheMonitor
@@ -14,9 +14,9 @@ from stallwatch_server.api.jobs import find_document
 from stallwatch_server.config.clock import utc_now
 from stallwatch_server.config.errors import Refusal
 from stallwatch_server.diagnosis.model import Severity
-from stallwatch_server.document.listings import Host, HostList, IncidentPage
+from stallwatch_server.document.listings import HostList, IncidentPage
 from stallwatch_server.document.model import Incident, Kind
-from stallwatch_server.paging.routing import may_be_the_host
+from stallwatch_server.incidents.offenders import UsersPage, hosts_under, rank_offenders
 from stallwatch_server.store import queries, rows
 from stallwatch_server.store.base import Unavailable
 
@@ -90,30 +90,17 @@ async def rank_hosts(
     caller: Reader,
     seconds: Annotated[float, Query(gt=0, le=1e9, description="How far back.")] = 30 * 86400,
     limit: Limit = 100,
+    host: Annotated[str | None, Query(max_length=MAX_NAME)] = None,
 ) -> HostList:
     """Hosts by the pages that blamed them, the most suspect first."""
-    since = utc_now() - timedelta(seconds=seconds)
-    columns = common.scope(caller, "job_id")
-    pages = await monitor.store.query(queries.list_blame, since, columns) or {}
-    for job in common.visible_jobs(monitor, caller):
+    since, store = utc_now() - timedelta(seconds=seconds), monitor.store
+    stored = await store.query(queries.list_pages, since, common.scope(caller, "job_id"))
+    fleet = await store.query(queries.count_hosts, since, common.scope(caller, "id"))
+    pages, jobs = {page.id: page for page in stored or ()}, common.visible_jobs(monitor, caller)
+    for job in jobs:
         for record in job.incidents.records.values():
-            one, is_own = record.incident, record.is_own_fault
-            if record.is_page and one.opened_at >= since:
-                pages[one.id] = queries.Blame(one.hosts, one.kind, job.id, one.opened_at, is_own)
-    by_host = defaultdict(list)
-    for page in pages.values():
-        for host in page.hosts:
-            by_host[host].append(page)
-    hosts = [
-        Host(
-            host=host,
-            incidents=len(found),
-            suspect=sum(may_be_the_host(page.kind, page.is_own_fault) for page in found),
-            jobs=len({page.job_id for page in found}),
-            kinds=dict(Counter(page.kind for page in found).most_common()),
-            last_at=max(page.opened_at for page in found),
-        )
-        for host, found in by_host.items()
-    ]
-    hosts.sort(key=lambda host: (-host.suspect, -host.jobs, -host.incidents, host.host))
+            if record.is_page and record.incident.opened_at >= since:
+                pages[record.incident.id] = UsersPage.of(job.summary.user, record.incident)
+    fleet = max(fleet or 0, hosts_under(job.summary for job in jobs))
+    hosts = [each for each in rank_offenders(pages.values(), fleet) if host in (None, each.host)]
     return HostList(nodes=hosts[:limit])

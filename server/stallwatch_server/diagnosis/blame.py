@@ -12,7 +12,6 @@ from stallwatch_server.diagnosis.facts.stacks import user_line
 from stallwatch_server.diagnosis.facts.suspects import Suspect, at_prompt, is_starved_across_steps
 from stallwatch_server.diagnosis.facts.wait_chain import start_of
 from stallwatch_server.diagnosis.hypothesis import Cause, Explained, Hypothesis
-from stallwatch_server.diagnosis.kinds import kinds
 from stallwatch_server.diagnosis.model import Evidence, Quiet, Rank, numbers_of
 from stallwatch_server.diagnosis.rank_causes import evidence_of, group_alike, numbers, summary_of
 from stallwatch_server.text.words import format_duration, name_ranks
@@ -73,7 +72,7 @@ def blame(situation: BlockingRanks, facts: Facts, ask: Ask) -> Hypothesis | Quie
         outlook=cause.outlook,
         grace_s=max(cause.grace_s, lasted_s + max(awaited_s, policy.LOOK_S * is_glimpse)),
         lasted_s=lasted_s,
-        is_own_fault=cause.self_inflicted or kinds()[kind].fault_in == "code",
+        fault_in=named.fault_in,
     )
 
 

@@ -18,8 +18,10 @@ from stallwatch_server.diagnosis.facts.divergence import find_deadlock
 from stallwatch_server.diagnosis.facts.failure import find_failure
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.joining import find_joining
+from stallwatch_server.diagnosis.facts.nccl import find_in_nccl
 from stallwatch_server.diagnosis.facts.nodes import find_lost_contact, is_out_of_contact
-from stallwatch_server.diagnosis.hypothesis import Hypothesis, Situation
+from stallwatch_server.diagnosis.facts.ras import with_ras
+from stallwatch_server.diagnosis.hypothesis import Hypothesis, Situation, Stall
 from stallwatch_server.diagnosis.kinds import kinds
 from stallwatch_server.diagnosis.model import (
     Abstention,
@@ -31,7 +33,10 @@ from stallwatch_server.diagnosis.model import (
     State,
 )
 
-_STRONGEST_EVIDENCE_FIRST = (find_failure, find_deadlock, find_stopped, find_joining, find_blocking)
+_STRONGEST_EVIDENCE_FIRST = (
+    *(find_failure, find_deadlock, find_stopped),
+    *(find_joining, find_in_nccl, find_blocking),
+)
 
 
 @dataclass
@@ -80,10 +85,12 @@ class Evaluation:
         """Yield the rules' explanations of a fact, the most specific first."""
         for kind, function in _rules_for(cast(object, type(fact))):
             for answer in self._guarded(kind, function, fact, self.facts):
-                yield replace(answer, kind=kind)
+                is_amended = isinstance(fact, Stall) and answer.kind
+                yield answer if is_amended else replace(answer, kind=kind)
 
     def judge(self, found: Hypothesis, situation: Situation) -> tuple[Finding | None, Quiet | None]:
         facts = self.facts
+        found = replace(found, fault_in=found.fault_in or kinds()[found.kind].fault_in)
         deadline = facts.deadline if situation.waiting else None
         return policy.judge(found, situation, facts.thresholds, facts.options, deadline)
 
@@ -96,6 +103,15 @@ class Evaluation:
             found = next(self.ask(Holdup(situation, found)), found)
         return found
 
+    def with_all_evidence(self, found: Hypothesis, situation: Situation) -> Hypothesis:
+        job = self.facts.job
+        found = next(self.ask(Stall(situation, found)), None) or with_dead_threads(found, job)
+        return next(iter(self._guarded("ras", with_ras, found, situation, job)), found)
+
+    def apart_from_a_stall(self, fact: object) -> list[Finding]:
+        judged = (self.judge(found, Situation())[0] for found in self.ask(fact))
+        return list(filter(None, judged))
+
     def first_of(self, *finders: Callable[[Facts], object]) -> tuple[Finding | None, Quiet | None]:
         """Judge the first situation that is found and explained, so one stall is one incident."""
         for find in finders:
@@ -104,15 +120,14 @@ class Evaluation:
                 if isinstance(found, Quiet):
                     return None, found
                 if found:
-                    return self.judge(with_dead_threads(found, self.facts.job), seen)
+                    return self.judge(self.with_all_evidence(found, seen), seen)
         return None, None
 
 
 def audit(job: Job, now: float, options: Options) -> Audit:
     """Run the rules for a job that still advances. They cost the most, and change slowly."""
     run = Evaluation(Facts(job, now, options))
-    judged = (run.judge(found, Situation())[0] for found in run.ask(run.facts.peers))
-    run.record.findings += filter(None, judged)
+    run.record.findings += run.apart_from_a_stall(run.facts.peers)
     return run.record
 
 
@@ -152,9 +167,10 @@ def diagnose(job: Job, now: float, options: Options, audit: Auditor = audit) -> 
     reasons = run.record.abstentions
     reasons.pop(stall.kind if stall else "", None)
     audited = audit(job, now, options) if lifecycle.cancelled_at is None else Audit()
+    others = [*run.apart_from_a_stall(run.facts.hardware), *audited.findings]
     return Diagnosis(
         _state(run.facts, stall),
-        (*filter(None, [stall]), *policy.without_echoes(audited.findings, stall)),
+        (*filter(None, [stall]), *policy.without_echoes(others, stall)),
         # A rule that raised may have been the one to find a stall, which is then not over.
         conclusive=bool(stall) or not run.record.errors,
         quiet=None if lifecycle.is_over else quiet,

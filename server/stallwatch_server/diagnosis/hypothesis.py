@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from stallwatch_server.diagnosis.model import STALL, Evidence, Rank
+from stallwatch_server.diagnosis.model import STALL, Evidence, FaultIn, Rank
 
 Outlook = Literal["fatal", "idle", "waiting", "queued", "working", "harmless"]
 """What the evidence says of how things will go on. The policy turns it into a time to page.
@@ -57,11 +57,27 @@ class Hypothesis:
     is_forecast: bool = False
     cause_is_guess: bool = False
     """The facts suggest this cause and do not show it, even where they prove the stall."""
-    is_own_fault: bool = False
+    fault_in: FaultIn | None = None
+    """By default that of its rule."""
+    overrules: bool = False
+    """It rests on more than the situation does, so its outlook alone counts."""
     topic: str = STALL
     fingerprint: str = ""
     kind: str = ""
     """The name of its rule, which the engine fills in."""
+
+
+@dataclass(frozen=True)
+class Stall:
+    """A situation with its explanation. What is known of the machines may give a better one."""
+
+    situation: Situation
+    found: Hypothesis
+
+    @property
+    def is_the_jobs_doing(self) -> bool:
+        """Its ranks have parted or finished, which no machine brings about."""
+        return self.found.kind in ("uneven_batches", "collective_mismatch", "exit_hang")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -77,6 +93,7 @@ class Cause:
     outlook: Outlook = "idle"
     self_inflicted: bool = False
     """It cannot be waiting for another rank's work."""
+    fault_in: FaultIn | None = None
     may_pass: bool = False
     """It idles on a clock, a disk or a peer, as a healthy step or a long phase might."""
     nap_s: float = 0.0

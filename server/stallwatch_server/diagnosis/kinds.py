@@ -5,9 +5,10 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-FaultIn = Literal["code", "data", "machine", "unknown"]
+from stallwatch_server.diagnosis.model import FaultIn
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _RULES = "stallwatch_server.diagnosis.rules"
@@ -17,8 +18,9 @@ _RULES = "stallwatch_server.diagnosis.rules"
 class Rule:
     title: str
     fault_in: FaultIn = "unknown"
+    """Unless a hypothesis knows better."""
     may_be_the_machine: bool = False
-    """Operators hear of it as well as the owner."""
+    """Where the fault is unknown, operators hear of it as well as the owner."""
     functions: list[tuple[type, bool, Callable[..., Any]]] = field(default_factory=list)
 
     def explains(self, fact: type, decisive: bool = False) -> Callable[[Function], Function]:
@@ -26,7 +28,8 @@ class Rule:
 
         It returns a ``Hypothesis`` for a ``Situation``, and a ``Cause`` for a ``Suspect`` or for a
         ``Rank`` of which nothing was seen. For ``Peers``, the ranks of a job that still runs, it
-        yields any number of hypotheses. A ``decisive`` one is asked before all others.
+        yields any number of hypotheses. For a ``Stall`` it may yield a better one than was found.
+        A ``decisive`` one is asked before all others.
         """
 
         def register(function: Function) -> Function:

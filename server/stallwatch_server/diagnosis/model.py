@@ -13,12 +13,15 @@ State = Literal["starting", "running", "stalled", "paused", "finished", "failed"
 Severity = Literal["page", "notice"]
 Certainty = Literal["proven", "likely", "predicted"]
 CauseCertainty = Literal["shown", "likely"]
+FaultIn = Literal["code", "data", "machine", "unknown"]
 
 LATE_S = 3.0
 """How long after its interval a report may still come."""
 
 STALL = "stall"
 """The topic of whatever has stopped the job. There is one such finding at most."""
+GPU = "gpu"
+"""The topic of an error of a GPU, whether or not it stops the job."""
 CONTACT = "contact"
 """The topic of a job that has fallen silent as a whole."""
 
@@ -157,8 +160,9 @@ class Finding:
     """How long the job has stood still; ``None`` where it advances or has ended."""
     lasted_s: float | None = None
     """For how much of that time its cause has held, if not for all: work may have come first."""
-    is_own_fault: bool = False
-    """The job's own code is the cause, on whichever host it runs."""
+    fault_in: FaultIn = "unknown"
+    is_hopeless: bool = False
+    """It is not proven, but a machine has failed in a way that does not mend."""
     is_warning: bool = False
     """It pages only because the framework will soon give up, so the job may still come back."""
     may_be_queued: bool = False

@@ -11,6 +11,7 @@ from stallwatch_agent.wire.pause import SlowPlace
 from stallwatch_agent.wire.report import EndOrder, RankReport
 from stallwatch_server.diagnosis.hypothesis import Cause, Explained, Hypothesis, Outlook, Situation
 from stallwatch_server.diagnosis.model import (
+    GPU,
     Certainty,
     Finding,
     Job,
@@ -54,6 +55,15 @@ QUEUE_LASTS_STEPS = 100
 STARVED_S = 0.3
 COSTLY_FOR_S = 24.0
 """For how long a straggler must have cost too much before it pages."""
+
+# Hardware.
+FROZEN_S = 8.0
+"""A GPU or its driver that does nothing for this long, while ranks wait for it, is frozen."""
+ERROR_STOPS_S = 10.0
+ERROR_ENDS_S = 30.0
+"""An error of a GPU or a port is a cause if a rank stands still, or ends, within this."""
+RETRIES_TAKE_S = 120.0
+"""NCCL may retry for this long over a dead link before it raises an error."""
 
 # How long observations take.
 SETTLED_S = 1.0
@@ -238,6 +248,7 @@ def judge(
     proof = None if options.is_one_look else situation.proof
     is_fatal = proof and situation.outlook != "harmless"
     given: list[Outlook | None] = [found.outlook, "fatal" if is_fatal else situation.outlook]
+    given = given[:1] if found.overrules else given
     outlooks: list[Outlook] = [each for each in given if each] or ["waiting"]
     outlook = max(outlooks, key=thresholds.page_after)
     due_s = max(thresholds.page_after(outlook), found.grace_s, situation.grace_s)
@@ -270,7 +281,8 @@ def judge(
         fingerprint=found.fingerprint,
         stalled_s=situation.stalled_s,
         lasted_s=lasted_s,
-        is_own_fault=found.is_own_fault,
+        fault_in=found.fault_in or "unknown",
+        is_hopeless=found.fault_in == "machine" and outlook == "fatal" and found.overrules,
         is_warning=is_warning,
         may_be_queued=outlook == "queued",
     )
@@ -308,6 +320,8 @@ def without_echoes(findings: list[Finding], stall: Finding | None) -> list[Findi
         by_topic.setdefault(finding.topic, finding)
     if "uneven_batches" in by_topic:
         by_topic.pop("step_drift", None)
+    if stall and stall.kind == "gpu_fault" and stall.fault_in == "machine":
+        by_topic.pop(GPU, None)
     if stall and stall.kind == "gil_contention":
         by_topic.pop("crawl", None)
     return list(by_topic.values())
@@ -327,6 +341,7 @@ def hold_back_unobserved(job: Job, stall: Finding, options: Options) -> Finding:
         stall,
         kind="slow_phase",
         severity="notice",
+        fault_in="unknown",
         stalled_s=None,
         summary=f"The progress of {name_ranks(unobserved)} is not observed ({reason}), "
         "so the job may well be advancing.",
@@ -358,7 +373,7 @@ def end_order(
     if chosen.on_stall == "notify" or stall.stalled_s < chosen.end_after:
         return None
     lasted_s = stall.stalled_s if stall.lasted_s is None else stall.lasted_s
-    act_after = ACT_AFTER_STALLS * options.stall_after
+    act_after = (1 if stall.is_hopeless else ACT_AFTER_STALLS) * options.stall_after
     act_after = chosen.act_after or max(act_after, options.busy_after * stall.may_be_queued)
     if stall.certainty != "proven" and lasted_s < act_after:
         return None

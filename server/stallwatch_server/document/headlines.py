@@ -12,6 +12,7 @@ _RESOLUTIONS = {
     "lost": "the job no longer reports",
     "merged": "another incident explains it",
 }
+_FAULTS = {"code": "in the code", "data": "in the data", "machine": "in a machine"}
 
 
 def _is_unobserved(incident: Incident) -> bool:
@@ -80,6 +81,7 @@ def facts(job: JobSummary, incident: Incident) -> list[tuple[str, str]]:
     checkpoint = job.checkpoint_age_seconds
     wasted = incident.wasted_rank_hours
     found = [
+        ("Fault", _FAULTS.get(incident.fault_in)),
         ("Scheduler job", job.scheduler_id),
         ("User", job.user),
         ("Hosts", name_hosts(incident.hosts or job.hosts)),

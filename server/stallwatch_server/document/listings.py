@@ -19,14 +19,28 @@ class IncidentPage(Page):
     incidents: list[Incident]
 
 
+class HostFault(Model):
+    incident: str
+    job_id: str
+    kind: str
+
+
 class Host(Model):
     host: str
     incidents: int
     suspect: int
     """Those of them that the host itself may have caused."""
+    faults: int = 0
+    """Those of these that the evidence puts down to a machine."""
+    episodes: int = 0
+    """The separate occasions among the suspect ones."""
+    chance: float = 1.0
+    """That a host as sound as the others has so many episodes."""
+    is_repeat_offender: bool = False
     jobs: int
     kinds: dict[str, int]
     last_at: datetime
+    last_fault: HostFault | None = None
 
 
 class HostList(Model):

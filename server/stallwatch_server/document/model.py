@@ -5,13 +5,20 @@ It is a stored format. Add fields with defaults; never rename or remove one.
 
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core.core_schema import literal_schema
 
 from stallwatch_server.diagnosis.kinds import kinds
-from stallwatch_server.diagnosis.model import CauseCertainty, Certainty, Severity, State
+from stallwatch_server.diagnosis.model import CauseCertainty, Certainty, FaultIn, Severity, State
 from stallwatch_server.text.files import read_text
 
 SCHEMA_VERSION = 1
@@ -77,6 +84,7 @@ class Incident(Model):
     certainty: Certainty
     cause_certainty: CauseCertainty | None = None
     """Given where the stall is proven: whether the evidence shows its cause, or suggests it."""
+    fault_in: FaultIn = "unknown"
     ranks: list[int]
     hosts: list[str]
     waiting: list[int]
@@ -102,6 +110,13 @@ class Incident(Model):
     url: str | None = None
     command: str | None = None
     """Shows the diagnosis in a terminal."""
+
+    @model_validator(mode="after")
+    def _go_by_the_kind(self) -> Self:
+        """An incident that 0.1.0 stored does not say whose fault it is."""
+        if "fault_in" not in self.model_fields_set and self.kind in kinds():
+            self.fault_in = kinds()[self.kind].fault_in
+        return self
 
 
 class PassRow(Model):

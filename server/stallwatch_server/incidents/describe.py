@@ -32,6 +32,7 @@ def incident_from(finding: Finding, job: Job, at: datetime) -> Incident:
         severity=finding.severity,
         certainty=finding.certainty,
         cause_certainty=finding.cause_certainty,
+        fault_in=finding.fault_in,
         ranks=sorted(finding.ranks),
         hosts=sorted({job.ranks[rank].node.host for rank in finding.ranks if rank in job.ranks}),
         waiting=sorted(finding.waiting),

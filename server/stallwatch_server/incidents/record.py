@@ -32,8 +32,6 @@ class IncidentRecord(Model):
     origin: str = ""
     """The id of the first incident that had this evidence."""
     occurrence: int = 0
-    is_own_fault: bool = False
-    """Its hosts are not to be suspected."""
     told: dict[str, Notified] = Field(default={})
 
     @property

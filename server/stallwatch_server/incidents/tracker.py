@@ -16,7 +16,7 @@ _OTHER_GONE_S = 15.0
 
 _CERTAINTY = {"predicted": 0, "likely": 1, "proven": 2}
 _DIAGNOSED = (
-    *("kind", "certainty", "cause_certainty", "ranks", "hosts", "waiting"),
+    *("kind", "certainty", "cause_certainty", "fault_in", "ranks", "hosts", "waiting"),
     *("summary", "advice", "evidence"),
 )
 
@@ -119,7 +119,6 @@ class IncidentTracker:
         record = IncidentRecord(
             incident=incident, topics=[finding.topic], origin=origin, occurrence=occurrence
         )
-        record.is_own_fault = finding.is_own_fault
         self.records[incident.id] = record
         self._seen[incident.id] = _Progress(current.watched, current.progress)
         self._trim()
@@ -152,7 +151,6 @@ class IncidentTracker:
             incident.wasted_rank_hours = latest.wasted_rank_hours
         for name in _DIAGNOSED:
             setattr(incident, name, getattr(latest, name))
-        record.is_own_fault = finding.is_own_fault
         if finding.severity == "page":
             incident.severity = "page"
         seen.progress = current.progress
@@ -200,7 +198,8 @@ class IncidentTracker:
 
 
 def _essence(record: IncidentRecord) -> tuple[object, ...]:
-    return record.is_open, record.is_page, tuple(record.topics), gist(record.incident)
+    incident = record.incident
+    return record.is_open, record.is_page, tuple(record.topics), incident.fault_in, gist(incident)
 
 
 def ended_by(job: Job) -> str | None:

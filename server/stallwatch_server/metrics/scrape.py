@@ -11,6 +11,7 @@ from stallwatch_server.diagnosis.kinds import kinds
 from stallwatch_server.diagnosis.model import State
 from stallwatch_server.document.model import RankState
 from stallwatch_server.incidents.ranks import rank_row
+from stallwatch_server.metrics.hardware import add_hardware
 from stallwatch_server.monitor.job import WatchedJob
 from stallwatch_server.monitor.monitor import Monitor
 from stallwatch_server.text.words import printable
@@ -35,6 +36,16 @@ _HELP = {
     "job_wasted_rank_seconds": "Rank time that a job's open incidents have cost.",
     "job_checkpoint_age_seconds": "Time since a job's last checkpoint.",
     "job_incident": "Open incidents of a job.",
+    "job_fault": "Open incidents of a job, by whose fault they are.",
+    "gpu_celsius": "The temperature of a GPU.",
+    "gpu_utilization_ratio": "The share of the time in which a GPU runs a kernel.",
+    "gpu_throttled_ratio": "The share of the last 30 s in which heat or power held a GPU down.",
+    "gpu_failed": "1 while a GPU has an error that calls for a reset.",
+    "gpu_errors_total": "Errors of a GPU while the job ran, by kind.",
+    "gpu_driver_silent_seconds": "How long a node's GPU driver has left a call unanswered.",
+    "port_up": "1 while an InfiniBand or RoCE port is up.",
+    "port_errors_total": "Flaps, link errors and retries of a port while the job ran.",
+    "port_bytes_per_second": "What a port sends and receives.",
     "rank_steps": "Steps of a rank in this attempt.",
     "rank_lag_steps": "Steps by which a rank is behind the furthest.",
     "rank_waiting": "1 while a rank waits in a collective or for a message.",
@@ -132,6 +143,8 @@ def _add_job(out: _Scrape, job: WatchedJob) -> None:
     alike = Counter((one.kind, one.severity, one.certainty) for one in incidents)
     for (kind, severity, certainty), count in alike.items():
         add("job_incident", count, kind=kind, severity=severity, certainty=certainty)
+    for fault_in, count in Counter(one.fault_in for one in incidents).items():
+        add("job_fault", count, fault_in=fault_in)
     if (stats := job.rank_stats) and stats.states:
         add("job_lag_steps", summary.steps - stats.fewest_steps)
         for state in typing.get_args(RankState):
@@ -161,6 +174,7 @@ def _add_ranks(out: _Scrape, job: WatchedJob, allowed: int) -> int:
         add("rank_input_seconds_total", row.input_seconds)
         add("rank_compute_seconds_total", row.compute_seconds)
         add("rank_blamed", number in blamed)
+    add_hardware(partial(out.add, training_job=job.id), [job.view.ranks[n] for n in numbers])
     return len(numbers)
 
 

@@ -4,7 +4,6 @@ from collections import defaultdict
 
 from stallwatch_server.diagnosis.model import CONTACT
 from stallwatch_server.incidents.record import IncidentRecord
-from stallwatch_server.paging.routing import may_be_the_host
 
 _HOSTS_GROUPED = 16
 """A page that blames more hosts than this says nothing about any of them."""
@@ -20,7 +19,7 @@ class HostIndex:
         incident = record.incident
         self.remove(incident.id)
         is_telling = record.is_page and len(incident.hosts) <= _HOSTS_GROUPED
-        is_suspect = may_be_the_host(incident.kind, record.is_own_fault)
+        is_suspect = incident.fault_in in ("machine", "unknown")
         if not (is_telling and is_suspect) or CONTACT in record.topics:
             return []
         self._hosts[incident.id] = incident.hosts

@@ -10,16 +10,10 @@ def choose_receivers(
 ) -> list[str]:
     """Name those of the right audience. With ``escalate``, that includes the operators."""
     kind = kinds().get(incident.kind)
-    audiences = {"all", "operators" if kind and kind.fault_in == "machine" else "owner"}
-    if escalate or (kind and kind.may_be_the_machine):
+    audiences = {"all", "operators" if incident.fault_in == "machine" else "owner"}
+    if escalate or (kind and kind.may_be_the_machine and incident.fault_in == "unknown"):
         audiences.add("operators")
     matching = [name for name, receiver in receivers.items() if receiver.matches(job, incident)]
     chosen = [name for name in matching if receivers[name].audience in audiences]
     # Better the wrong person than nobody.
     return chosen or (matching if incident.severity == "page" else [])
-
-
-def may_be_the_host(kind: str, is_own_fault: bool) -> bool:
-    """Whether a host that an incident names can have caused it."""
-    known = kinds().get(kind)
-    return not is_own_fault and not (known and known.fault_in in ("code", "data"))

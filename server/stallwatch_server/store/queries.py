@@ -1,8 +1,7 @@
 """Reads jobs and incidents back from the database. Everything here blocks."""
 
-import json
 from collections.abc import Iterable, Mapping
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sql
@@ -10,14 +9,16 @@ import sqlalchemy as sql
 from stallwatch_server.auth.access import Caller
 from stallwatch_server.document.listings import Silence
 from stallwatch_server.document.model import Document, Incident, JobSummary
+from stallwatch_server.incidents.offenders import UsersPage, hosts_under
 from stallwatch_server.incidents.record import HISTORY, IncidentRecord
-from stallwatch_server.store.rows import EPOCH, Position, StoredJob, microseconds
+from stallwatch_server.store.rows import Position, StoredJob, microseconds
 from stallwatch_server.store.schema import incidents, jobs, outbox, provisional_tokens, silences
 from stallwatch_server.text.words import printable
 
 Query = TypeVar("Query", bound=sql.Select[*tuple[Any, ...]])
 Columns = Mapping[str, str | None]
 """The values that rows must have. ``None`` matches any."""
+_JOBS_COUNTED = 2000
 
 
 class Snapshot(NamedTuple):
@@ -32,16 +33,6 @@ class ListWindow(NamedTuple):
 
     after: Position | None
     limit: int
-
-
-class Blame(NamedTuple):
-    """A page, and the hosts that it names."""
-
-    hosts: list[str]
-    kind: str
-    job_id: str
-    opened_at: datetime
-    is_own_fault: bool
 
 
 def load_job(connection: sql.Connection, job_id: str) -> StoredJob | None:
@@ -145,14 +136,17 @@ def list_incidents(
     return [IncidentRecord.model_validate_json(body).incident for body in bodies]
 
 
-def list_blame(connection: sql.Connection, since: datetime, columns: Columns) -> dict[str, Blame]:
-    """List what each page since then has blamed, by its id."""
+def list_pages(connection: sql.Connection, since: datetime, columns: Columns) -> list[UsersPage]:
+    """List the pages since then that blame a host."""
     each = incidents.c
-    is_own = each.body.contains('"is_own_fault":true', autoescape=True)
-    query = sql.select(each.id, each.hosts, each.kind, each.job_id, each.opened_us, is_own)
-    query = query.where(each.opened_us >= microseconds(since), each.severity == "page")
+    query = sql.select(each.user_name, each.body).where(each.hosts != "[]", each.severity == "page")
+    query = query.where(each.opened_us >= microseconds(since))
     found = connection.execute(_matching(query, incidents, columns))
-    return {
-        key: Blame(json.loads(hosts), kind, job_id, EPOCH + timedelta(microseconds=opened), own)
-        for key, hosts, kind, job_id, opened, own in found
-    }
+    return [UsersPage.of(user, IncidentRecord.model_validate_json(b).incident) for user, b in found]
+
+
+def count_hosts(connection: sql.Connection, since: datetime, columns: Columns) -> int:
+    """Count the hosts that the latest jobs ran on. A job's summary names only its first few."""
+    query = sql.select(jobs.c.summary).where(jobs.c.updated_us >= microseconds(since))
+    query = _matching(query, jobs, columns).order_by(jobs.c.started_us.desc()).limit(_JOBS_COUNTED)
+    return hosts_under(map(JobSummary.model_validate_json, connection.scalars(query)))

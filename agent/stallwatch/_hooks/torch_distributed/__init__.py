@@ -10,9 +10,9 @@ import inspect
 import sys
 from functools import lru_cache, partial
 
-from stallwatch import _ending, _waits, _world
+from stallwatch import _ending, _nccl, _waits, _world
 from stallwatch._guard import Hook, Invocation, blind
-from stallwatch._hooks import nccl, torch_autograd, torch_syncs
+from stallwatch._hooks import torch_autograd, torch_syncs
 from stallwatch._hooks.torch_compiler import run_as_written
 from stallwatch._hooks.torch_distributed import (
     device,
@@ -85,8 +85,8 @@ def _wrap_new_group(real: Function) -> Function:
     def connect(invocation: Invocation) -> Steps:
         given = _by_name(real, invocation)
         if str(given.get("backend")) not in groups.HOST_BACKENDS:
-            nccl.name_threads()
-            nccl.record_completions()
+            _nccl.prepare()
+            _nccl.record_completions()
         name, path = given.get("group_name"), path_of(invocation.frame)
         if numbering := groups.numbering(name):
             numbering.call(path, "new_group", "none", blocking=True).submit()

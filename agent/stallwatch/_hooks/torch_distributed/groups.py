@@ -120,7 +120,7 @@ def _open(process_group: Any, tensor_device: Any) -> WatchedGroup | None:
     timeout = getattr(getattr(backend, "options", None), "_timeout", None)
     group = _group(world, process_group.group_name, ranks, timeout, "" if on_host else name)
     if not on_host or tensor_device.type != "cpu":
-        torch_syncs.use_device(tensor_device.type)
+        torch_syncs.use_device(tensor_device.type, tensor_device.index)
     if on_host:
         return WatchedGroup(group, ranks, world.rank, None)
     native = sys.modules["torch"]._C._distributed_c10d

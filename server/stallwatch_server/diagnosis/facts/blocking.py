@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from stallwatch_agent.wire.backoff import LONGEST_BACKOFF_S
+from stallwatch_server.diagnosis.facts import fabric
 from stallwatch_server.diagnosis.facts.cohorts import Cohort, Ranks
 from stallwatch_server.diagnosis.facts.divergence import Divergence
 from stallwatch_server.diagnosis.facts.first_divergence import cannot_pair
@@ -65,6 +66,10 @@ class NobodyMissing(Situation):
     """What the evidence leaves open, and how to find out."""
     suspects: tuple[Rank, ...] = ()
     """On GPUs: the members of the operation that holds all others up."""
+    has_started: bool = False
+    """NCCL says that its kernel runs on every member."""
+    loses_data: bool = False
+    """And that data between the suspects was sent, but has not arrived."""
 
 
 def find_stopped(facts: Facts) -> StoppedRanks | Abstention:
@@ -243,9 +248,8 @@ def _find_nobody_missing(facts: Facts, peers: Ranks) -> Situation:
         return replace(found, unseen=unseen, outlook="working")
     if any(rank.report.device for rank in ranks):
         found = on_devices(facts, found, peers)
-    if any(
-        r.report.process and r.report.process.transferred >= _FLOWING_BYTES_PER_S for r in ranks
-    ):
+    over_tcp = (rank.report.process.transferred for rank in ranks if rank.report.process)
+    if max(over_tcp, default=0) >= _FLOWING_BYTES_PER_S or fabric.is_flowing(ranks):
         return replace(found, is_flowing=True, outlook="working")
     if cannot_pair(groups):
         waiting, outlook = found.waiting, found.outlook

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from stallwatch_server.diagnosis.facts.cohorts import Cohorts
 from stallwatch_server.diagnosis.facts.deadline import Timeout, find_deadline, find_timeout
+from stallwatch_server.diagnosis.facts.gpus import Hardware, find_troubles
 from stallwatch_server.diagnosis.facts.lifecycle import Lifecycle
 from stallwatch_server.diagnosis.facts.load import Overload, find_overload
 from stallwatch_server.diagnosis.facts.peers import Peers
@@ -65,6 +66,10 @@ class Facts:
     def is_out_of_time(self) -> bool:
         """The framework will soon give up, so no pause is usual any more."""
         return self.deadline is not None and self.deadline.pages_in_s <= 0
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        return Hardware(list(find_troubles(self.job)))
 
     @cached_property
     def peers(self) -> Peers:

@@ -36,6 +36,7 @@ _ENDS = {
     "stopped": ("a stopped process", "continue it with kill -CONT, and find what stopped it."),
     "dead": ("a process that has ended", "find why it ended, and check for that while waiting."),
 }
+_LOCKING = ("threading.py", "queue.py", "multiprocessing/synchronize.py")
 _OTHER_END = ("an event", "find what this line waits for, and give the call a timeout.")
 
 
@@ -54,3 +55,10 @@ def may_end_unaided(end: ChainLink) -> bool:
         innermost = end.thread.stack[0] if end.thread.stack else None
         return not (innermost and (innermost.user or innermost.where.startswith("threading.py:")))
     return end.awaits not in ("stdin", "pipe_write", "stopped", "dead")
+
+
+def is_own_making(end: ChainLink) -> bool:
+    """Tell whether no machine can be the cause. A library's lock may hide a wait for one."""
+    innermost = end.thread.stack[0] if end.thread.stack else None
+    is_own = innermost is not None and (innermost.user or innermost.where.startswith(_LOCKING))
+    return end.awaits == "stdin" or (end.awaits == "lock" and is_own)

@@ -12,7 +12,7 @@ Role = Literal[
     "names_rank", "routine_condition", "reads_data", "runs_tasks",
     "collective", "backward", "communicating_thread", "gradient", "finalizes",
     "takes_data", "loader_worker", "lock_file", "network", "debugger", "console", "cell",
-    "compiling", "downloading", "checkpoint", "evaluating", "preparing",
+    "compiling", "downloading", "checkpoint", "evaluating", "preparing", "outside_error",
 ]  # fmt: skip
 
 

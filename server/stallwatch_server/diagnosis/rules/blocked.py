@@ -24,7 +24,12 @@ from stallwatch_server.diagnosis.facts.wait_chain import (
     waits_for_unknown_thread,
     workers,
 )
-from stallwatch_server.diagnosis.facts.wait_ends import advice_for, may_end_unaided, name_end
+from stallwatch_server.diagnosis.facts.wait_ends import (
+    advice_for,
+    is_own_making,
+    may_end_unaided,
+    name_end,
+)
 from stallwatch_server.diagnosis.hypothesis import Cause, Hypothesis, Line
 from stallwatch_server.diagnosis.kinds import Rule
 from stallwatch_server.diagnosis.model import Abstention, Rank
@@ -152,6 +157,7 @@ def _spins(suspect: Suspect, facts: Facts) -> Cause | Abstention:
         lines=tuple(lines),
         advice="find why this loop's condition no longer ends it, and limit its tries.",
         lasted_s=suspect.quiet_s,
+        fault_in="code",
     )
 
 
@@ -179,6 +185,7 @@ def _describe(suspect: Suspect) -> Cause:
         advice=advice_for(telling),
         lasted_s=suspect.idle_s,
         self_inflicted=end.awaits == "stdin" and all(on.awaits != "file_lock" for on in chain),
+        fault_in="code" if is_own_making(end) and not suspect.report.device else None,
         may_pass=may_end_unaided(end),
         nap_s=(end.member.nap_s or 0.0) if end.thread.main else 0.0,
     )

@@ -11,6 +11,7 @@ from stallwatch_server.diagnosis.facts.ledger_index import (
     MESSAGES,
 )
 from stallwatch_server.diagnosis.facts.logged import LoggedMismatch
+from stallwatch_server.diagnosis.facts.nccl import NcclMismatch
 from stallwatch_server.diagnosis.facts.parting import Parting
 from stallwatch_server.diagnosis.facts.rank_groups import (
     RankGroup,
@@ -46,6 +47,24 @@ def _cannot_pair(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
     if side := parting.intruding_side:
         return replace(branches.threads_race(parting, groups, side), cause_is_guess=True)
     return branches.other_ways(parting, groups)
+
+
+@RULE.explains(NcclMismatch)
+def _differ_in_nccl(found: NcclMismatch, facts: Facts) -> Hypothesis:
+    if found.is_cycle:
+        return Hypothesis(
+            ranks=found.ranks,
+            summary="The ranks are in different operations of NCCL, and each waits for a rank that "
+            "has not called its own. They may be waiting for one another.",
+            advice="make the calls in the same order on all ranks, and put a send and its receive "
+            "into one group.",
+        )
+    return Hypothesis(
+        ranks=found.ranks,
+        summary="The ranks have called NCCL with different operations, sizes or roots at one place "
+        "in a communicator's order.",
+        advice="make the same calls, with the same count, type and root, on all of its members.",
+    )
 
 
 def _is_one_ranks_own(parting: Parting) -> bool:

@@ -100,6 +100,7 @@ def _spins_on_a_batch(suspect: Suspect, facts: Facts) -> Cause | Abstention:
         "needs a limit on its tries.",
         lasted_s=suspect.quiet_s,
         self_inflicted=True,
+        fault_in="code",
     )
 
 

@@ -2,6 +2,7 @@
 
 import signal
 
+from stallwatch_agent.wire.report import Failure
 from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.divergence import Divergence
 from stallwatch_server.diagnosis.facts.early_exit import is_branch_alone
@@ -10,14 +11,16 @@ from stallwatch_server.diagnosis.facts.failure import FirstFailure
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.ledger_index import MESSAGES
 from stallwatch_server.diagnosis.facts.logged import LoggedExit
+from stallwatch_server.diagnosis.facts.nccl import NeverCalled
 from stallwatch_server.diagnosis.facts.rank_groups import RankGroup, is_branch, positions
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
 from stallwatch_server.diagnosis.kinds import Rule
-from stallwatch_server.diagnosis.model import Abstention, Evidence, Rank, numbers_of
+from stallwatch_server.diagnosis.model import Abstention, Evidence, FaultIn, Rank, numbers_of
 from stallwatch_server.text.words import name_ranks, sentence
 
 RULE = Rule("a rank failed")
 
+_STOP_TOGETHER = "stop on all ranks at once: decide on one rank, and broadcast the decision."
 _SIGNAL_ADVICE = {
     -signal.SIGKILL: "look for the out-of-memory killer in `dmesg` on {host}, or in the job's log.",
     -signal.SIGSEGV: "run again with PYTHONFAULTHANDLER=1 to see the line that crashed.",
@@ -39,7 +42,7 @@ def _fell_first(found: FirstFailure, facts: Facts) -> Hypothesis:
         + (f" The error: {message}" if message else ""),
         advice=_advice(found.first.rank, has_others),
         evidence=(evidence,),
-        is_own_fault=found.first.manner in ("raised", "exited", "asked"),
+        fault_in=_fault_in(found.first.rank),
     )
 
 
@@ -61,7 +64,7 @@ def _closes_over_an_error(found: Divergence, facts: Facts) -> Hypothesis | Abste
             Evidence(ranks, name_error(error), error.where),
             *positions(group for group in found.groups if group.call),
         ),
-        is_own_fault=True,
+        fault_in=_fault_of(error),
     )
 
 
@@ -77,7 +80,7 @@ def _left_early(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
     ranks = [rank for group in quitters for rank in group.ranks]
     report, evidence = ranks[0].report, _evidence(ranks)
     at = f" at {evidence.where}" if evidence.where else ""
-    advice = "stop on all ranks at once: decide on one rank, and broadcast the decision."
+    advice = _STOP_TOGETHER
     if manner_of(report) == "asked":
         advice = "the job was told to stop, but ranks inside a collective cannot hear it. Kill it."
     elif report.status is None and report.asked_status is None and not _is_closing(ranks[0]):
@@ -88,7 +91,19 @@ def _left_early(found: Divergence, facts: Facts) -> Hypothesis | Abstention:
         "while the others still had collectives to do.",
         advice=advice,
         evidence=(evidence, *positions(waiting)),
-        is_own_fault=manner_of(report) != "killed",
+        fault_in=_fault_in(ranks[0]),
+    )
+
+
+@RULE.explains(NeverCalled)
+def _left_nccl(found: NeverCalled, facts: Facts) -> Hypothesis:
+    first = facts.job.ranks[found.ranks[0]]
+    return Hypothesis(
+        ranks=found.ranks,
+        summary=f"{sentence(name_ranks(found.ranks))} {name_failure(first.report)} "
+        "while the others still had collectives to do.",
+        advice=_STOP_TOGETHER,
+        fault_in=_fault_in(first),
     )
 
 
@@ -107,6 +122,21 @@ def _ended_in_the_log(found: LoggedExit, facts: Facts) -> Hypothesis:
         summary = "a peer went away, and the log does not say which."
         advice = "explain the output of all nodes together, and give --world-size."
     return Hypothesis(ranks=found.ranks, summary=sentence(summary), advice=advice)
+
+
+def _fault_of(error: Failure) -> FaultIn:
+    return (
+        "unknown" if profiles.shows("outside_error", f"{error.type}: {error.message}") else "code"
+    )
+
+
+def _fault_in(rank: Rank) -> FaultIn:
+    """A signal may come from anywhere, and a native program ends with a status on any error."""
+    report, manner = rank.report, manner_of(rank.report)
+    if report.failure and manner == "raised":
+        return _fault_of(report.failure)
+    is_its_choice = manner is None or (manner == "exited" and report.framework != "nccl")
+    return "code" if is_its_choice else "unknown"
 
 
 def _is_closing(rank: Rank) -> bool:

@@ -1,16 +1,20 @@
 """Ranks that keep arriving late at collectives: with more data, slow input or a slow machine."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median_low
 from typing import Literal, NamedTuple
 
 from stallwatch_agent.wire.data import Timing
+from stallwatch_agent.wire.hardware import Gpu
+from stallwatch_server.diagnosis.facts.gpus import gpus_of, name_gpu, ranks_on
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.load import numbers_with, share_of_time
 from stallwatch_server.diagnosis.facts.peers import Peers, RankData, are_close, others, teams_of
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
 from stallwatch_server.diagnosis.kinds import Rule
-from stallwatch_server.diagnosis.model import Evidence, numbers_of
+from stallwatch_server.diagnosis.model import Evidence, Rank, numbers_of
+from stallwatch_server.diagnosis.policy import COSTLY_FOR_S
 from stallwatch_server.text.words import agree, name_ranks, sentence
 
 RULE = Rule("a straggler", may_be_the_machine=True)
@@ -18,6 +22,10 @@ RULE = Rule("a straggler", may_be_the_machine=True)
 _SLOWER_BY = 1.2
 _LEAST_COST = 0.05
 _LINES_LISTED = 4
+_THROTTLED_SHARE = 0.8
+"""Of the last half minute, which makes it as long as a straggler must have lasted."""
+_BY_HEAT, _BY_POWER = 0x20 | 0x40, 0x80
+_COOL = "an operator should look at that node's cooling and power. Until then, move off it."
 
 _Reason = Literal["more data", "slow input", "slow machine", "unknown"]
 _EXPLANATIONS: dict[_Reason, tuple[str, str]] = {
@@ -70,7 +78,58 @@ def _arrives_late(peers: Peers, facts: Facts) -> Iterator[Hypothesis]:
         ]
         if slow:
             slow.sort(key=lambda each: -each.timing.work_s.mean)
-            yield _explain(timed, slow, world_size)
+            yield _with_throttling(_explain(timed, slow, world_size), facts)
+
+
+def _throttled(facts: Facts) -> list[tuple[str, list[Rank]]]:
+    """Say of each GPU whose clocks are held down why they are, and which ranks it runs."""
+    gpus = ((node, gpu) for node in facts.job.nodes for gpu in gpus_of(node))
+    held = [(node, gpu) for node, gpu in gpus if (gpu.throttled or 0) >= _THROTTLED_SHARE]
+    return [
+        (f"{name_gpu(gpu, node)} is throttled {_why_throttled(gpu)}", ranks)
+        for (node, gpu), ranks in zip(held, ranks_on(facts.job, held), strict=True)
+        if ranks
+    ]
+
+
+def _why_throttled(gpu: Gpu) -> str:
+    if gpu.throttled_by & _BY_HEAT:
+        return f"by heat, at {gpu.celsius} °C" if gpu.celsius else "by heat"
+    return "by its power supply" if gpu.throttled_by & _BY_POWER else "by its hardware"
+
+
+def _with_throttling(found: Hypothesis, facts: Facts) -> Hypothesis:
+    unexplained = (_EXPLANATIONS["slow machine"][0], _EXPLANATIONS["unknown"][0])
+    for what, ranks in _throttled(facts) if found.summary.endswith(unexplained) else ():
+        if shared := tuple(number for number in numbers_of(ranks) if number in found.ranks):
+            lateness = found.summary.removesuffix(unexplained[0]).removesuffix(unexplained[1])
+            summary = f"{lateness}{what}."
+            return replace(found, ranks=shared, summary=summary, advice=_COOL, fault_in="machine")
+    return found
+
+
+@RULE.explains(Peers)
+def _is_throttled(peers: Peers, facts: Facts) -> Iterator[Hypothesis]:
+    """Every host waits alike for a slow GPU, so this goes by how the job's steps have slowed."""
+    throttled = _throttled(facts)
+    report = throttled[0][1][0].report if throttled else None
+    if not (report and report.step_s and report.current_step_s):
+        return
+    if report.current_step_s >= _SLOWER_BY * report.step_s:
+        ranks = numbers_of(rank for _, on_it in throttled for rank in on_it)
+        now, before = map(_milliseconds, (report.current_step_s, report.step_s))
+        yield Hypothesis(
+            ranks=ranks,
+            waiting=others(facts.job.ranks.values(), ranks),
+            summary=f"{throttled[0][0]}, and the job's steps now take {now} in place of {before}.",
+            advice=_COOL,
+            evidence=tuple(Evidence(numbers_of(r), what) for what, r in throttled[:_LINES_LISTED]),
+            outlook="fatal",
+            cost=1 - report.step_s / report.current_step_s,
+            lasted_s=COSTLY_FOR_S,
+            topic="straggler",
+            fault_in="machine",
+        )
 
 
 def _times_its_waits(member: RankData) -> bool:
@@ -152,4 +211,5 @@ def _explain(timed: list[_TimedRank], slow: list[_TimedRank], world_size: int) -
         cost=min(cost, share_of_time(timing.work_s.long_mean, long_usual_s, timing)),
         lasted_s=timing.span.long_seconds,
         topic="straggler",
+        fault_in="data" if reason == "more data" else None,
     )

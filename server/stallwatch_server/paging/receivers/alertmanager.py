@@ -41,6 +41,7 @@ def _alert(message: PageMessage, severity: str, ends: datetime) -> dict[str, obj
             "description": shorten(full_text(message), 8000),
             "kind": incident.kind,
             "certainty": incident.certainty,
+            "fault_in": incident.fault_in,
             "ranks": format_ranges(incident.ranks),
             "hosts": name_hosts(incident.hosts),
         },
