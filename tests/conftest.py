@@ -12,7 +12,7 @@ QUICK = (
     *(f"logs/test_{name}" for name in ("horovod_warnings", "messy_logs", "torch_errors")),
     *(f"server/test_{name}" for name in ("clocks", "incidents", "receivers", "release", "reports")),
     *("probe/test_probe", "probe/test_harmless", "launchers/test_placement"),
-    *("run/test_log_file", "gpu/test_recovery"),
+    *("run/test_log_file", "gpu/test_recovery", "hardware/test_verdicts"),
     *(
         f"scenarios/test_scenarios.py::test_scenario[{name}-"
         for name in (

@@ -75,7 +75,7 @@ def _machines() -> list[list[Panel]]:
         [
             graph(
                 "Incidents by fault", {"{{fault_in}}": "sum by (fault_in) (stallwatch_job_fault)"}
-            ),
+            ).height(9),
             listing(
                 "GPUs",
                 {"host": "Host", "gpu": "GPU"},

@@ -9,9 +9,10 @@ import httpx2
 import yaml
 
 from tests.support import jobs
+from tests.support.hardware import Gpus, Ports
 from tests.support.receivers import Inbox
 from tests.support.server import Server
-from tests.support.tools import ROOT, program, wait_for
+from tests.support.tools import ROOT, STALLWATCH, need_root, program, wait_for
 
 READ, REPORT = "read-0123456789abcdef", "report-0123456789abcdef"
 RULES = ROOT / "dashboards/prometheus/rules.yml"
@@ -74,6 +75,7 @@ def queries(job_id):
 
 
 def test_every_panel_has_data_and_the_alert_reaches_alertmanager(tmp_path):
+    need_root()
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
         pages, alerts = enter(Inbox()), enter(Inbox())
@@ -84,7 +86,13 @@ def test_every_panel_has_data_and_the_alert_reaches_alertmanager(tmp_path):
         address = enter(prometheus(tmp_path, server, enter(alertmanager(tmp_path, alerts))))
         api = enter(httpx2.Client(base_url=f"http://{address}/api/v1", trust_env=False, timeout=60))
         options = ["--server", server.url, "--token", REPORT]
-        job = enter(jobs.start(tmp_path, ROOT / "tests/web/jobs/train.py", options=options))
+        gpus, launch = Gpus(tmp_path, count=1), jobs.launcher("mpi4py", 4).command
+        # MPI must not take the made-up adapters for real ones.
+        hidden = ["unshare", "--mount", "sh", "-c", 'umount /sys/class && exec "$@"', "sh"]
+        run = [*Ports(tmp_path).prefix(), STALLWATCH, "run", *options, "--", *hidden, *launch]
+        script = ROOT / "tests/web/jobs/train.py"
+        variables = gpus.variables | {"FRAMEWORK": "mpi4py"}
+        job = enter(jobs.Job(tmp_path, [*run, script.name], None, variables, cwd=script.parent))
 
         def ask(query):
             response = api.get("/query", params={"query": query})
@@ -96,6 +104,9 @@ def test_every_panel_has_data_and_the_alert_reaches_alertmanager(tmp_path):
             ]
 
         job.wait_for(lambda: ask("stallwatch_job_checkpoint_age_seconds"), "a scraped checkpoint")
+        gpus.set(
+            0, processes="\n".join(f"{rank.pid} 1" for rank in job.processes_running("train.py"))
+        )
         assert not ask('ALERTS{alertstate="firing"}')
         (tmp_path / "stall").touch()
         job_id = job.page("uneven_batches")["job_id"]

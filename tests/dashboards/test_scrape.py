@@ -8,6 +8,8 @@ from pathlib import Path
 import msgspec
 
 from stallwatch_agent.wire.data import Data, Loader
+from stallwatch_agent.wire.evidence import SourceEvidence
+from stallwatch_agent.wire.hardware import Gpu, GpuError, Port, Tally
 from stallwatch_agent.wire.ledger import Site
 from tests.support.receivers import Inbox
 from tests.support.server import Server
@@ -44,6 +46,14 @@ def ranks_with_series(samples, job):
 
 def test_the_scrape_of_a_deadlocked_job_is_the_golden_one(tmp_path):
     job = JobWithData(job_id="train-1", name='a "name"\\\nup 1', scheduler_id="7", partition="gpu")
+    pids = tuple(rank.pid for rank in job.reports()[0].ranks)
+    errors = (GpuError("xid", 63, count=2),)
+    gpu = Gpu(
+        index=0, uuid="GPU-0", pids=pids, errors=errors, celsius=61, utilization=1, throttled=0
+    )
+    port = Port(name="mlx5_0:1", errors=Tally(3, 900), bytes_per_s=1000)
+    sources = {"gpus": SourceEvidence(gpus=(gpu,)), "fabric": SourceEvidence(ports=(port,))}
+    job.evidence["node-a"] = sources
     job.deadlock()
     with (
         Inbox() as inbox,

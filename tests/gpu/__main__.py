@@ -10,10 +10,11 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from tests.gpu import states
+from tests.gpu import hardware_check, states
 from tests.gpu.scenarios import ON_A_REAL_GPU
 from tests.replay import recordings
 from tests.support.tools import ROOT
@@ -40,6 +41,19 @@ class Run:
         version = ".".join(found["torch"].split(".")[:2])
         path = states.FOLDER.relative_to(ROOT) / f"flight_recorder-{version}.json"
         self.save(path, json.dumps(found, indent=1).encode())
+        return True
+
+    def check_hardware(self):
+        name = "the plugin, RAS and NVML"
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                hardware_check.check(Path(folder), self.framework, time.monotonic() + LONGEST_S)
+            except (AssertionError, pytest.fail.Exception) as error:
+                return self._failed(name, error)
+            finally:
+                reports = recordings.packed(SimpleNamespace(folder=Path(folder)))
+                self.save("build/hardware.jsonl.xz", reports)
+        print(f"passed {name}", flush=True)
         return True
 
     def play(self, scenario):
@@ -79,7 +93,8 @@ def main():
     chosen = [each for each in ON_A_REAL_GPU if re.search(options.only, each.name)]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.at_once) as pool:
         run = Run(FRAMEWORKS[options.device], Path(folder), options.seconds)
-        tasks = [pool.submit(run.record_states), *(pool.submit(run.play, each) for each in chosen)]
+        tasks = [pool.submit(run.record_states), pool.submit(run.check_hardware)]
+        tasks += [pool.submit(run.play, each) for each in chosen]
         try:
             results = [task.result() for task in tasks]
         finally:

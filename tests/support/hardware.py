@@ -78,7 +78,7 @@ class Gpus:
 
 
 class Ports:
-    """A tree like /sys/class/infiniband, as the kernel's drivers/infiniband/core/sysfs.c fills it."""
+    """A tree like /sys/class/infiniband, by the kernel's drivers/infiniband/core/sysfs.c."""
 
     _COUNTERS = (
         *("link_downed", "link_error_recovery", "symbol_error", "port_rcv_errors"),

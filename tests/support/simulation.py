@@ -26,6 +26,8 @@ class SimulatedJob:
         self.interval_s = 5.0
         self.steady = False
         self.launch = 0
+        self.evidence = {}
+        """Of each host's sources."""
         self._earlier = {}
         self._per_host = per_host
         self._size = len(hosts) * per_host
@@ -101,6 +103,7 @@ class SimulatedJob:
             sidecar=1,
             number=next(self._numbers),
             interval_s=self.interval_s,
+            evidence=self.evidence.get(self.hosts[node], {}),
             last=state == "finished",
             ending=Ending(status=0) if state == "finished" else None,
             ranks=(*self._earlier.get(node, ()), *(self._rank(n, state, culprit) for n in numbers)),

@@ -101,6 +101,8 @@ int main(int count, char** words) {
   pthread_t threads[MOST_THREADS][2];
   for (int at = 0; at < pairs; ++at) host_open(&streams[at].host, 4 + at % 2, 1000 + at, 1024, 0);
   for (int at = 0; at < pairs; ++at) {
+    HostOperation none = {streams[at].host};
+    host_start(&none, 1, 2);  // Before 600 other peers have filled the table.
     pthread_create(&threads[at][0], NULL, enqueue, &streams[at]);
     pthread_create(&threads[at][1], NULL, run, &streams[at]);
   }

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from stallwatch_server.diagnosis.facts.aftermath import before_the_timeout, look_back
 from stallwatch_server.diagnosis.facts.exits import RankExit, exits_of, first_to_fall, has_twin
 from stallwatch_server.diagnosis.facts.job import Facts
+from stallwatch_server.diagnosis.facts.nccl import is_awaited_in_nccl
 from stallwatch_server.diagnosis.facts.nodes import silent_nodes
 from stallwatch_server.diagnosis.facts.rank_groups import positions
 from stallwatch_server.diagnosis.hypothesis import Proof, Situation
@@ -160,7 +161,7 @@ def _follows_an_exit(job: Job, first: RankExit) -> bool:
 def _matters(facts: Facts, first: RankExit) -> bool:
     """Tell whether it is a fault. An exit that may be meant is one only if others suffer by it."""
     graph, report = facts.graph, first.rank.report
-    if report.failure or (report.status or 0) < 0:
+    if report.failure or (report.status or 0) < 0 or is_awaited_in_nccl(first.rank, facts.job):
         return True
     if first.rank in graph.awaited(graph.waiters).get(graph.cohorts.of[report.rank], ()):
         return True

@@ -11,7 +11,7 @@ from stallwatch_server.diagnosis.facts.blocking import BlockingRanks, NobodyMiss
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.rank_groups import positions
 from stallwatch_server.diagnosis.hypothesis import Situation
-from stallwatch_server.diagnosis.model import Evidence, Quiet, Rank, numbers_of
+from stallwatch_server.diagnosis.model import Evidence, Job, Quiet, Rank, numbers_of
 from stallwatch_server.text.words import agree
 
 _LINES_LISTED = 4
@@ -187,17 +187,31 @@ def _positions(waiting: dict[Rank, Operation], facts: Facts) -> tuple[Evidence, 
     return tuple(replace(e, what=f"{agree(e.ranks, 'waits', 'wait')} in {e.what}") for e in lines)
 
 
+def _communicators(job: Job) -> list[dict[int, _Member]]:
+    found: defaultdict[str, dict[int, _Member]] = defaultdict(dict)
+    for rank in job.ranks.values():
+        for view in rank.report.nccl:
+            found[view.id][view.rank] = _Member(rank, view)
+    return list(found.values())
+
+
+def _line_up(communicators: list[dict[int, _Member]]) -> _Lineup:
+    lineup = _Lineup()
+    for members in communicators:
+        lineup.add(members)
+    return lineup
+
+
+def is_awaited_in_nccl(rank: Rank, job: Job) -> bool:
+    return bool(rank.report.nccl) and rank in _line_up(_communicators(job)).absent
+
+
 def find_in_nccl(facts: Facts) -> Iterator[Situation | Quiet]:
     """Where the probe sees who is missing, it knows the lines too, and is left to say so."""
-    communicators: defaultdict[str, dict[int, _Member]] = defaultdict(dict)
-    waiting: dict[Rank, Operation] = {}
-    running: set[Rank] = set()
-    for rank in facts.job.ranks.values():
-        for view in rank.report.nccl:
-            member = communicators[view.id][view.rank] = _Member(rank, view)
-            running.update([rank] if member.has_begun() else [])
-            if view.pending and rank.report.stage != "exited":
-                waiting.setdefault(rank, view.pending[0])
+    communicators = _communicators(facts.job)
+    members = [each for one in communicators for each in one.values()]
+    running = {each.rank for each in members if each.has_begun()}
+    waiting = {r: v.pending[0] for r, v in members if v.pending and r.report.stage != "exited"}
     if not waiting or facts.lifecycle.overdue:
         return
     stalled_s = min(rank.report.silent_s for rank in waiting)
@@ -205,9 +219,7 @@ def find_in_nccl(facts: Facts) -> Iterator[Situation | Quiet]:
         if not facts.waiting:
             yield facts.thresholds.usual_pause("NCCL has completed nothing", stalled_s)
         return
-    lineup = _Lineup()
-    for members in communicators.values():
-        lineup.add(members)
+    lineup = _line_up(communicators)
     found = Situation(
         waiting=numbers_of(waiting), evidence=_positions(waiting, facts), stalled_s=stalled_s
     )

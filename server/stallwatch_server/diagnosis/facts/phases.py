@@ -45,6 +45,7 @@ _WORDS_OF_A_STEP = {
     *("train", "training", "fit", "step", "steps", "epoch", "batch", "forward", "backward"),
     *("loop", "pass", "one", "of", "and"),
 }
+_OPERATIONS_OF_A_START = 16
 _TRAINS = re.compile(r":(\w*_)?train(_\w+)?$")
 _RUNS_THE_MODEL = re.compile(r":(forward|backward)$", re.MULTILINE)
 
@@ -90,6 +91,8 @@ def _is_starting(report: RankReport, process: Process, waits_for_data: bool) -> 
     is_first = report.step_source == "loader" and report.steps == 1 and not waits_for_data
     if (report.steps and not is_first) or report.stage in ("script_ended", "finalizing"):
         return False
+    if report.framework == "nccl":  # The plugin alone counts no steps.
+        return report.operations <= _OPERATIONS_OF_A_START
     if is_first or report.framework or (report.world_size > 1 and report.stage != "running"):
         return True
     return is_importing(process)

@@ -30,7 +30,7 @@ def _lines(troubles: list[Trouble]) -> tuple[Evidence, ...]:
     return tuple(
         Evidence(
             numbers_of(each.ranks),
-            f"GPU {each.gpu.index} {each.meaning.what} ({each.gpu.bus or each.gpu.uuid})",
+            f"GPU {each.gpu.index} at {each.gpu.bus or each.gpu.uuid} {each.meaning.what}",
         )
         for each in troubles[:_LINES_LISTED]
     )
