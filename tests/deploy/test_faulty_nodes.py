@@ -7,6 +7,7 @@ import pytest
 
 from tests.deploy.machines import USER
 from tests.deploy.slurm import Cluster
+from tests.gpu.hardware_check import latest_report
 from tests.support import jobs
 from tests.support.hardware import Gpus, nccl_program
 from tests.support.tools import ROOT, STALLWATCH, wait_for
@@ -32,11 +33,12 @@ def failing_job(cluster, folder, fault, options=ON_ONE_NODE):
             {nccl_program()} 0 2 "$FAULT" &
             {nccl_program()} 1 2 "$FAULT" || {{ kill $!; exit 1; }}; wait'
     """
-    return gpus, cluster.submit(lines, options=options, central=True, **gpus.variables)
+    variables = gpus.variables | {"STALLWATCH_RECORD": gpus.folder / "reports.jsonl"}
+    return gpus, cluster.submit(lines, options=options, central=fault != "crashes", **variables)
 
 
 def break_gpu(job, gpus):
-    job.wait_for(lambda: job.cluster.server.metric("gpu_celsius", gpu="1"), "the GPU's figures")
+    job.wait_for(lambda: "'index': 1" in str(latest_report(gpus)), "the GPU's figures")
     gpus.xid(1, 79)
     host = job.page()["incident"]["hosts"][0]
     (job.home / "fault").touch()
@@ -57,6 +59,7 @@ def test_the_job_is_requeued_without_the_node(cluster, fault):
     gpus, submitted = failing_job(cluster, cluster.folder / fault, fault)
     with submitted as job:
         host = break_gpu(job, gpus)
+        job.await_output("stallwatch: requeueing")
         job.skip_requeue_delay()
         assert job.field("ExcNodeList") == host
         assert f"requeueing job {job.number} without {host}" in job.output
@@ -79,6 +82,7 @@ def test_a_fault_of_code_is_requeued_once(cluster):
     run = "exec stallwatch run --stall-after 2 --act-after 2 --on-stall requeue --"
     line = f"{run} srun --mpi=pmi2 python {script} lock"
     with cluster.submit(line, options=["--open-mode=append"]) as job:
+        job.await_output("stallwatch: requeueing")
         job.skip_requeue_delay()
         assert job.finish() == ("FAILED", 124), job.output
         assert job.field("Restarts") == "1"

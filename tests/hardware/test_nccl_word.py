@@ -54,6 +54,14 @@ def test_a_healthy_program_pages_nobody_and_leaves_nothing(fault, tmp_path):
         assert not job.shared_folders()
 
 
+def test_ranks_that_wait_for_a_stopped_one_are_paged_for(tmp_path):
+    with jobs.Job(tmp_path, under_mpiexec("none"), QUICK, {"HOLD": 1}) as job:
+        job.await_output("watching 3 of 3 ranks (nccl)")
+        next(each for each in job.processes_running("none") if each.cmdline()[1] == "1").suspend()
+        page = job.page("rank_stopped")
+        assert (page["ranks"], page["waiting"]) == ([1], [0, 2])
+
+
 def test_without_a_launcher_nccl_numbers_the_ranks(tmp_path):
     line = f"for rank in 2 0 1; do {nccl_program()} $rank 3 other_size & done; wait"
     with jobs.Job(tmp_path, ["sh", "-c", line], QUICK) as job:

@@ -66,6 +66,15 @@ def test_restart_gets_marian_past_its_stall(tmp_path):
         assert (incident["kind"], incident["resolution"]) == ("blocked", "restarted")
 
 
+def test_a_fault_of_code_that_comes_back_is_not_restarted_again(tmp_path):
+    options = "--stall-after", "2", "--act-after", "2", "--on-stall", "restart"
+    with jobs.start(tmp_path, "absent.py", args=("lock",), ranks=2, options=options) as job:
+        assert job.finish() == 124, job.story()
+        assert "the same fault of the code has come back (blocked at absent.py:" in job.stderr
+        pages = [each for each in job.incidents() if each["severity"] == "page"]
+        assert [(each["fault_in"], each["attempt"]) for each in pages] == [("code", 0), ("code", 1)]
+
+
 def test_restarts_have_a_limit(tmp_path):
     options = ("--on-stall", "restart", "--max-restarts", "1")
     with jobs.start(tmp_path, "uneven.py", args=("barrier", "-1"), ranks=2, options=options) as job:

@@ -79,13 +79,15 @@ def find_stopped(facts: Facts) -> StoppedRanks | Abstention:
     if not stopped:
         return Abstention("no rank is stopped")
     stopped_s = max(min(r.report.stopped_s, r.node.seen_at - resumed_at) for r in stopped)
+    in_nccl = (r for r in ranks if r.report.nccl and r.report.waiting and not r.report.stopped)
+    waiting = numbers_in(facts.waiting) or numbers_of(in_nccl)
     return StoppedRanks(
         stopped=stopped,
-        waiting=numbers_in(facts.waiting),
+        waiting=waiting,
         evidence=tuple(positions(facts.waiting)),
-        stalled_s=stopped_s if facts.waiting else None,
+        stalled_s=stopped_s if waiting else None,
         lasted_s=stopped_s,
-        outlook="waiting" if facts.waiting else "working",
+        outlook="waiting" if waiting else "working",
     )
 
 
