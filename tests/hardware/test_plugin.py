@@ -1,18 +1,22 @@
 """The plugin by itself: under the sanitizers, without a folder or room, and as it is built."""
 
+import array
 import os
 import platform
+import random
 import shutil
 import subprocess
 import sys
 import zipfile
 
+import msgspec
 import pytest
 
 from stallwatch._node import folder_name
 from stallwatch_agent.nccl import setup
 from stallwatch_agent.nccl.reader import NcclRecord
 from stallwatch_agent.wire.nccl import Operation
+from stallwatch_agent.wire.report import RankReport
 from tests.support.hardware import SOURCES, built
 from tests.support.tools import ROOT, need_root, program
 
@@ -92,6 +96,23 @@ def test_a_full_file_system_does_not_end_the_program(room, tmp_path):
     stress(
         tmp_path, prefix=[program("unshare"), "--mount", "sh", "-c", script, "sh"], operations=100
     )
+
+
+def test_whatever_a_job_writes_into_the_record_makes_a_valid_report(tmp_path):
+    own_folder(tmp_path)
+    (path,) = stress(tmp_path, operations=100)
+    sound, chance = path.read_bytes()[:200_000], random.Random(1)
+    for _ in range(40):
+        words = array.array("Q", sound)
+        for at in [*chance.sample(range(1, 50), 4), *chance.sample(range(50, len(words)), 3000)]:
+            words[at] = chance.choice([0, 1, 2, 2**63, 2**64 - 1, chance.getrandbits(64)])
+        path.write_bytes(words.tobytes())
+        record = NcclRecord(str(path))
+        assert record.refresh()
+        place = record.place() or (0, 1)
+        rank = RankReport(rank=place[0], world_size=place[1], pid=1, nccl=record.communicators())
+        record.close()
+        assert msgspec.json.decode(msgspec.json.encode(rank), type=RankReport) == rank
 
 
 def test_no_other_plugin_is_displaced(tmp_path):

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import itertools
 import os
+import signal
 import sys
 import threading
 import time
@@ -93,6 +94,8 @@ def _end_with_the_input() -> None:
 
 
 def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # A job may outlive the scheduler's warning.
+        signal.signal(number, signal.SIG_IGN)
     reader = _Reader()
     for task in (_end_with_the_input, reader.run):
         threading.Thread(target=task, daemon=True).start()

@@ -119,16 +119,16 @@ class _Lineup:
 
 def _lost_data(members: dict[int, _Member]) -> Iterator[tuple[Rank, Rank]]:
     """Yield each sender and receiver between which data was sent, is awaited and has not come."""
+    missing = {
+        (peer.rank, number): peer.steps_received
+        for number, receiver in members.items()
+        for peer in receiver.view.peers
+        if receiver.view.pending and peer.steps_received < peer.steps_awaited
+    }
     for number, sender in members.items():
         for peer in sender.view.peers:
-            receiver = members.get(peer.rank) if peer.steps_sent else None
-            counts = receiver and receiver.view.pending and receiver.peer(number)
-            if (
-                receiver
-                and counts
-                and counts.steps_received < min(peer.steps_sent, counts.steps_awaited)
-            ):
-                yield sender.rank, receiver.rank
+            if missing.get((number, peer.rank), peer.steps_sent) < peer.steps_sent:
+                yield sender.rank, members[peer.rank].rank
 
 
 def _stuck_in_transit(members: dict[int, _Member], found: Situation) -> NobodyMissing:

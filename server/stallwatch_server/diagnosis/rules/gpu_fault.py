@@ -1,5 +1,6 @@
 """A rank's GPU is lost, has an error, or does not start or finish its work."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from stallwatch_server.diagnosis.facts.stacks import user_line
 from stallwatch_server.diagnosis.facts.wait_chain import start_of
 from stallwatch_server.diagnosis.hypothesis import Hypothesis, Stall
 from stallwatch_server.diagnosis.kinds import Rule
-from stallwatch_server.diagnosis.model import GPU, Evidence, Rank, numbers_of
+from stallwatch_server.diagnosis.model import GPU, Evidence, Node, Rank, numbers_of
 from stallwatch_server.diagnosis.policy import FROZEN_S
 from stallwatch_server.text.words import format_duration, name_hosts, name_ranks
 
@@ -109,15 +110,17 @@ def _has_an_error(stall: Stall, facts: Facts) -> Iterator[Hypothesis]:
 @RULE.explains(Stall, decisive=True)
 def _driver_is_frozen(stall: Stall, facts: Facts) -> Iterator[Hypothesis]:
     """A driver may be slow for a while, so this needs ranks that hold the job up waiting for it."""
-    suspected = _suspected(stall)
-    for node in () if stall.is_the_jobs_doing else facts.job.nodes:
-        source = node.evidence.get("gpus")
-        if not (source and source.driver and source.driver.silent_s >= FROZEN_S):
-            continue
-        here = [r for r in facts.job.ranks.values() if r.node is node and r.number in suspected]
+    suspected = (facts.job.ranks.get(number) for number in sorted(_suspected(stall)))
+    waiting: defaultdict[Node, list[Rank]] = defaultdict(list)
+    for rank in filter(None, suspected):
+        source = rank.node.evidence.get("gpus")
+        is_silent = source and source.driver and source.driver.silent_s >= FROZEN_S
+        if is_silent and _waits_for_its_gpu(rank) and not stall.is_the_jobs_doing:
+            waiting[rank.node].append(rank)
+    for node, stuck in waiting.items():
+        source = node.evidence["gpus"]
+        assert source.driver
         gpu = next((each for each in source.gpus if each.uuid == source.driver.asked_about), None)
-        if not (stuck := list(filter(_waits_for_its_gpu, here))):
-            continue
         stuck = [rank for rank in stuck if gpu and rank.report.pid in gpu.pids] or stuck
         about = f" about GPU {gpu.index}" if gpu else ""
         silence = f"the driver has not answered for {format_duration(source.driver.silent_s)}"
