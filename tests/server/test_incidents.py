@@ -8,6 +8,7 @@ import pytest
 
 from stallwatch_agent.wire.report import Ending, JobOptions
 from stallwatch_server.config.settings import ServerSettings
+from stallwatch_server.diagnosis.kinds import kinds
 from stallwatch_server.diagnosis.model import Diagnosis, Finding
 from stallwatch_server.document.headlines import headline
 from stallwatch_server.document.listings import Silence
@@ -30,6 +31,7 @@ BLOCKED = Finding(
 
 
 def finding(**changes):
+    changes.setdefault("fault_in", kinds()[changes.get("kind", "blocked")].fault_in)
     return dataclasses.replace(BLOCKED, **changes)
 
 
