@@ -86,7 +86,7 @@ def test_a_fault_of_code_is_requeued_once(cluster):
         job.skip_requeue_delay()
         assert job.finish() == ("FAILED", 124), job.output
         assert job.field("Restarts") == "1"
-        assert "the same fault of the code has come back (blocked at train.py:" in job.output
+        assert f"the same fault of the code has come back (blocked at {script}:" in job.output
 
 
 def test_a_node_is_drained_only_for_what_the_operator_finds_on_it(cluster, tmp_path):
