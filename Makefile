@@ -57,7 +57,7 @@ gpu-wheels: .venv/.dev
 gpu:
 	@test -d .wheels || { echo "First run make gpu-wheels where there is a registry."; exit 1; }
 	$(PYTHON) -m venv --clear --without-pip .venv-gpu
-	$(PYTHON) -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
+	$(PYTHON) -c 'import sys; print(*(p for p in sys.path if "-packages" in p), sep="\n")' \
 		> $$(echo .venv-gpu/lib/python*/site-packages)/zz-host.pth
 	.venv-gpu/bin/python -m pip install --quiet --ignore-installed --no-index --find-links .wheels \
 		--no-warn-conflicts --editable . pytest psutil

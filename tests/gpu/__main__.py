@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import shutil
 import sys
@@ -85,7 +86,7 @@ def main():
     parser.add_argument("archive", type=Path, help="unpack it in the project's root")
     parser.add_argument("--device", choices=FRAMEWORKS, default="nccl")
     parser.add_argument("--only", default="", help="a regular expression for scenarios' names")
-    parser.add_argument("--at-once", type=int, default=6)
+    parser.add_argument("--at-once", type=int, default=max(os.cpu_count() // 2, 3))
     parser.add_argument("--seconds", type=float, default=520, help="after which it stops and packs")
     options = parser.parse_args()
     if options.device == "nccl" and not shutil.which("nvidia-smi"):
