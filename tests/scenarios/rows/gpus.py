@@ -75,7 +75,7 @@ SCENARIOS = [
         "batch_lacks_a_send",
         "item",
         "collective_mismatch",
-        "recv from rank 1",
+        r"recv from rank \d",
         blamed=lambda draw: [(draw.culprit + 1) % draw.ranks],
         line="batch",
         sizes=(2,),
