@@ -13,7 +13,7 @@ from tests.replay import recordings
 
 def cases():
     for turn, scenario in enumerate(FROM_THE_HOST):
-        own = [WITH_A_RECORDER[turn % len(WITH_A_RECORDER)]]
+        own = [WITH_A_RECORDER[turn % len(WITH_A_RECORDER)]] * scenario.in_ci
         for framework in WITH_A_RECORDER if os.environ.get("EVERY_FRAMEWORK") else own:
             yield pytest.param(scenario, framework, id=f"{scenario.name}-{framework}")
 
