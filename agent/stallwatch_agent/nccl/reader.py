@@ -111,10 +111,11 @@ class NcclRecord:
 
     def place(self) -> tuple[int, int] | None:
         """Number the process by its largest communicator, of which it may hold several ranks."""
-        largest = max((each for _, each in self._known()), key=lambda c: c.size, default=None)
+        known = [each for _, each in self._known()]
+        largest = max(known, key=lambda c: c.size, default=None)
         if largest is None:
             return None
-        own = [each.rank for _, each in self._known() if each.id == largest.id]
+        own = [each.rank for each in known if each.id == largest.id]
         return min(own) // len(own), -(-largest.size // len(own))
 
     def communicators(self) -> tuple[Communicator, ...]:

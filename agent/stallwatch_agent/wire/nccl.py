@@ -49,6 +49,10 @@ class Communicator(Struct, frozen=True, kw_only=True):
     """The collectives up to that kernel's, latest first."""
     peers: Annotated[tuple[Peer, ...], Meta(max_length=256)] = ()
 
+    @property
+    def has_begun(self) -> bool:
+        return self.is_hidden or any(each.has_started for each in self.pending)
+
 
 class RasRank(Struct, frozen=True):
     """A process that RAS has found in trouble."""

@@ -14,6 +14,7 @@ Severity = Literal["page", "notice"]
 Certainty = Literal["proven", "likely", "predicted"]
 CauseCertainty = Literal["shown", "likely"]
 FaultIn = Literal["code", "data", "machine", "unknown"]
+MAY_BE_THE_HOST: tuple[FaultIn, ...] = ("machine", "unknown")
 
 LATE_S = 3.0
 """How long after its interval a report may still come."""

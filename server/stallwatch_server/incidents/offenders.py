@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from stallwatch_server.diagnosis.model import FaultIn
+from stallwatch_server.diagnosis.model import MAY_BE_THE_HOST, FaultIn
 from stallwatch_server.document.listings import Host, HostFault
 from stallwatch_server.document.model import Incident, JobSummary
 
@@ -64,7 +64,7 @@ def rank_offenders(pages: Iterable[UsersPage], fleet: int) -> list[Host]:
         for host in page.hosts:
             by_host[host].append(page)
     suspect = {
-        host: [page for page in found if page.fault_in in ("machine", "unknown")]
+        host: [page for page in found if page.fault_in in MAY_BE_THE_HOST]
         for host, found in by_host.items()
     }
     episodes = {host: _episodes(found) for host, found in suspect.items()}

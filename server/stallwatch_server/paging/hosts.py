@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from stallwatch_server.diagnosis.model import CONTACT
+from stallwatch_server.diagnosis.model import CONTACT, MAY_BE_THE_HOST
 from stallwatch_server.incidents.record import IncidentRecord
 
 _HOSTS_GROUPED = 16
@@ -19,7 +19,7 @@ class HostIndex:
         incident = record.incident
         self.remove(incident.id)
         is_telling = record.is_page and len(incident.hosts) <= _HOSTS_GROUPED
-        is_suspect = incident.fault_in in ("machine", "unknown")
+        is_suspect = incident.fault_in in MAY_BE_THE_HOST
         if not (is_telling and is_suspect) or CONTACT in record.topics:
             return []
         self._hosts[incident.id] = incident.hosts

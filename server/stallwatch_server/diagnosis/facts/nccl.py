@@ -44,9 +44,6 @@ class _Member(NamedTuple):
     def peer(self, number: int) -> Peer | None:
         return next((peer for peer in self.view.peers if peer.rank == number), None)
 
-    def has_begun(self) -> bool:
-        return self.view.is_hidden or any(each.has_started for each in self.view.pending)
-
 
 def _name(operation: Operation, with_arguments: bool = False) -> str:
     if operation.is_message:
@@ -94,7 +91,7 @@ class _Lineup:
                 self.absent[rank], is_met = oldest, False
             elif (own := there[rank]) and own in view.pending and not own.has_started:
                 is_met = False
-                if has_begun and not _Member(rank, view).has_begun():
+                if has_begun and not view.has_begun:
                     self.behind[rank] = own
         known = {rank: op for rank, op in there.items() if op}
         if not self.differing and len({(op.op, op.bytes, op.peer) for op in known.values()}) > 1:
@@ -109,7 +106,7 @@ class _Lineup:
             if counts or len(other.view.peers) < _ALL_PEERS_KNOWN:
                 self.absent[other.rank] = match
             return False
-        if message.has_started and other.view.pending and not other.has_begun():
+        if message.has_started and other.view.pending and not other.view.has_begun:
             self.behind[other.rank] = match
         return message.has_started and any(
             op.has_started and (op.op, op.number, op.peer) == (match.op, match.number, match.peer)
@@ -210,7 +207,7 @@ def find_in_nccl(facts: Facts) -> Iterator[Situation | Quiet]:
     """Where the probe sees who is missing, it knows the lines too, and is left to say so."""
     communicators = _communicators(facts.job)
     members = [each for one in communicators for each in one.values()]
-    running = {each.rank for each in members if each.has_begun()}
+    running = {each.rank for each in members if each.view.has_begun}
     waiting = {r: v.pending[0] for r, v in members if v.pending and r.report.stage != "exited"}
     if not waiting or facts.lifecycle.overdue:
         return

@@ -68,6 +68,12 @@ def _suspected(stall: Stall) -> set[int]:
     return set(stall.found.ranks or stall.situation.waiting)
 
 
+def _under_the_suspects(stall: Stall, facts: Facts) -> list[Trouble]:
+    suspected = _suspected(stall)
+    timely = (each for each in facts.hardware.troubles if each.is_timely)
+    return [each for each in timely if not suspected.isdisjoint(numbers_of(each.ranks))]
+
+
 def _waits_for_its_gpu(rank: Rank) -> bool:
     report = rank.report
     if report.process and start_of(report.process).awaits == "driver":
@@ -78,12 +84,8 @@ def _waits_for_its_gpu(rank: Rank) -> bool:
 
 @RULE.explains(Stall, decisive=True)
 def _has_an_error(stall: Stall, facts: Facts) -> Iterator[Hypothesis]:
-    found, suspected = stall.found, _suspected(stall)
-    if stall.is_the_jobs_doing:
-        return
-    timely = [each for each in facts.hardware.troubles if each.is_timely]
-    near = [each for each in timely if not suspected.isdisjoint(numbers_of(each.ranks))]
-    fatal = [each for each in timely if each.meaning.gravity == "fatal"]
+    found, near, troubles = stall.found, _under_the_suspects(stall, facts), facts.hardware.troubles
+    fatal = [each for each in troubles if each.meaning.gravity == "fatal" and each.is_timely]
     # Lesser errors explain only a rank that has failed or waits for its GPU.
     if found.kind != "rank_failed":
         near = [each for each in near if any(map(_waits_for_its_gpu, each.ranks))]
@@ -115,7 +117,7 @@ def _driver_is_frozen(stall: Stall, facts: Facts) -> Iterator[Hypothesis]:
     for rank in filter(None, suspected):
         source = rank.node.evidence.get("gpus")
         is_silent = source and source.driver and source.driver.silent_s >= FROZEN_S
-        if is_silent and _waits_for_its_gpu(rank) and not stall.is_the_jobs_doing:
+        if is_silent and _waits_for_its_gpu(rank):
             waiting[rank.node].append(rank)
     for node, stuck in waiting.items():
         source = node.evidence["gpus"]
@@ -140,11 +142,8 @@ def _driver_is_frozen(stall: Stall, facts: Facts) -> Iterator[Hypothesis]:
 @RULE.explains(Stall)
 def _has_other_errors(stall: Stall, facts: Facts) -> Iterator[Hypothesis]:
     """Show them, and leave the verdict as it is."""
-    suspected, found = _suspected(stall), stall.found
-    timely = (each for each in facts.hardware.troubles if each.is_timely)
-    near = [each for each in timely if not suspected.isdisjoint(numbers_of(each.ranks))]
-    if near and not stall.is_the_jobs_doing:
-        yield replace(found, evidence=(*found.evidence, *_lines(near)))
+    if near := _under_the_suspects(stall, facts):
+        yield replace(stall.found, evidence=(*stall.found.evidence, *_lines(near)))
 
 
 @RULE.explains(NotStarted)

@@ -1,7 +1,6 @@
 """Ranks that keep arriving late at collectives: with more data, slow input or a slow machine."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from statistics import median_low
 from typing import Literal, NamedTuple
 
@@ -13,7 +12,7 @@ from stallwatch_server.diagnosis.facts.load import numbers_with, share_of_time
 from stallwatch_server.diagnosis.facts.peers import Peers, RankData, are_close, others, teams_of
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
 from stallwatch_server.diagnosis.kinds import Rule
-from stallwatch_server.diagnosis.model import Evidence, Rank, numbers_of
+from stallwatch_server.diagnosis.model import Evidence, FaultIn, Rank, numbers_of
 from stallwatch_server.diagnosis.policy import COSTLY_FOR_S
 from stallwatch_server.text.words import agree, name_ranks, sentence
 
@@ -78,7 +77,7 @@ def _arrives_late(peers: Peers, facts: Facts) -> Iterator[Hypothesis]:
         ]
         if slow:
             slow.sort(key=lambda each: -each.timing.work_s.mean)
-            yield _with_throttling(_explain(timed, slow, world_size), facts)
+            yield _explain(timed, slow, facts)
 
 
 def _throttled(facts: Facts) -> list[tuple[str, list[Rank]]]:
@@ -98,14 +97,11 @@ def _why_throttled(gpu: Gpu) -> str:
     return "by its power supply" if gpu.throttled_by & _BY_POWER else "by its hardware"
 
 
-def _with_throttling(found: Hypothesis, facts: Facts) -> Hypothesis:
-    unexplained = (_EXPLANATIONS["slow machine"][0], _EXPLANATIONS["unknown"][0])
-    for what, ranks in _throttled(facts) if found.summary.endswith(unexplained) else ():
-        if shared := tuple(number for number in numbers_of(ranks) if number in found.ranks):
-            lateness = found.summary.removesuffix(unexplained[0]).removesuffix(unexplained[1])
-            summary = f"{lateness}{what}."
-            return replace(found, ranks=shared, summary=summary, advice=_COOL, fault_in="machine")
-    return found
+def _throttled_among(suspects: tuple[int, ...], facts: Facts) -> tuple[str, tuple[int, ...]] | None:
+    for what, ranks in _throttled(facts):
+        if shared := tuple(number for number in numbers_of(ranks) if number in suspects):
+            return what, shared
+    return None
 
 
 @RULE.explains(Peers)
@@ -180,7 +176,7 @@ def _describe(work_s: float, input_s: float | None) -> str:
     return f"{_milliseconds(work_s)} a step{waits}"
 
 
-def _explain(timed: list[_TimedRank], slow: list[_TimedRank], world_size: int) -> Hypothesis:
+def _explain(timed: list[_TimedRank], slow: list[_TimedRank], facts: Facts) -> Hypothesis:
     timing = slow[0].timing
     usual_s = median_low([each.timing.work_s.mean for each in timed])
     long_usual_s = median_low([each.timing.work_s.long_mean for each in timed])
@@ -190,6 +186,11 @@ def _explain(timed: list[_TimedRank], slow: list[_TimedRank], world_size: int) -
     may_overlap = _may_overlap(slow[0], reason, usual_s)
     suspects = numbers_of(each.member.rank for each in slow)
     rest = others((each.member.rank for each in timed), suspects)
+    blamed = suspects
+    fault_in: FaultIn | None = "data" if reason == "more data" else None
+    if reason in ("slow machine", "unknown") and (throttled := _throttled_among(suspects, facts)):
+        what, blamed = throttled
+        explanation, advice, fault_in = f"{what}.", _COOL, "machine"
     where = timing.span.where or None
     evidence = [
         Evidence((member.rank.number,), _describe(each.work_s.mean, each.input_s), where)
@@ -198,7 +199,7 @@ def _explain(timed: list[_TimedRank], slow: list[_TimedRank], world_size: int) -
     inputs = [each.timing.input_s for each in timed if each.timing.input_s is not None]
     usual = _describe(usual_s, median_low(inputs) if inputs else None)
     return Hypothesis(
-        ranks=suspects,
+        ranks=blamed,
         waiting=rest,
         summary=(
             f"{sentence(name_ranks(suspects))} {agree(suspects, 'reaches', 'reach')} each step's "
@@ -207,9 +208,9 @@ def _explain(timed: list[_TimedRank], slow: list[_TimedRank], world_size: int) -
         ),
         advice=advice,
         evidence=(*evidence, Evidence(rest, f"{usual} (median)", where)),
-        outlook="harmless" if may_overlap or _is_excused(slow, world_size) else "fatal",
+        outlook="harmless" if may_overlap or _is_excused(slow, facts.job.world_size) else "fatal",
         cost=min(cost, share_of_time(timing.work_s.long_mean, long_usual_s, timing)),
         lasted_s=timing.span.long_seconds,
         topic="straggler",
-        fault_in="data" if reason == "more data" else None,
+        fault_in=fault_in,
     )
