@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -9,10 +10,14 @@ import pytest
 from playwright.sync_api import expect
 
 from stallwatch_server.document import model
+from tests.logs.samples import RANK_2_AT_FAULT
+from tests.support import observing
 from tests.support.history import ago, incident, past_job
 from tests.support.server import Server, command
 from tests.support.tools import slow, wait_for
 from tests.web.browsing import PHONE, UnhurriedJob, fits_the_window, stall, with_a_past
+
+stage = observing.stage
 
 HOSTILE = "</script></pre><!--<img src=x onerror=alert(1)>{text}"
 OPEN = {"resolved_at": None, "resolution": None}
@@ -229,3 +234,19 @@ def test_a_document_of_the_release_makes_a_report(page, tmp_path):
     page.goto((tmp_path / "report.html").as_uri())
     expect(page.locator(".verdict h2")).to_contain_text("hung is deadlocked")
     expect(page.locator(".history .parted")).to_be_visible()
+
+
+def test_a_log_makes_a_report(page, tmp_path):
+    (tmp_path / "job.out").write_text(RANK_2_AT_FAULT["missing ranks"])
+    command(tmp_path, "explain", "job.out", "--save", "report.html")
+    page.goto((tmp_path / "report.html").as_uri())
+    expect(page.locator(".verdict h2")).to_contain_text("job.out is stalled: uneven batch counts")
+
+
+def test_an_inspection_makes_a_report(page, stage, tmp_path):
+    stage.write("job.py", "import threading\nopen('ready', 'w')\nthreading.Event().wait()\n")
+    job = stage.start(sys.executable, "job.py")
+    wait_for((stage.folder / "ready").exists, "the job to start")
+    command(tmp_path, "inspect", str(job.pid), "--save", "report.html")
+    page.goto((tmp_path / "report.html").as_uri())
+    expect(page.locator(".verdict")).to_contain_text("job.py:3")

@@ -1,14 +1,12 @@
 // Hosts by the pages that they may have caused.
 
 import { incidentLink, link, term } from "./address.js";
-import { request } from "./api.js";
 import { h } from "./dom.js";
 import { pageTitle, silencedTag, table } from "./parts.js";
-import { chooser } from "./search.js";
+import { SumView } from "./sums.js";
 import { counted, moment, number } from "./words.js";
 
-const SPANS = [1, 7, 30, 90].map((days) => [String(days), `Last ${counted(days, "day")}`]);
-const USUAL_DAYS = "30";
+const PERIOD = { route: "hosts", unit: "day", spans: [1, 7, 30, 90], usual: 30 };
 
 const incidentsOf = (host, kind = "") => link("/incidents", { q: term("host", host.host), kind });
 
@@ -32,17 +30,10 @@ function gpuCell(host) {
   );
 }
 
-export class HostsView {
-  answer;
-  pollMs = 15_000;
-  #page;
-
+export class HostsView extends SumView {
   constructor(page) {
-    this.#page = page;
+    super(page, PERIOD);
   }
-
-  load = ({ params }) =>
-    request(`overview/hosts?${new URLSearchParams({ days: params.days ?? USUAL_DAYS })}`);
 
   title = () => "Hosts";
 
@@ -72,7 +63,7 @@ export class HostsView {
       pageTitle(
         "Hosts",
         "the most suspect first; faults of code and data do not count against a host",
-        chooser(this.#page, "days", "Period", SPANS, params.days ?? USUAL_DAYS),
+        this.periodChooser(params),
       ),
       hosts.length
         ? table("Hosts", columns, hosts, { key: (host) => host.host, kind })

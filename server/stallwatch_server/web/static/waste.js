@@ -1,14 +1,12 @@
 // What incidents have cost, by cause, user and week.
 
 import { link, term } from "./address.js";
-import { request } from "./api.js";
 import { h } from "./dom.js";
 import { pageTitle, section, table } from "./parts.js";
-import { chooser } from "./search.js";
+import { SumView } from "./sums.js";
 import { counted, day, hours, number } from "./words.js";
 
-const SPANS = [4, 12, 26, 52].map((weeks) => [String(weeks), `Last ${weeks} weeks`]);
-const USUAL_WEEKS = "12";
+const PERIOD = { route: "waste", unit: "week", spans: [4, 12, 26, 52], usual: 12 };
 
 /** `rows` are `[key, incidents, rank-hours]`. */
 function sums(id, heading, remark, rows, name) {
@@ -28,17 +26,10 @@ function sums(id, heading, remark, rows, name) {
   return section(id, title, remark, table(title, columns, rows, { style: "slim" }));
 }
 
-export class WasteView {
-  answer;
-  pollMs = 15_000;
-  #page;
-
+export class WasteView extends SumView {
   constructor(page) {
-    this.#page = page;
+    super(page, PERIOD);
   }
-
-  load = ({ params }) =>
-    request(`overview/waste?${new URLSearchParams({ weeks: params.weeks ?? USUAL_WEEKS })}`);
 
   title = () => "Waste";
 
@@ -53,7 +44,7 @@ export class WasteView {
       pageTitle(
         "Waste",
         `${hours(this.answer.rank_hours)} rank-hours lost to incidents`,
-        chooser(this.#page, "weeks", "Period", SPANS, params.weeks ?? USUAL_WEEKS),
+        this.periodChooser(params),
       ),
       byKind.length
         ? h(
