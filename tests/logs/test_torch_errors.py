@@ -136,6 +136,24 @@ def test_a_start_up_timeout():
     assert "3 of 4" in verdict(log).summary
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        "timed out after 60000ms while trying to connect to (head, 29500).",
+        "failed to connect to any network address of (head, 29500).",
+    ],
+)
+def test_a_store_that_cannot_be_reached(error):
+    found = verdict(f"torch.distributed.DistNetworkError: The client socket has {error}\n")
+    assert found.kind == "startup_stall"
+    assert "nothing answered at head:29500" in found.summary
+
+
+def test_one_address_of_the_store_may_fail():
+    warning = "The client socket has failed to connect to [head]:29500 (errno: 97 - Unsupported)."
+    assert verdict(f"[W socket.cpp:697] [c10d] {warning}\n") is None
+
+
 def test_a_start_up_that_only_waits_is_no_timeout():
     counts = "key: store_based_barrier_key:1 (world_size=4, worker_count=2, timeout=0:30:00)\n"
     assert verdict(f"Waiting in store based barrier ... for rank: 0, {counts}") is None

@@ -26,6 +26,7 @@ CUES = (
     *("on ranks.", "exitcode", "srun: error", "BAD TERM", "peer ranks", "nranks"),
     *("Horovod has", "was aborted", "op.nbytes", "pair closure", "WorkNCCL", "ncclUniqueId"),
     *("Socket Timeout", "wait timeout", "best knowledge", "RemoteError", "RendezvousTimeout"),
+    "any network address",
 )
 
 _NUMBER = r"-?\d{1,20}"
@@ -107,7 +108,9 @@ class TorchReader:
                 rf"waiting for clients\. (?P<came>{RANK})/(?P<of>{RANK}) clients": self._on_joining,
                 rf"for key: \S{{1,99}}? \(world_size=(?P<of>{RANK}), "
                 rf"(?:num_workers_joined|worker_count)=(?P<came>{RANK}), timeout": self._on_joining,
-                r"client socket has timed out after \d+m?s while trying to connect to "
+                # A failure for one address alone is common in healthy jobs.
+                r"client socket has (?:timed out after \d+m?s while trying to connect to"
+                r"|failed to connect to any network address of) "
                 r"\((?P<host>[\w.:-]{1,255}), (?P<port>\d{1,5})\)": self._on_joining,
                 r"RendezvousTimeoutError": self._on_joining,
                 rf"is connected to ({RANK}) peer ranks": self._on_peers,

@@ -35,7 +35,7 @@ def find_unjoined(failure: FailedAttempt) -> JoinTimeout | None:
         sign = f"only {counts[0]} of {counts[1]} ranks joined before start-up timed out. "
         sign += "The log does not say which."
     elif address:
-        sign = f"start-up timed out, because nothing answered at {address}."
+        sign = f"start-up failed, because nothing answered at {address}."
     else:
         sign = "start-up timed out before all ranks had joined. The log does not say which had."
     return JoinTimeout(ranks=ranks, sign=sign)
