@@ -143,6 +143,31 @@ def test_the_stall_that_was_predicted_is_the_same_incident():
     assert [incident.certainty for incident in bench.incidents()] == ["proven"]
 
 
+def test_a_straggler_that_comes_back_wastes_no_hour_twice():
+    bench = Bench()
+    straggler = finding(kind="straggler", topic="straggler", stalled_s=None, waiting=(0,))
+    for hours in ([1, 2], [5], [6, 9]):
+        for so_far in hours:
+            bench.job.waited_s = {0: so_far * 3600.0}
+            bench.see(straggler)
+        bench.see()
+        bench.see(after=60)
+    bench.see(finding(stalled_s=900.0))
+    assert [incident.wasted_rank_hours for incident in bench.incidents()] == [2, 3, 4, 1]
+
+
+def test_two_incidents_at_once_waste_no_hour_twice():
+    bench = Bench()
+    slow, heavy = (
+        finding(kind=kind, topic=kind, stalled_s=None, waiting=(0,))
+        for kind in ("straggler", "imbalanced_shards")
+    )
+    for so_far, found in enumerate([[slow], [slow, heavy], [slow, heavy], [heavy], [heavy]], 1):
+        bench.job.waited_s = {0: so_far * 3600.0}
+        bench.see(*found)
+    assert [incident.wasted_rank_hours for incident in bench.incidents()] == [3, 2]
+
+
 def test_a_page_stays_open_until_the_job_is_seen_to_move():
     bench = Bench()
     bench.see(DEADLOCK)

@@ -29,6 +29,8 @@ class SimulatedJob:
         self.launch = 0
         self.evidence = {}
         """Of each host's sources."""
+        self.waited_s = {}
+        """By rank, since it started."""
         self._earlier = {}
         self._per_host = per_host
         self._size = len(hosts) * per_host
@@ -143,6 +145,7 @@ class SimulatedJob:
             operations=self._steps,
             step_source="optimizer",
             step_s=0.2,
+            waited_s=self.waited_s.get(number, 0.0),
             checkpoint=Saved(path="/data/step-0.pt", age_s=600),
             times=Times(startup=1, training=self._steps * 0.002, steps=self._steps),
             **fields,

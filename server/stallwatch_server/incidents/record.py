@@ -34,6 +34,8 @@ class IncidentRecord(Model):
     occurrence: int = 0
     track: int = 0
     """Of the world that it is about."""
+    counted_rank_hours: float = 0.0
+    """Of the ranks' waits since they started, what this and other incidents have counted."""
     told: dict[str, Notified] = Field(default={})
 
     @property

@@ -141,10 +141,25 @@ class IncidentTracker:
             occurrence=occurrence,
             track=job.track,
         )
+        measured, incident.wasted_rank_hours = incident.wasted_rank_hours, 0.0
+        self._count_waste(record, measured, incident.stalled_seconds)
         self.records[incident.id] = record
         self._seen[incident.id] = _Progress(current.watched, current.progress)
         self._trim()
         return record
+
+    def _count_waste(self, record: IncidentRecord, hours: float, stalled_s: float | None) -> None:
+        """Short of a stall, ``hours`` run from the ranks' start, and each must count only once."""
+        incident = record.incident
+        if stalled_s is None:
+            counted = max(
+                each.counted_rank_hours
+                for each in (record, *self.records.values())
+                if (each.track, each.incident.attempt) == (record.track, incident.attempt)
+            )
+            record.counted_rank_hours = max(counted, hours)
+            hours = incident.wasted_rank_hours + record.counted_rank_hours - counted
+        incident.stalled_seconds, incident.wasted_rank_hours = stalled_s, round(hours, 3)
 
     def _revise(
         self, record: IncidentRecord, finding: Finding, job: Job, current: _Progress
@@ -169,8 +184,7 @@ class IncidentTracker:
             record.topics.remove(STALL)
         latest = incident_from(finding, job, utc_now())
         if finding.topic != STALL or latest.stalled_seconds is not None:
-            incident.stalled_seconds = latest.stalled_seconds
-            incident.wasted_rank_hours = latest.wasted_rank_hours
+            self._count_waste(record, latest.wasted_rank_hours, latest.stalled_seconds)
         for name in _DIAGNOSED:
             setattr(incident, name, getattr(latest, name))
         if finding.severity == "page":
