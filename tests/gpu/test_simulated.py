@@ -1,6 +1,7 @@
 """The scenarios of the host's backends, on the simulated device.
 
-Each runs under one generation of the backend, in turn. EVERY_FRAMEWORK=1 runs it under all.
+Each is recorded under one generation of the backend, in turn. CI replays all, and runs half.
+EVERY_FRAMEWORK=1 runs each under every generation.
 """
 
 import os
@@ -13,7 +14,9 @@ from tests.replay import recordings
 
 def cases():
     for turn, scenario in enumerate(FROM_THE_HOST):
-        own = [WITH_A_RECORDER[turn % len(WITH_A_RECORDER)]] * scenario.in_ci
+        lap, generation = divmod(turn, len(WITH_A_RECORDER))
+        is_run = scenario.in_ci and (lap % 2 == 0 or bool(os.environ.get("RECORD")))
+        own = [WITH_A_RECORDER[generation]] * is_run
         for framework in WITH_A_RECORDER if os.environ.get("EVERY_FRAMEWORK") else own:
             yield pytest.param(scenario, framework, id=f"{scenario.name}-{framework}")
 

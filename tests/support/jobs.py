@@ -41,7 +41,13 @@ SIMULATED_GPUS = {
 }
 TORCH_PYTHON = os.environ.get("TEST_TORCH_PYTHON", sys.executable)
 """Runs the jobs on the simulated device, so that other versions of torch can be tried."""
-RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "RAY_AUTH_MODE": "disabled"}
+# Ray lowers its workers' priority, so on a busy machine they would take minutes to start.
+RAY = {
+    "RAY_worker_niceness": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_AUTH_MODE": "disabled",
+}
 _TORCHRUN = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 _HOROVOD_MPI = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "HYDRA_IFACE": "lo"}
 

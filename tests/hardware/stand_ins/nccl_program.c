@@ -12,7 +12,7 @@
 enum { MOST_RANKS = 16, CULPRIT = 1, MOMENT = 20, STEPS = 60 };
 
 typedef struct {
-  _Atomic uint64_t delivered[2][MOST_RANKS], signature[2][MOST_RANKS][4];
+  _Atomic uint64_t delivered[2][MOST_RANKS], signature[2][MOST_RANKS][4], last_held;
 } Ring;
 
 typedef struct {
@@ -83,6 +83,13 @@ static int exists(const char* name) {
   return access(path, F_OK) == 0;
 }
 
+// The ranks see the file at different moments. None is more than one turn ahead of another.
+static int is_released(uint64_t turn) {
+  uint64_t unset = 0;
+  if (exists("stop")) atomic_compare_exchange_strong(&ring->last_held, &unset, turn + 1);
+  return ring->last_held == turn;
+}
+
 int main(int count, char** words) {
   char path[4096];
   rank = atoi(words[1]), size = atoi(words[2]), fault = words[3];
@@ -95,7 +102,9 @@ int main(int count, char** words) {
   for (int at = 0; at < 2; ++at) host_open(&hosts[at], version, 0xabc0 + at, size, rank);
   const int left = (rank + size - 1) % size, right = (rank + 1) % size;
   // With HOLD, it trains until the file "fault" or "stop" appears. Rank 1 then stops the ring.
-  for (int step = 0; step < STEPS; step += !getenv("HOLD") || step != MOMENT || exists("stop")) {
+  uint64_t turn = 0;
+  for (int step = 0; step < STEPS;
+       step += !getenv("HOLD") || step != MOMENT || is_released(++turn)) {
     const int is_faulty = rank == CULPRIT && step == MOMENT && (!getenv("HOLD") || exists("fault"));
     if (is_faulty && is("sleeps")) rest_for_good();
     if (is_faulty && is("leaves")) return 0;
