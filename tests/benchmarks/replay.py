@@ -124,7 +124,7 @@ class Template:
         return self._packed + zlib.compress(own, 1, wbits=-15) + trailer, True
 
 
-def template(report, size, has_culprit):
+def template(report, size, has_culprit, is_timed):
     """Copies of the healthy ranks, reading other data, fill the node."""
     report = _resized(report, size)
     real = sorted(report["ranks"], key=lambda rank: rank["rank"])
@@ -133,6 +133,8 @@ def template(report, size, has_culprit):
     if has_culprit:
         ranks[SHORT] = culprit
     ranks = [rank | {"pid": 10_000 + place} for place, rank in enumerate(ranks)]
+    if not is_timed:
+        ranks = [{key: value for key, value in rank.items() if key != "times"} for rank in ranks]
     used = sorted({rank["ledger"] for rank in ranks if "ledger" in rank})
     ledgers = json.dumps([report["ledgers"][index] for index in used], separators=(",", ":"))
     for key in ("ledgers", "ranks", "node", "host", "number", "interval_s"):

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import http.client
+import itertools
 import os
 import random
 import resource
@@ -17,6 +18,7 @@ from pathlib import Path
 import psutil
 import uvloop
 
+from stallwatch_agent.wire.times import RANKS_TIMED
 from tests.benchmarks import replay
 from tests.benchmarks.replay import RANKS, SHORT
 from tests.support.receivers import Inbox
@@ -106,7 +108,8 @@ def players_of(case, recording, port, began, joining_s, hang):
     nodes, chance = case.ranks // RANKS, random.Random(1)
     culprit = chance.randrange(nodes)
     reports = [recording.healthy, *(report for _, report in recording.stalled), recording.lasting]
-    templates = [[replay.template(r, case.ranks, is_odd) for r in reports] for is_odd in (0, 1)]
+    kinds = itertools.product((False, True), repeat=2)
+    templates = {kind: [replay.template(r, case.ranks, *kind) for r in reports] for kind in kinds}
     players = []
     for job in range(case.jobs):
         heard = asyncio.Event()
@@ -115,7 +118,8 @@ def players_of(case, recording, port, began, joining_s, hang):
             moments = [hang + late + offset for offset, _ in recording.stalled]
             moments *= job < case.hung
             begin_at = began + chance.uniform(0, joining_s)
-            place = f"job-{job}", node, job * nodes + node, templates[node == culprit]
+            own = templates[node == culprit, node * RANKS < RANKS_TIMED]
+            place = f"job-{job}", node, job * nodes + node, own
             players.append(replay.play_node(port, *place, moments, begin_at, heard))
         first_poll_at = began + joining_s + 2 + chance.uniform(0, max(1, case.jobs / 100))
         players.append(follow(port, f"job-{job}", first_poll_at, heard))

@@ -55,15 +55,16 @@ class Stages:
     def _place(self, worlds: list[World], job: Job) -> dict[int, World]:
         """A world keeps its track. A new one takes that of a world which had ended before it."""
         placed: dict[int, World] = {}
+        members_on: dict[int, set[Identity]] = {}
         new = []
         for world in worlds:
             members = {rank.identity for rank in world}
             own = (n for n, each in enumerate(self.tracks) if not each.members.isdisjoint(members))
             if (number := next((n for n in own if n not in placed), None)) is None:
-                new.append(world)
+                new.append((world, members))
             else:
-                placed[number] = world
-        for world in new:
+                placed[number], members_on[number] = world, members
+        for world, members in new:
             free = (n for n in range(_MOST_TRACKS) if follows(world, placed.get(n, [])))
             if (number := next(free, None)) is None:
                 job.notes.append(f"only {_MOST_TRACKS} of its worlds are watched at once")
@@ -71,9 +72,9 @@ class Stages:
             if number == len(self.tracks):
                 self.tracks.append(Track(self.found_ended))
             self.tracks[number].supersede(placed.get(number, []))
-            placed[number] = world
+            placed[number], members_on[number] = world, members
         for number, track in enumerate(self.tracks):
-            track.members = {rank.identity for rank in placed.get(number, ())}
+            track.members = members_on.get(number, set())
         if len(self._programs) < 2:
             joined = (world for world in worlds if any(rank.report.progress for rank in world))
             self._programs.update(filter(None, map(program_of, joined)))
