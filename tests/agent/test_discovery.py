@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+import time
 
 from stallwatch._record import Record
 from stallwatch_agent import mount
@@ -27,3 +30,17 @@ def test_the_first_look_finds_the_ranks_in_a_container(tmp_path):
     for watched in [*discovery.processes, *discovery.commands]:
         discovery.drop(watched)
     assert frameworks == ["mpi4py"]
+
+
+def test_a_rank_that_was_gone_at_the_first_look_is_as_old_as_its_record(tmp_path):
+    """If it seemed newborn, the server would take it for a later job, and forget this one."""
+    script = "import sys; from stallwatch._record import Record; Record().publish(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    gone_at = time.monotonic()
+    discovery = Discovery(str(tmp_path))
+    at_least_s = time.monotonic() - gone_at
+    discovery.update(0.0)
+    (rank,) = discovery.processes
+    discovery.drop(rank)
+    assert rank.exited_at is not None
+    assert rank.age_s(0.0) > at_least_s

@@ -15,6 +15,7 @@ import msgspec
 with atheris.instrument_imports(include=["stallwatch_agent", "stallwatch_server.diagnosis"]):
     from stallwatch_agent.records.reader import DamagedRecord, RecordReader
     from stallwatch_agent.sidecar.handles import Handle
+    from stallwatch_agent.sidecar.rank_report import report_on
     from stallwatch_agent.sidecar.watched import Watched
     from stallwatch_agent.wire.report import VERSION, JobInfo, Report
     from stallwatch_server.diagnosis.kinds import kinds
@@ -44,7 +45,7 @@ def diagnosis_of(path):
         for number in (1, 2):
             watched.update(100.0 * number)
             ledger = msgspec.Raw(msgspec.json.encode(watched.ledger()))
-            ranks = (watched.report(100.0 * number, 0, None),)
+            ranks = (report_on(watched, 100.0 * number, 0, None),)
             node = {"node": "n", "host": "h", "sidecar": 1, "number": number, "job": state.info}
             report = Report(version=VERSION, ranks=ranks, ledgers=(ledger,), **node)
             # The server must take whatever the sidecar makes of a record.

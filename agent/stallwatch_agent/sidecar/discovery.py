@@ -17,6 +17,7 @@ from stallwatch_agent.records.reader import DamagedRecord, RecordReader
 from stallwatch_agent.sidecar.command import Command
 from stallwatch_agent.sidecar.expected import expect_ranks
 from stallwatch_agent.sidecar.handles import find_writer
+from stallwatch_agent.sidecar.leftovers import are_all_gone, mark_as_watched
 from stallwatch_agent.sidecar.other_jobs import environment_of
 from stallwatch_agent.sidecar.watched import Watched
 from stallwatch_agent.wire.log_file import swallowing
@@ -90,10 +91,13 @@ class Discovery:
                 self.note(f"a process found no room in {os.path.dirname(self.folder)}: {reason}")
                 self._unlink(name)
         self._seen = names
+        inherited = []
         for name, file in list(self._unready.items()):
             try:
-                if self._admit(file, now):
+                if watched := self._admit(file, now):
                     del self._unready[name]
+                    if mark_as_watched(file.path):
+                        inherited.append(watched)
                     continue
                 is_in_container = os.path.isabs(name)  # Its pid means nothing here.
                 may_be_alive = is_in_container or os.path.exists(f"/proc/{name.partition('-')[0]}")
@@ -103,26 +107,35 @@ class Discovery:
                 self.note(f"a record cannot be read: {error}")
             self._unlink(name)
             self._unready.pop(name).close()
+        if inherited:
+            self._drop_an_earlier_job(inherited)
 
-    def _admit(self, file: File, now: float) -> bool:
-        """Start to watch its process, or return False if it is not ready yet."""
+    def _drop_an_earlier_job(self, inherited: list[Watched]) -> None:
+        everyone = [*self.processes, *self.commands]
+        has_successor = self._unready or not set(everyone) <= set(inherited)
+        if has_successor and are_all_gone(inherited):
+            for watched in set(everyone).intersection(inherited):
+                self.drop(watched)
+
+    def _admit(self, file: File, now: float) -> Watched | None:
+        """Start to watch its process, unless it is not ready yet."""
         if isinstance(file, Channel):
-            if (told := file.read(RunState())).pid:
-                self.commands.append(Command(file, told, now))
-            return bool(told.pid)
+            if not (told := file.read(RunState())).pid:
+                return None
+            self.commands.append(Command(file, told, now))
+            return self.commands[-1]
         if not file.refresh():
-            return False
+            return None
         if isinstance(file, NcclRecord):
-            self._attach(file, now)
-            return True
+            return self._attach(file, now)
         writer = find_writer(file.facts.pid, file.facts.namespace, os.path.basename(file.path))
         for earlier in [w for w in self.processes if w.handle.pid == writer.pid]:
             if earlier.exited_at is None:
                 self.drop(earlier)  # It has replaced itself with exec.
         self.processes.append(Watched(file, writer, now))
-        return True
+        return self.processes[-1]
 
-    def _attach(self, file: NcclRecord, now: float) -> None:
+    def _attach(self, file: NcclRecord, now: float) -> Watched:
         """Give the plugin's record to its process, which need not have a probe."""
         writer = find_writer(file.pid, file.namespace, os.path.basename(file.path))
         alike = (w for w in reversed(self.processes) if w.handle.pid == writer.pid)
@@ -135,6 +148,7 @@ class Discovery:
             writer.close()
             self._detach(watched)
         watched.nccl = NcclMember(file, environment)
+        return watched
 
     def _detach(self, watched: Watched) -> None:
         if watched.nccl:
@@ -207,7 +221,6 @@ class Discovery:
     def _world_of_one(self, candidates: list[Watched], now: float) -> list[Watched]:
         if not self.commands:
             return [watched for watched in candidates if watched.steps][:1]
-        # A run of the same id that was killed has left its files behind.
         command = min(self.commands, key=lambda each: each.exited_at is not None)
         alive = [w for w in candidates if w.exited_at is None or command.exited_at is not None]
         stepping = [watched for watched in alive if watched.steps]

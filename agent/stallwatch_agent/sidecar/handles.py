@@ -14,9 +14,15 @@ _PIDFD_INFO_EXIT = 8
 _MOST_ANCESTORS = 64
 
 
+def age(at_ns: int) -> float:
+    return max(time.monotonic_ns() - at_ns, 0) / 1e9
+
+
 class Handle:
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, alive_ns: int | None = None) -> None:
+        """``alive_ns`` is a moment at which it ran. It dates one that is gone already."""
         self.pid = pid
+        self._alive_ns = time.monotonic_ns() if alive_ns is None else alive_ns
         self.descriptor: int | None = None
         """Readable once the process has exited. Kernels before 5.3 have none."""
         with contextlib.suppress(OSError, OverflowError, AttributeError):
@@ -27,8 +33,9 @@ class Handle:
         self._status: int | None = None
 
     def age_s(self) -> float:
-        since_boot_s = time.clock_gettime(time.CLOCK_BOOTTIME)
-        return max(since_boot_s - self.started / procfs.TICKS, 0) if self.started else 0.0
+        if not self.started:
+            return age(self._alive_ns)
+        return max(time.clock_gettime(time.CLOCK_BOOTTIME) - self.started / procfs.TICKS, 0)
 
     def close(self) -> None:
         if self.descriptor is not None:
@@ -99,9 +106,13 @@ def _namespace_of(pid: int | str) -> int | None:
         return None
 
 
-def _is_younger(handle: Handle, record_name: str) -> bool:
-    made_ns = record_name.partition("-")[2].partition(".")[0]
-    return not made_ns.isdigit() or handle.age_s() + 0.02 < time.monotonic() - int(made_ns) / 1e9
+def _made_ns(record_name: str) -> int | None:
+    digits = record_name.partition("-")[2].partition(".")[0]
+    return int(digits) if digits.isdecimal() else None
+
+
+def _is_younger(handle: Handle, made_ns: int | None) -> bool:
+    return made_ns is None or handle.age_s() + 0.02 < age(made_ns)
 
 
 def find_writer(pid: int, namespace: int | None, record_name: str) -> Handle:
@@ -109,10 +120,11 @@ def find_writer(pid: int, namespace: int | None, record_name: str) -> Handle:
     if namespace is not None and namespace != _namespace_of("self"):
         inside = (each for each in procfs.numbered("/proc") if _namespace_of(each) == namespace)
         pid = next((each for each in inside if _own_number(f"/proc/{each}") == pid), 0)
-    handle = Handle(pid)
+    made_ns = _made_ns(record_name)
+    handle = Handle(pid, made_ns)
     mappings = procfs.read_mapped(pid, "maps")
     # An interpreter that has shut down has let go of its record, and may hang on for ever.
-    if mappings and record_name not in mappings and _is_younger(handle, record_name):
+    if mappings and record_name not in mappings and _is_younger(handle, made_ns):
         handle.close()
         handle.started = None  # The pid is another's by now.
     return handle

@@ -27,7 +27,8 @@ _CALM_TICK_S = 0.5
 """While every rank steps. On a full node, the cost of a tick comes out of the training step."""
 _SHORTEST_TICK_S = 0.05
 _LONGEST_TICK_S = 2.25
-_PATIENCE_S = 3.0
+_PATIENCE_S = 20.0
+"""For the last report, where no ``run`` waits for it. The server may still be starting."""
 _STRAGGLERS_S = 2.0
 
 

@@ -11,9 +11,11 @@ import msgspec
 from stallwatch_agent.process import procfs
 from stallwatch_agent.sidecar.command import Command
 from stallwatch_agent.sidecar.discovery import Discovery
+from stallwatch_agent.sidecar.handles import age
+from stallwatch_agent.sidecar.rank_report import report_on
 from stallwatch_agent.sidecar.settings import Settings
 from stallwatch_agent.sidecar.sources import RankView, Sources
-from stallwatch_agent.sidecar.watched import Watched, age
+from stallwatch_agent.sidecar.watched import Watched
 from stallwatch_agent.wire.base import MAX_TEXT, clip
 from stallwatch_agent.wire.report import VERSION, Ending, RankReport, Report
 
@@ -155,7 +157,7 @@ class Reporter:
             if ledger and ledger not in distinct and len(ledger) <= room:
                 distinct[ledger], room = len(distinct), room - len(ledger)
             index = distinct.get(ledger or b"")
-            entry = rank.report(now, index, self._status_of(rank), rank in steady)
+            entry = report_on(rank, now, index, self._status_of(rank), rank in steady)
             if ledger and index is None:
                 blind = (*entry.blind[:15], "its operations are too many to report")
                 entry = msgspec.structs.replace(entry, blind=blind, waiting=False)

@@ -1,6 +1,5 @@
 """One process under watch: what its record says, and for how long it has said so."""
 
-import time
 from typing import NamedTuple
 
 from stallwatch import _layout as layout
@@ -10,30 +9,23 @@ from stallwatch_agent.process.activity import Activity, activity, made_output
 from stallwatch_agent.process.program import name_program
 from stallwatch_agent.process.starvation import StarvationHint
 from stallwatch_agent.records.data import MeterTracker
-from stallwatch_agent.records.device import driving_slot, is_in_device_call, sync_start_ns
-from stallwatch_agent.records.entries import FailureFact, RankFacts
+from stallwatch_agent.records.entries import RankFacts
 from stallwatch_agent.records.ledger import read_ledger
 from stallwatch_agent.records.reader import RecordReader
 from stallwatch_agent.sidecar.handles import Handle
 from stallwatch_agent.sidecar.pace import CRAWL_FACTOR, Pace, WaitShare
 from stallwatch_agent.sidecar.pauses import Pauses
 from stallwatch_agent.sidecar.timesheet import Reading, Timesheet
-from stallwatch_agent.wire.base import MAX_TEXT, clip
 from stallwatch_agent.wire.ledger import Ledger
 from stallwatch_agent.wire.process import Process
-from stallwatch_agent.wire.report import Device, Failure, RankReport, Stage, StepSource
-from stallwatch_agent.wire.times import RANKS_TIMED, Saved
+from stallwatch_agent.wire.report import Stage, StepSource
+from stallwatch_agent.wire.times import RANKS_TIMED
 
 SILENT_AFTER_S = 0.7
 _UNUSUAL_BOUNDS_S = (0.7, 5.0)
 _OUTPUT_CHECKED_EVERY_S = 0.5
 _FIRST_STEPS = 16
-_OVERFLOWED = "a hook of the probe switched off at the job's recursion limit"
 _ENDED = ("script_ended", "finalizing", "exited")
-
-
-def age(at_ns: int) -> float:
-    return max(time.monotonic_ns() - at_ns, 0) / 1e9
 
 
 class ExpectedRank(NamedTuple):
@@ -63,27 +55,27 @@ class Watched:
         self.process: Process | None = None
         self.data = MeterTracker(record)
         self.pace = Pace()
-        self._wait_share = WaitShare()
-        self._timesheet = Timesheet()
-        self._saved_at_step: tuple[int, int] = 0, 0
+        self.wait_share = WaitShare()
+        self.timesheet = Timesheet()
+        self.saved_at_step: tuple[int, int] = 0, 0
         """When its last checkpoint was completed, and after how many steps."""
         self.steps = 0
-        self._step_source: StepSource | None = None
+        self.step_source: StepSource | None = None
         self._born_at = self._read_at = now - handle.age_s()
         self._under_way_at: float | None = None
         self._snapshot = b""
-        self._operations = self._outputs = 0
+        self.operations = self._outputs = 0
         self._activity_mark: object = None
         self._communication_mark: object = None
-        self._changed_at = self._communicated_at = self._output_checked_at = now
-        self._pauses = Pauses(record)
+        self._changed_at = self.communicated_at = self._output_checked_at = now
+        self.pauses = Pauses(record)
         self._output = Activity()
         self._output_pace = Pace()
         self._runner_wrote = 0
         self._hint = StarvationHint(handle.pid)
         self._last_ledger: Ledger | None = None
         self._gaps: object = None
-        self._gap_opened_at = self._stepped_at = self._head_seen_at = now
+        self._gap_opened_at = self._stepped_at = self.head_seen_at = now
         self.queue_head = 0
         self.nccl: NcclMember | None = None
         self._nccl_activity = 0
@@ -141,7 +133,7 @@ class Watched:
     @property
     def silent_at(self) -> float:
         """When it is silent, unless it communicates before."""
-        return self._communicated_at + SILENT_AFTER_S
+        return self.communicated_at + SILENT_AFTER_S
 
     def is_unusually_quiet(self, now: float) -> bool:
         shortest, longest = _UNUSUAL_BOUNDS_S
@@ -156,7 +148,7 @@ class Watched:
         if self.is_unusually_quiet(now) or self.pace.is_crawling():
             return True
         is_starved = self.process is not None and self.process.starved_s > 0
-        return self._slowdown() > CRAWL_FACTOR and (
+        return self.slowdown() > CRAWL_FACTOR and (
             is_starved or self._hint.holds(now, self.training_thread())
         )
 
@@ -174,9 +166,9 @@ class Watched:
         return (self.handle.find_thread(thread) if thread else None) or self.handle.pid
 
     def progress(self) -> int:
-        return self._operations + self.steps + self.data.batches() + self._outputs
+        return self.operations + self.steps + self.data.batches() + self._outputs
 
-    def _slowdown(self) -> float:
+    def slowdown(self) -> float:
         return (self.pace if self.steps else self._output_pace).slowdown()
 
     def update(self, now: float) -> None:
@@ -198,20 +190,20 @@ class Watched:
     def _take_in(self, now: float) -> None:
         record = self.record
         self.data.update(now)
-        self._operations = record.operations() + (self.nccl.operations() if self.nccl else 0)
+        self.operations = record.operations() + (self.nccl.operations() if self.nccl else 0)
         before = self.steps
-        self.steps, self._step_source = self._count_steps()
+        self.steps, self.step_source = self._count_steps()
         if self.steps != before:
-            self._wait_share.note_step(now, record.waited_ns())
-        if self.steps != before and self._step_source != "site":
+            self.wait_share.note_step(now, record.waited_ns())
+        if self.steps != before and self.step_source != "site":
             self._stepped_at = now
         gaps = self.facts.blind, self.facts.off, record.word(layout.HOOK_OVERFLOWED)
         if gaps != self._gaps:
             self._gaps, self._gap_opened_at = gaps, now
         if self.place[0] < RANKS_TIMED:
-            self._timesheet.update(self._reading(now), self.pace.current_s or self.pace.early_s)
-        if (saved := self.facts.checkpoint) and saved.at_ns != self._saved_at_step[0]:
-            self._saved_at_step = saved.at_ns, saved.step or self.steps
+            self.timesheet.update(self._reading(now), self.pace.current_s or self.pace.early_s)
+        if (saved := self.facts.checkpoint) and saved.at_ns != self.saved_at_step[0]:
+            self.saved_at_step = saved.at_ns, saved.step or self.steps
         self.pace.update(self.steps, now, now - self._read_at)
         if self._under_way_at is None and self.steps >= _FIRST_STEPS:
             self._under_way_at = now
@@ -219,13 +211,13 @@ class Watched:
         slots = self._snapshot[layout.SLOTS * layout.WORD : layout.SYNC_STARTS * layout.WORD]
         revision = record.word(layout.REVISION)
         stage = self.facts.stage, self.facts.generation
-        communication = (self._operations, slots, revision, stage, self._nccl_activity)
+        communication = (self.operations, slots, revision, stage, self._nccl_activity)
         if communication != self._communication_mark:
-            self._communication_mark, self._communicated_at = communication, now
+            self._communication_mark, self.communicated_at = communication, now
         if (head := record.count(layout.QUEUE_HEAD)) != self.queue_head:
             if head and self.queue_head:  # Its device works through what was queued.
-                self._communicated_at = now
-            self.queue_head, self._head_seen_at = head, now
+                self.communicated_at = now
+            self.queue_head, self.head_seen_at = head, now
         mark = (communication, self.data.advances(), self.steps, record.phase())
         if mark != self._activity_mark:
             self._activity_mark = mark
@@ -251,7 +243,7 @@ class Watched:
         return steps, "site" if steps else None
 
     def _advance(self, now: float) -> None:
-        self._pauses.end()
+        self.pauses.end()
         self._changed_at = now
 
     def _look_from_outside(self, now: float) -> None:
@@ -269,15 +261,15 @@ class Watched:
         if self.quiet_s(now) >= SILENT_AFTER_S and self.stopped_at is None:
             is_early = self.steps <= 1 and (bool(self.facts.framework) or self.progress() <= 2)
             thread = self.handle.own_number(self.training_thread())
-            self._pauses.follow(self.quiet_s(now), process, is_early, thread)
-            if self.place[0] == 0 and (frames := self._pauses.frames_within_loop(process)):
-                self._timesheet.note_place(frames, self.record.phase())
+            self.pauses.follow(self.quiet_s(now), process, is_early, thread)
+            if self.place[0] == 0 and (frames := self.pauses.frames_within_loop(process)):
+                self.timesheet.note_place(frames, self.record.phase())
 
     def resume(self, now: float) -> None:
         """Start its clocks afresh: a suspension is no pause of the job's own."""
         self.stopped_at = None
-        self._pauses.interrupt()
-        self._changed_at = self._communicated_at = now
+        self.pauses.interrupt()
+        self._changed_at = self.communicated_at = now
         self.pace.interrupt()
 
     def follow_output(self, now: float, runners: list[int]) -> None:
@@ -300,110 +292,3 @@ class Watched:
         if self.exited_at is not None:  # It has no threads to ask about, so this one is final.
             self._last_ledger = ledger
         return ledger
-
-    def _device(self, now: float) -> Device | None:
-        record, until = self.record, now if self.exited_at is None else self.exited_at
-        if not self.is_on_device:
-            return None
-        slot = driving_slot(record, record.living_slots(self.handle.has_thread))
-        silent_s, began_ns = max(until - self._communicated_at, 0), sync_start_ns(record, slot)
-        sync_s = min(age(began_ns), silent_s) if began_ns else 0.0
-        has_queue = record.word(layout.QUEUE_LENGTH)
-        return Device(
-            sync_s=round(silent_s if is_in_device_call(record, slot) else sync_s, 2),
-            pending_s=round(max(until - self._head_seen_at, 0), 2) if self.queue_head else 0.0,
-            times_waits=not has_queue or 2 * record.count(layout.SYNCS) > self.steps,
-            is_gpu=record.word(layout.ON_DEVICE) == layout.GPU,
-            closing_failure=_failure(self.facts.closing_failure),
-        )
-
-    def _saved(self) -> Saved | None:
-        if (saved := self.facts.checkpoint) is None:
-            return None
-        path, age_s = clip(saved.path, MAX_TEXT), round(age(saved.at_ns), 1)
-        return Saved(path=path, step=self._saved_at_step[1], age_s=age_s)
-
-    def report(
-        self, now: float, ledger: int | None, status: int | None, steady: bool = False
-    ) -> RankReport:
-        facts, record = self.facts, self.record
-        place, launch = self.place, self.expected.launch if self.expected else facts.launch
-        nccl = self.nccl.record.communicators() if self.nccl and self.is_silent(now) else ()
-        until = now if self.exited_at is None else self.exited_at
-        is_waiting = record.word(record.training_slot())
-        still_waiting_s = until - self._communicated_at if is_waiting else 0.0
-        device = self._device(now)
-        if device and self.queue_head:
-            still_waiting_s = max(still_waiting_s, device.sync_s)
-        overflowed = [_OVERFLOWED] * bool(record.word(layout.HOOK_OVERFLOWED))
-        saved, lines = facts.checkpoint, None
-        if place[0] == 0:
-            lines = self.data.lines() | ({"checkpoint": clip(saved.where)} if saved else {})
-        return RankReport(
-            rank=place[0],
-            world_size=place[1],
-            pid=self.handle.pid,
-            started=self.handle.started or 0,
-            launch=clip(launch or f"process-{self.handle.pid}" * self.is_own_world),
-            meeting=clip(facts.meeting),
-            program=self.program,
-            framework=facts.framework and clip(facts.framework),
-            launched_as=None if self.expected or facts.launched_as == place else facts.launched_as,
-            generation=facts.generation,
-            elastic=facts.elastic,
-            stage=self.stage,
-            age_s=round(self.age_s(now), 2),
-            progress=self.progress(),
-            quiet_s=round(self.quiet_s(now), 2),
-            silent_s=round(now - self._communicated_at, 2),
-            steps=self.steps,
-            step_source=self._step_source,
-            step_s=_rounded(self.pace.usual_s),
-            current_step_s=_rounded(self.pace.current_s),
-            slowdown=round(self._slowdown(), 1),
-            operations=self._operations,
-            waited_s=round(record.waited_ns() / 1e9 + max(still_waiting_s, 0), 3),
-            waited_share=self._wait_share.value,
-            background_waited_s=round(record.background_waited_ns() / 1e9, 3),
-            waiting=self.is_waiting() or any(each.pending for each in nccl),
-            phase=record.phase(),
-            times=self._timesheet.report(lines),
-            checkpoint=self._saved(),
-            tracking_url=clip(facts.tracking_url, MAX_TEXT),
-            stopped=self.stopped_at is not None and self.exited_at is None,
-            stopped_s=0.0 if self.stopped_at is None else round(now - self.stopped_at, 2),
-            failure=_failure(facts.failure),
-            thread_failure=_failure(facts.thread_failure),
-            asked_status=facts.asked_status,
-            outliving=tuple(map(clip, facts.outliving[:8])),
-            exit_site=None if facts.exit_site is None else record.sites.get(facts.exit_site),
-            status=status,
-            exited_s=0.0 if self.exited_at is None else max(now - self.exited_at, 0),
-            blind=tuple(clip(text, MAX_TEXT) for text in (*facts.blind[:15], *overflowed)),
-            unobserved=self.is_unobserved(),
-            notes=tuple(clip(text, MAX_TEXT) for text in facts.notes[:16]),
-            ledger=ledger,
-            steady=steady,
-            device=device,
-            nccl=nccl,
-            data=self.data.report(),
-            process=self.process,
-            pause=self._pauses.report(self.process),
-        )
-
-
-def _rounded(seconds: float | None) -> float | None:
-    return None if seconds is None else float(f"{seconds:.3g}")
-
-
-def _failure(failure: FailureFact | None) -> Failure | None:
-    if failure is None:
-        return None
-    return Failure(
-        type=clip(failure.type),
-        message=clip(failure.message, MAX_TEXT),
-        where=failure.where and clip(failure.where, MAX_TEXT),
-        origin=failure.origin and clip(failure.origin),
-        age_s=age(failure.at_ns),
-        in_collective=failure.in_collective,
-    )
