@@ -12,7 +12,7 @@ from pathlib import Path
 
 from stallwatch._node import folder_name
 from stallwatch_agent.nccl.setup import PLUGIN
-from stallwatch_server.diagnosis.policy import NOTICE_S
+from stallwatch_server.diagnosis.policy.durations import NOTICE_S
 from tests.gpu.hardware_check import latest_report
 from tests.support import jobs
 from tests.support.hardware import SOURCES, WITH_PLUGIN, Gpus, Ports, built, under_mpiexec

@@ -12,7 +12,7 @@ from stallwatch_agent.wire.data import Data
 from stallwatch_agent.wire.report import JobInfo, RankReport
 from stallwatch_server.diagnosis.engine import audit
 from stallwatch_server.diagnosis.model import Job, Node, Options, Rank
-from stallwatch_server.diagnosis.policy import without_echoes
+from stallwatch_server.diagnosis.policy.choice import without_echoes
 
 RANKS = Path(__file__).with_name("virtual_ranks.py")
 

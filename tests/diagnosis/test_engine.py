@@ -91,7 +91,7 @@ def files_with(pattern):
 
 
 def test_only_the_policy_judges_and_only_facts_prove():
-    assert files_with(r"\b(severity|certainty)=|\bFinding\(") == ["policy.py"]
+    assert files_with(r"\b(severity|certainty)=|\bFinding\(") == ["policy/judgement.py"]
     assert files_with(r"Proof\(\)") == [
         f"facts/{name}.py" for name in ("aftermath", "divergence", "failure")
     ]

@@ -8,10 +8,11 @@ from stallwatch_agent.wire.ledger import Site
 from stallwatch_agent.wire.pause import Events, Pause, SlowPlace
 from stallwatch_agent.wire.process import Frame, Hotspot, Member
 from stallwatch_agent.wire.report import JobOptions
-from stallwatch_server.diagnosis import policy
 from stallwatch_server.diagnosis.engine import Evaluation
 from stallwatch_server.diagnosis.facts.blocking import BlockingRanks
 from stallwatch_server.diagnosis.facts.job import Facts
+from stallwatch_server.diagnosis.policy.orders import end_order
+from stallwatch_server.diagnosis.policy.thresholds import Deadline
 from tests.diagnosis.test_absence import (
     ASLEEP,
     COMPUTING,
@@ -124,10 +125,10 @@ def near_a_timeout(main, waited_s, survived_s=0.0):
     job = job_of(rank(main, quiet_s=waited_s))
     job.info = replace(job.info, options=JobOptions(on_stall="kill"))
     facts = Facts(job, 0.0, OPTIONS)
-    vars(facts)["deadline"] = policy.Deadline(600, waited_s, survived_s, "raise the timeout.")
+    vars(facts)["deadline"] = Deadline(600, waited_s, survived_s, "raise the timeout.")
     held = BlockingRanks(blocking=[job.ranks[0]], waiting=(1,), stalled_s=waited_s)
     finding, quiet = Evaluation(facts).first_of(lambda _: held)
-    order = policy.end_order(job, finding, "incident", OPTIONS, 60)
+    order = end_order(job, finding, "incident", OPTIONS, 60)
     return finding.severity, quiet and quiet.pages_in_s, order and order.action
 
 

@@ -5,7 +5,7 @@ import signal
 import pytest
 from msgspec.structs import replace
 
-from stallwatch_agent.wire.report import Failure
+from stallwatch_agent.wire.report import Device, Failure
 from stallwatch_server.diagnosis.model import Options
 from stallwatch_server.jobs.state import JobState
 from tests.diagnosis.programs import ENDED, INFO, Op, report_of, stall_of
@@ -213,7 +213,7 @@ def test_a_rank_that_died_waiting_is_not_blamed_before_the_others_can_report(is_
 
     hear(0, [step, after], 100.0, waiting=True, exited_s=0.05)
     hear(1, [step, after], 100.0, waiting=True)
-    assert verdicts(101.0) == []
+    assert verdicts(103.0) == []
     assert verdicts(104.5) == [("rank_failed", (0,), "likely")]
     hear(2, [step], 101.5, waits=False, exited_s=1.6)
     assert verdicts(104.5) == [("rank_failed", (2,), "proven")]
@@ -263,6 +263,21 @@ def test_a_crashed_rank_may_be_gone_later_than_one_killed_for_it(
     ]
     finding = finding_on_one_node(reports)
     assert finding.ranks == (blamed,)
+
+
+@pytest.mark.parametrize("cleared_up_by", [-signal.SIGKILL, -signal.SIGTERM])
+@pytest.mark.parametrize("place", [{"waiting": True}, {"device": Device(sync_s=0.01)}])
+def test_a_rank_that_aborts_while_it_waits_comes_before_those_ended_for_it(place, cleared_up_by):
+    step, _ = world_of(2)
+    gone = {"stage": "exited", "ledger": None}
+    finding = finding_on_one_node(
+        [
+            report_of(0, 2, 1, [step], status=cleared_up_by, waiting=True, exited_s=2.98, **gone),
+            report_of(1, 2, 1, [step], status=-signal.SIGABRT, exited_s=3.0, **place, **gone),
+        ]
+    )
+    assert (finding.ranks, finding.certainty, finding.severity) == ((1,), "likely", "page")
+    assert finding.advice.startswith("read that rank's output")
 
 
 @pytest.mark.parametrize("last_rank", ["is behind", "was refused"])

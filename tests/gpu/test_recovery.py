@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from stallwatch_server.diagnosis.model import Options
-from stallwatch_server.diagnosis.policy import end_order
+from stallwatch_server.diagnosis.policy.orders import end_order
 from tests.replay import recordings
 
 

@@ -153,6 +153,35 @@ def test_a_later_job_with_the_same_id_inherits_nothing():
     assert diagnose(job, 60, Options()).state == "running"
 
 
+GONE = {"stage": "exited", "last": True}
+LAUNCHER_FAILS = {"ending": Ending(status=9), "last": True}
+
+
+def test_a_failed_launcher_awaits_the_first_reports_of_its_nodes():
+    reports = Reports()
+    job = reports.send(0, "head", [], **LAUNCHER_FAILS)
+    assert [diagnose(job, now, Options()).state for now in (1, 5)] == ["starting", "failed"]
+
+
+def test_a_rank_that_was_found_gone_may_have_been_the_first_to_go():
+    reports = Reports()
+    reports.send(0, "head", [], **LAUNCHER_FAILS)
+    reports.send(0, "a", [(0, 2)], waiting=True, started=1, operations=10, **GONE)
+    job = reports.send(3, "b", [(1, 2)], **GONE)
+    (finding,) = diagnose(job, 3, Options()).findings
+    assert (finding.kind, finding.ranks, finding.severity) == ("rank_failed", (1,), "page")
+
+
+@pytest.mark.parametrize("status", [None, -9])
+def test_a_rank_that_was_killed_beside_unheard_ones_pages_but_is_not_proven_first(status):
+    reports = Reports()
+    reports.send(0, "head", [], **LAUNCHER_FAILS)
+    job = reports.send(0, "b", [(1, 2)], status=status, **GONE)
+    (finding,) = diagnose(job, 5, Options()).findings
+    assert (finding.ranks, finding.severity, finding.certainty) == ((1,), "page", "likely")
+    assert "have not reported" in finding.summary
+
+
 def test_an_elastic_job_leaves_a_lost_node_behind():
     reports = Reports()
     reports.send(0, "a", [(0, 3)], elastic=True)
@@ -173,6 +202,7 @@ def test_a_late_report_does_not_shift_the_blame_to_a_rank_that_was_cleared_up(
     job = reports.send(0.8, "b", [(1, 2)], **killed)
     (finding,) = diagnose(job, 1, Options()).findings
     assert (finding.kind, finding.ranks, finding.certainty) == ("rank_failed", (1,), certainty)
+    assert ("may have begun with rank 0" in finding.summary) == (certainty == "likely")
 
 
 def test_a_newcomer_to_an_elastic_job_may_wait_while_the_others_train():

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 
@@ -11,6 +12,21 @@ from tests.support.server import Server
 from tests.support.tools import STALLWATCH, program, slow, wait_for
 
 SITE_TOKEN, ADMIN_TOKEN = "site-" + "s" * 24, "admin-" + "a" * 24
+SLOW_START_S = 4
+# Of two ranks that are both killed outside an operation, nothing tells which was first.
+DIES_WHILE_AWAITED = """
+import os, signal
+from mpi4py import MPI
+
+comm = MPI.COMM_WORLD
+for _ in range(5):
+    comm.allreduce(1)
+if comm.rank == 0:
+    comm.sendrecv("waiting", dest=1, source=1)
+else:
+    comm.recv(source=0)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
 
 
 @pytest.fixture
@@ -90,12 +106,29 @@ def test_on_stall_restart_starts_afresh_on_every_node(cluster):
         assert_nothing_is_left(cluster, "deaf.py")
 
 
+def assert_blames_the_killed_rank(job):
+    pages = [(page["kind"], page["hosts"]) for page in job.pages()]
+    assert pages == [("rank_failed", ["node-b"])], job.story()
+    assert job.document()["job"]["watched"] == 2
+
+
 def test_a_rank_that_is_killed_is_not_taken_for_a_lost_node(cluster):
-    with start(cluster, "mpi4py", script=("failing.py", "SIGKILL")) as job:
+    with start(cluster, "mpi4py", script=("-c", DIES_WHILE_AWAITED)) as job:
         job.finish()
-        assert [(page["kind"], page["hosts"]) for page in job.pages()] == [
-            ("rank_failed", ["node-b"])
-        ], job.story()
+        assert_blames_the_killed_rank(job)
+
+
+def test_a_job_that_dies_before_its_server_answers_still_pages(cluster):
+    with start(cluster, "mpi4py", script=("-c", DIES_WHILE_AWAITED)) as job:
+        (server,) = job.wait_for(lambda: job.processes_running("app.embedded"), "the server")
+        server.suspend()
+        try:
+            job.await_output("BAD TERMINATION")
+            time.sleep(SLOW_START_S)
+        finally:
+            server.resume()
+        job.finish()
+        assert_blames_the_killed_rank(job)
 
 
 def test_open_mpi_passes_the_probe_on_and_the_address_can_be_chosen(cluster):

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from stallwatch_server.diagnosis.model import Options
-from stallwatch_server.diagnosis.policy import ranks_to_pause
+from stallwatch_server.diagnosis.policy.orders import ranks_to_pause
 from stallwatch_server.incidents.describe import incident_from
 from tests.replay import recordings
 from tests.scenarios.rows.gpus import Aborted

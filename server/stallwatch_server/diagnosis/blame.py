@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from stallwatch_agent.wire.report import RankReport
-from stallwatch_server.diagnosis import policy, profiles
+from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.blocking import FINALIZING, BlockingRanks
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.phases import STARTUP, is_importing
@@ -14,6 +14,13 @@ from stallwatch_server.diagnosis.facts.suspects import Suspect, at_prompt, is_st
 from stallwatch_server.diagnosis.facts.wait_chain import start_of
 from stallwatch_server.diagnosis.hypothesis import Cause, Explained, Hypothesis
 from stallwatch_server.diagnosis.model import Evidence, Quiet, Rank, numbers_of
+from stallwatch_server.diagnosis.policy.choice import choose_cause, most_suspect
+from stallwatch_server.diagnosis.policy.durations import (
+    FIRST_LOOK_S,
+    IMPORTS_TAKE_S,
+    LOOK_S,
+    MARGIN,
+)
 from stallwatch_server.diagnosis.rank_causes import evidence_of, group_alike, numbers, summary_of
 from stallwatch_server.text.words import format_duration, name_ranks
 
@@ -33,7 +40,7 @@ def blame(situation: BlockingRanks, facts: Facts, ask: Ask) -> Hypothesis | Quie
     if not situation.waiting and all(map(awaits_scheduler, blocking)):
         return Quiet("The job is queued: its workers wait for the scheduler, which never pages.")
     unseen = (rank.report.quiet_s for rank in blocking if rank.report.process is None)
-    if any(thresholds.notice_s <= quiet_s < policy.FIRST_LOOK_S for quiet_s in unseen):
+    if any(thresholds.notice_s <= quiet_s < FIRST_LOOK_S for quiet_s in unseen):
         first_look = "The job stands still, and the first look at its ranks is on its way."
         return Quiet(first_look, thresholds.stall_s - stalled_s)
 
@@ -44,7 +51,7 @@ def blame(situation: BlockingRanks, facts: Facts, ask: Ask) -> Hypothesis | Quie
     unusual = [each for each in free if usual_s[each[0]] <= 0]
     if not unusual and is_patient:
         return _as_before(free, facts, max(min(usual_s.values()), thresholds.stall_s - stalled_s))
-    blamed = policy.most_suspect(unusual or free)
+    blamed = most_suspect(unusual or free)
     groups = group_alike(blamed)
     cause = groups[0][0][1]
     lasted_s = _lasted_s(cause, blamed, explained, stalled_s)
@@ -75,7 +82,7 @@ def blame(situation: BlockingRanks, facts: Facts, ask: Ask) -> Hypothesis | Quie
         advice=named.advice,
         evidence=tuple(evidence),
         outlook=cause.outlook,
-        grace_s=max(cause.grace_s, lasted_s + max(awaited_s, policy.LOOK_S * is_glimpse)),
+        grace_s=max(cause.grace_s, lasted_s + max(awaited_s, LOOK_S * is_glimpse)),
         lasted_s=lasted_s,
         fault_in=named.fault_in,
     )
@@ -88,7 +95,7 @@ def _usual_left_s(rank: Rank, cause: Cause, facts: Facts) -> float:
         return 0.0
     idle_s = rank.report.quiet_s - (process.worked_s or 0.0)
     is_idle = process.worked_s != process.seen_s
-    return max(policy.MARGIN * facts.usual.idle_s(rank.report) - idle_s, 0.0) if is_idle else 0.0
+    return max(MARGIN * facts.usual.idle_s(rank.report) - idle_s, 0.0) if is_idle else 0.0
 
 
 def _as_before(explained: list[Explained], facts: Facts, left_s: float) -> Quiet:
@@ -124,7 +131,7 @@ def _explain_each(
         if suspect := suspects.get(rank):
             phase = suspect.phase
             is_long = phase is not None and phase.long and not is_stale
-            if cause := policy.choose_cause(ask(suspect), is_long, phase is STARTUP):
+            if cause := choose_cause(ask(suspect), is_long, phase is STARTUP):
                 grace_s = thresholds.grace(cause, rank.report, phase is not None)
                 return replace(cause, grace_s=grace_s) if grace_s else cause
         return next(iter(ask(rank)))
@@ -161,5 +168,5 @@ def _lasted_s(
 
 
 def _imports(report: RankReport) -> bool:
-    is_early = not report.steps and report.age_s < policy.IMPORTS_TAKE_S
+    is_early = not report.steps and report.age_s < IMPORTS_TAKE_S
     return is_early and report.process is not None and is_importing(report.process)

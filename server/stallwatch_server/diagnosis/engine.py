@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, cast
 
-from stallwatch_server.diagnosis import policy
 from stallwatch_server.diagnosis.blame import blame
 from stallwatch_server.diagnosis.dead_threads import with_dead_threads
 from stallwatch_server.diagnosis.facts.blocking import (
@@ -32,6 +31,8 @@ from stallwatch_server.diagnosis.model import (
     Quiet,
     State,
 )
+from stallwatch_server.diagnosis.policy.choice import precedence, without_echoes
+from stallwatch_server.diagnosis.policy.judgement import hold_back_unobserved, judge
 
 _STRONGEST_EVIDENCE_FIRST = (
     *(find_failure, find_deadlock, find_stopped),
@@ -54,7 +55,7 @@ Auditor = Callable[[Job, float, Options], Audit]
 @cache
 def _rules_for(fact: object) -> list[tuple[str, Callable[..., Any]]]:
     found = [
-        ((not is_decisive, policy.precedence(kind)), kind, function)
+        ((not is_decisive, precedence(kind)), kind, function)
         for kind, rule in kinds().items()
         for explained, is_decisive, function in rule.functions
         if explained is fact
@@ -92,7 +93,7 @@ class Evaluation:
         facts = self.facts
         found = replace(found, fault_in=found.fault_in or kinds()[found.kind].fault_in)
         deadline = facts.deadline if situation.waiting else None
-        return policy.judge(found, situation, facts.thresholds, facts.options, deadline)
+        return judge(found, situation, facts.thresholds, facts.options, deadline)
 
     def explain(self, situation: Situation) -> Hypothesis | Quiet | None:
         if not isinstance(situation, BlockingRanks):
@@ -159,7 +160,7 @@ def diagnose(job: Job, now: float, options: Options, audit: Auditor = audit) -> 
 
     stall, quiet = run.first_of(*_STRONGEST_EVIDENCE_FIRST) if job.ranks else (None, None)
     if stall:
-        held = policy.hold_back_unobserved(job, stall, options)
+        held = hold_back_unobserved(job, stall, options)
         quiet = quiet if held.summary == stall.summary else Quiet(held.summary)
         stall = replace(held, fingerprint=_fingerprint(job))
     if quiet and quiet.pages_in_s is not None:
@@ -171,7 +172,7 @@ def diagnose(job: Job, now: float, options: Options, audit: Auditor = audit) -> 
     others = [*run.apart_from_a_stall(run.facts.hardware), *audited.findings]
     return Diagnosis(
         _state(run.facts, stall),
-        (*filter(None, [stall]), *policy.without_echoes(others, stall)),
+        (*filter(None, [stall]), *without_echoes(others, stall)),
         # A rule that raised may have been the one to find a stall, which is then not over.
         conclusive=bool(stall) or not run.record.errors,
         quiet=None if lifecycle.is_over else quiet,

@@ -3,7 +3,7 @@
 from statistics import median
 
 from stallwatch_server.diagnosis.model import Slowdown
-from stallwatch_server.diagnosis.policy import SLOWED_BY, SLOWED_FOR_S
+from stallwatch_server.diagnosis.policy.durations import SLOWED_BY, SLOWED_FOR_S
 from stallwatch_server.document.model import Period, TrainingSeconds
 
 _PERIODS_ON_A_SIDE = 4

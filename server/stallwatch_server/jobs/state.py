@@ -4,7 +4,7 @@ import math
 
 from stallwatch_agent.wire.report import JobInfo, Report
 from stallwatch_server.diagnosis.model import Identity, Job, Node, Rank
-from stallwatch_server.diagnosis.policy import has_settled
+from stallwatch_server.diagnosis.policy.thresholds import has_settled
 from stallwatch_server.jobs.interning import Interner
 from stallwatch_server.jobs.ledgers import LedgerPool
 from stallwatch_server.jobs.stages import Stages

@@ -10,7 +10,7 @@ from functools import partial
 from stallwatch_agent.wire.report import EndOrder, JobOptions
 from stallwatch_server.config.settings import ServerSettings
 from stallwatch_server.diagnosis.model import Diagnosis, Job, Options
-from stallwatch_server.diagnosis.policy import end_order
+from stallwatch_server.diagnosis.policy.orders import end_order
 from stallwatch_server.document.headlines import headline
 from stallwatch_server.document.model import Delivery, JobSummary
 from stallwatch_server.incidents.record import IncidentRecord

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stallwatch_server.diagnosis.facts.serving import is_active, trains
 from stallwatch_server.diagnosis.model import CONTACT, SCRIPT_TRACK, Diagnosis, Job
-from stallwatch_server.diagnosis.policy import ranks_to_pause
+from stallwatch_server.diagnosis.policy.orders import ranks_to_pause
 from stallwatch_server.document.model import StageRow
 
 

@@ -78,6 +78,8 @@ for epoch in range(2):
         weights, state, loss = train_step(weights, state, batch)
         if READS_LOSS:
             loss = float(loss)
+        if FAULT == "aborts" and step == MOMENT:
+            os.abort()
         if FAULT == "gathers_alone" and step == MOMENT:
             multihost_utils.process_allgather(np.float32(loss))  # <- gather
         if step == MOMENT and not epoch and (sys.argv[1] == "healthy" or FAULT == "saves_alone"):

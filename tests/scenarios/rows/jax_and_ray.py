@@ -62,6 +62,10 @@ SCENARIOS = [
     jax("short_shard", "uneven_batches", "unread", certainty="proven"),
     jax("gathers_alone", MISMATCH, certainty="proven", line="gather", in_ci=True),
     jax("other_program", MISMATCH, certainty="proven", line="other", mentions=("largest",)),
+    # With four processes, Gloo aborts some of them over the sizes.
+    jax("other_program", MISMATCH, "aborted", line="other", sizes=(4,)),
+    jax("other_program", MISMATCH, "unread", line="other", sizes=(4,)),
+    jax("aborts", "rank_failed", mentions=("SIGABRT",)),
     jax("saves_alone", MISMATCH, certainty="proven", line="save", mentions=("on every process",)),
     jax("stuck_input", "input_stall", line="input"),
     jax("stuck_input", "input_stall", "unread", line="input"),

@@ -22,6 +22,17 @@ from stallwatch_server.diagnosis.model import Evidence, Rank
 def look_back(cohorts: Cohorts, victims: list[RankExit]) -> Divergence | None:
     """Find the divergence that the ledgers show before these errors, if there is one."""
     groups = _last_positions(cohorts, {victim.rank.number for victim in victims})
+    return _divergence(groups, victims)
+
+
+def in_the_queues(cohorts: Cohorts, victims: list[RankExit]) -> Divergence | None:
+    """Compare what the hosts have queued on their devices, though they may not wait for it."""
+    hosts = [cohort for cohort in cohorts.all if cohort.ranks[0].report.device]
+    groups = [group for each in hosts if (group := _failed_group(each.index, each.ranks))]
+    return _divergence(groups, victims)
+
+
+def _divergence(groups: list[RankGroup], victims: list[RankExit]) -> Divergence | None:
     if groups and all(group.call for group in groups) and not cannot_pair(groups):
         groups = _parted_leaders(groups, victims)
     if not any(group.call for group in groups):

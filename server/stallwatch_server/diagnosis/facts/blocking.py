@@ -19,7 +19,7 @@ from stallwatch_server.diagnosis.facts.stacks import main_thread
 from stallwatch_server.diagnosis.facts.wait_graph import WaitGraph
 from stallwatch_server.diagnosis.hypothesis import Hypothesis, Situation
 from stallwatch_server.diagnosis.model import Abstention, Evidence, Quiet, Rank, numbers_of
-from stallwatch_server.diagnosis.policy import QUIET_S
+from stallwatch_server.diagnosis.policy.durations import QUIET_S
 from stallwatch_server.text.words import agree, name_ranks, sentence
 
 FINALIZING = "finished, waiting for all ranks to shut down"

@@ -8,7 +8,7 @@ from stallwatch_agent.wire.ledger import Group, Ledger, Wait
 from stallwatch_server.diagnosis.facts.device import host_waits
 from stallwatch_server.diagnosis.facts.ledger_index import LedgerIndex
 from stallwatch_server.diagnosis.model import Job, Rank
-from stallwatch_server.diagnosis.policy import has_settled
+from stallwatch_server.diagnosis.policy.thresholds import has_settled
 
 Condition = Literal["moving", "settled", "ended", "gone", "lost"]
 """A ``settled`` rank's ledger has stood still across two looks. One that has ``ended`` its

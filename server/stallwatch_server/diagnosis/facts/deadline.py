@@ -1,6 +1,5 @@
 """Finds when the framework itself will give up on a wait, and so end the job."""
 
-import signal
 from dataclasses import dataclass
 
 from stallwatch_agent.wire.ledger import Group, Wait
@@ -11,7 +10,8 @@ from stallwatch_server.diagnosis.facts.exits import RankExit, exits_of
 from stallwatch_server.diagnosis.facts.usual import UsualPauses
 from stallwatch_server.diagnosis.facts.wait_graph import WaitGraph
 from stallwatch_server.diagnosis.model import Job, Rank
-from stallwatch_server.diagnosis.policy import TIMED_OUT_SHARE, Deadline
+from stallwatch_server.diagnosis.policy.durations import TIMED_OUT_SHARE
+from stallwatch_server.diagnosis.policy.thresholds import Deadline
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ def find_timeout(job: Job, graph: WaitGraph) -> Timeout | None:
     if not victim or not cohort:
         return None
     report, index = victim.rank.report, cohort.index
-    is_aborted = report.status == -signal.SIGABRT and report.device is not None
-    for wait in _last_waits(cohort) if victim.manner == "struck" or is_aborted else ():
+    may_have_waited = victim.manner == "struck" or victim.was_aborted_on_a_device
+    for wait in _last_waits(cohort) if may_have_waited else ():
         timeout_s = _timeout_s(job, index.group_of(index.call_of(wait)))
         reached = graph.reached_from(cohort, [wait])
         awaited = [rank for c, ranks in reached.items() if not c.index.main.waits for rank in ranks]

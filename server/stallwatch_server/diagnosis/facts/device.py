@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from stallwatch_agent.wire.process import ThreadState
 from stallwatch_agent.wire.report import RankReport
+from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.stacks import main_thread
 from stallwatch_server.diagnosis.model import Rank
-from stallwatch_server.diagnosis.policy import SYNC_S
+from stallwatch_server.diagnosis.policy.durations import SYNC_S
 
 _STILL_READINGS = 2
 _DATA_PER_S = 16 * 1024
@@ -14,6 +15,10 @@ _DATA_PER_S = 16 * 1024
 
 def name_device(ranks: Iterable[Rank]) -> str:
     return "GPU" if all(r.report.device.is_gpu for r in ranks if r.report.device) else "device"
+
+
+def advice_on(device: str) -> str:
+    return profiles.fix("check_gpu") if device == "GPU" else profiles.fix("check_device")
 
 
 def is_in_sync(report: RankReport) -> bool:

@@ -20,7 +20,7 @@ from stallwatch_server.diagnosis.facts.rank_groups import (
 from stallwatch_server.diagnosis.facts.wait_graph import Deadlock, WaitGraph
 from stallwatch_server.diagnosis.hypothesis import Proof, Situation
 from stallwatch_server.diagnosis.model import Abstention, Job, Rank
-from stallwatch_server.diagnosis.policy import FIRST_STACKS_S
+from stallwatch_server.diagnosis.policy.durations import FIRST_STACKS_S
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stallwatch_agent.wire.report import Failure, RankReport
-from stallwatch_server.diagnosis.facts.device import is_in_sync
 from stallwatch_server.diagnosis.model import Job, Rank
-from stallwatch_server.diagnosis.policy import (
+from stallwatch_server.diagnosis.policy.durations import (
     EXITS_OVERLAP_S,
     NEWS_TRAVELS_S,
     NODES_DIFFER_BY_S,
@@ -40,6 +39,16 @@ class RankExit:
     def looks_cleared_up(self) -> bool:
         """And it has left no error or exit of its own."""
         return self.manner in ("killed", "asked") and self.may_be_cleared_up
+
+    @property
+    def was_aborted_on_a_device(self) -> bool:
+        """The thread that runs its queue may have done that, wherever its host had got to."""
+        return self.rank.report.status == -signal.SIGABRT and self.rank.report.device is not None
+
+    @property
+    def was_found_gone(self) -> bool:
+        """Its sidecar started after its end, which may have come long before ``at``."""
+        return self.rank.report.status is None and not self.rank.report.started
 
     @property
     def was_waiting(self) -> bool:
@@ -78,7 +87,8 @@ def manner_of(report: RankReport) -> Manner | None:
         return "exited" if report.asked_status else None
     if report.status in _POLITE:
         return "asked"
-    if report.status == -signal.SIGABRT and (report.waiting or is_in_sync(report)):
+    has_begun_a_sync = report.device is not None and report.device.sync_s > 0
+    if report.status == -signal.SIGABRT and (report.waiting or has_begun_a_sync):
         return "struck"
     if report.status is None or report.status < 0:
         return "killed"
@@ -89,18 +99,19 @@ def _ended_alike(one: RankExit, other: RankExit) -> bool:
     """Tell whether both were killed too close together to say which was first."""
     statuses = {one.rank.report.status, other.rank.report.status}
     is_killed = one.manner == other.manner == "killed" and statuses <= {None, -signal.SIGKILL}
-    return is_killed and abs(one.at - other.at) < NEWS_TRAVELS_S
+    earlier, later = sorted((one, other), key=lambda each: each.at)
+    return is_killed and (later.at - earlier.at < NEWS_TRAVELS_S or later.was_found_gone)
 
 
-def has_twin(first: RankExit, exits: list[RankExit]) -> bool:
-    """Tell whether another rank may just as well have been the first."""
+def twins_of(first: RankExit, exits: list[RankExit]) -> list[Rank]:
+    """Find the other ranks that may just as well have been the first."""
 
     def is_twin(other: RankExit) -> bool:
         if other.rank.node is first.rank.node:
             return other.at < first.at
         return other.was_waiting <= first.was_waiting
 
-    return any(is_twin(each) and _ended_alike(each, first) for each in exits)
+    return [each.rank for each in exits if is_twin(each) and _ended_alike(each, first)]
 
 
 def _may_have_brought_down(later: RankExit, first: RankExit) -> bool:

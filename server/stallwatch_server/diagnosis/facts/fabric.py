@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from stallwatch_agent.wire.hardware import Port, Tally
 from stallwatch_server.diagnosis.model import Node, Rank
-from stallwatch_server.diagnosis.policy import ERROR_STOPS_S
+from stallwatch_server.diagnosis.policy.durations import ERROR_STOPS_S
 from stallwatch_server.text.words import counted
 
 _FLOWING_BYTES_PER_S = 10_000_000

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from stallwatch_server.diagnosis.facts.aftermath import before_the_timeout, look_back
-from stallwatch_server.diagnosis.facts.exits import RankExit, exits_of, first_to_fall, has_twin
+from stallwatch_server.diagnosis.facts.aftermath import before_the_timeout, in_the_queues, look_back
+from stallwatch_server.diagnosis.facts.exits import RankExit, exits_of, first_to_fall, twins_of
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.nccl import is_awaited_in_nccl
 from stallwatch_server.diagnosis.facts.nodes import silent_nodes
@@ -11,7 +11,12 @@ from stallwatch_server.diagnosis.facts.rank_groups import positions
 from stallwatch_server.diagnosis.facts.serving import trains
 from stallwatch_server.diagnosis.hypothesis import Proof, Situation
 from stallwatch_server.diagnosis.model import Abstention, Job, Quiet, Rank, numbers_of
-from stallwatch_server.diagnosis.policy import NEWS_TRAVELS_S, SAME_MOMENT_S, STOPPING_TAKES_S
+from stallwatch_server.diagnosis.policy.durations import (
+    LAST_REPORTS_S,
+    NEWS_TRAVELS_S,
+    SAME_MOMENT_S,
+    STOPPING_TAKES_S,
+)
 
 _NEWS_AWAITED = Abstention("a rank has just ended, and other nodes may know why")
 
@@ -22,6 +27,10 @@ class FirstFailure(Situation):
 
     first: RankExit
     alike: list[Rank]
+    twins: tuple[int, ...]
+    """They were killed too close to it to say which was first."""
+    may_follow_the_unheard: bool
+    """A rank that has not reported may have failed before it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,14 +44,20 @@ class _Fall:
     def of(cls, exits: list[RankExit]) -> "_Fall":
         first = first_to_fall(exits)
         struck = [each for each in exits if each.manner == "struck"]
-        is_later = first and struck and struck[0].at < first.at - SAME_MOMENT_S
-        if first and is_later and first.manner != "raised":
+        if first and struck and first.manner != "raised" and _is_later(first, struck[0]):
             first = None  # The launcher has cleared up after that error.
         return cls(exits, first, struck)
 
     @property
     def began_at(self) -> float:
         return (self.first or self.struck[0]).at
+
+
+def _is_later(ended: RankExit, struck: RankExit) -> bool:
+    """An error may be noted before the exit that caused it. A node's exits are seen in order."""
+    is_in_order = ended.rank.node is struck.rank.node and not struck.rank.report.failure
+    is_bystander = ended.looks_cleared_up and ended.was_waiting
+    return struck.at < ended.at - (0.0 if is_in_order and is_bystander else SAME_MOMENT_S)
 
 
 def find_failure(facts: Facts) -> Situation | Quiet | Abstention:
@@ -83,7 +98,9 @@ def _find(facts: Facts, exits: list[RankExit]) -> Situation | Abstention:
     margin_s = SAME_MOMENT_S if first is None or first.manner == "asked" else 0.0
     if cancelled_at is not None and cancelled_at < fall.began_at + margin_s:
         return Abstention("the job was cancelled")
-    is_recent = not lifecycle.is_over and facts.now - fall.began_at < NEWS_TRAVELS_S
+    # A node that has never reported may still be starting its sidecar.
+    news_s = LAST_REPORTS_S if job.lacks_ranks else NEWS_TRAVELS_S
+    is_recent = not lifecycle.is_over and facts.now - fall.began_at < news_s
     if first and first.manner == "raised":
         if is_recent and not any(rank.report.operations for rank in job.ranks.values()):
             return Abstention("a rank has raised at start-up, and all may be about to")
@@ -104,6 +121,9 @@ def _find(facts: Facts, exits: list[RankExit]) -> Situation | Abstention:
     may_be_a_victim = facts.timeout or _may_be_a_victim(job, fall)
     if may_be_a_victim and (divergence := look_back(cohorts, victims or exits)):
         return divergence
+    aborted = [each for each in exits if each.was_aborted_on_a_device]
+    if (first or fall.struck[0]) in aborted and (divergence := in_the_queues(cohorts, aborted)):
+        return divergence
     if facts.timeout:
         return before_the_timeout(facts, facts.timeout)
     return _blame_first(facts, first, exits) if first else _failure(job, fall.struck[0], exits)
@@ -123,8 +143,10 @@ def _failure(job: Job, first: RankExit, exits: list[RankExit]) -> FirstFailure:
         return (failure.type, failure.where) if failure else rank
 
     alike = [each.rank for each in exits if error(each.rank) == error(first.rank)]
-    may_follow_the_unheard = job.lacks_ranks and first.manner == "killed" and first.was_waiting
-    is_doubtful = first.manner == "struck" or may_follow_the_unheard or has_twin(first, exits)
+    may_follow = first.was_waiting or first.may_be_cleared_up
+    may_follow_the_unheard = job.lacks_ranks and first.manner == "killed" and may_follow
+    twins = twins_of(first, exits)
+    is_doubtful = first.manner == "struck" or may_follow_the_unheard or twins
     # An error on every rank is a plain crash, and the job's own traceback says it all.
     is_crash = len(alike) >= job.world_size and first.manner != "struck"
     # Scripts end the servers that they have started with a signal.
@@ -132,6 +154,8 @@ def _failure(job: Job, first: RankExit, exits: list[RankExit]) -> FirstFailure:
     return FirstFailure(
         first=first,
         alike=[first.rank, *(rank for rank in alike if rank is not first.rank)],
+        twins=numbers_of(twins),
+        may_follow_the_unheard=may_follow_the_unheard,
         ranks=numbers_of(alike),
         waiting=tuple(job.ranks),
         outlook="harmless" if is_crash or is_dismissed else "fatal",
@@ -166,6 +190,8 @@ def _matters(facts: Facts, first: RankExit) -> bool:
     graph, report = facts.graph, first.rank.report
     if report.failure or (report.status or 0) < 0 or is_awaited_in_nccl(first.rank, facts.job):
         return True
+    if first.manner == "killed" and facts.job.lacks_ranks and facts.lifecycle.status:
+        return True  # Nothing is known of some others, but the launcher has failed.
     if first.rank in graph.awaited(graph.waiters).get(graph.cohorts.of[report.rank], ()):
         return True
     others = (rank.report for c in graph.cohorts.all for rank in c.ranks if rank is not first.rank)

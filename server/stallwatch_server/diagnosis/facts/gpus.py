@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from stallwatch_agent.wire.hardware import Gpu, GpuError
 from stallwatch_server.diagnosis.model import Job, Node, Rank
-from stallwatch_server.diagnosis.policy import ERROR_ENDS_S, ERROR_STOPS_S
+from stallwatch_server.diagnosis.policy.durations import ERROR_ENDS_S, ERROR_STOPS_S
 from stallwatch_server.text.words import counted
 
 Gravity = Literal["fatal", "damage", "own", "minor"]

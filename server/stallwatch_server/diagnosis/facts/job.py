@@ -13,7 +13,8 @@ from stallwatch_server.diagnosis.facts.rank_groups import RankGroup, waiting_gro
 from stallwatch_server.diagnosis.facts.usual import UsualPauses
 from stallwatch_server.diagnosis.facts.wait_graph import WaitGraph
 from stallwatch_server.diagnosis.model import Job, Options
-from stallwatch_server.diagnosis.policy import WENT_ON_AFTER_S, Deadline, Thresholds
+from stallwatch_server.diagnosis.policy.durations import WENT_ON_AFTER_S
+from stallwatch_server.diagnosis.policy.thresholds import Deadline, Thresholds
 from stallwatch_server.text.words import counted
 
 

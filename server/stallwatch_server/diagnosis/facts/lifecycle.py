@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stallwatch_server.diagnosis.model import Job, Node, State
-from stallwatch_server.diagnosis.policy import CANCELLING_TAKES_S, LAST_REPORTS_S
+from stallwatch_server.diagnosis.policy.durations import CANCELLING_TAKES_S, LAST_REPORTS_S
 
 
 def _awaits_the_cause(job: Job, now: float) -> bool:
@@ -21,12 +21,12 @@ def _awaits_other_nodes(job: Job, now: float) -> bool:
     launchers = [node for node, end in ends.items() if end.whole_job and end.status is not None]
     if not launchers:
         return _awaits_the_cause(job, now)
-    if len(job.nodes) == 1:
+    if len(job.nodes) == 1 and job.ranks:
         return False
     is_recent = now - launchers[0].seen_at < LAST_REPORTS_S
     if all(node.closed or node in launchers or node.is_overdue(now) for node in job.nodes):
         # After a failure, a node that has never reported may be the one that knows why.
-        return is_recent and bool(ends[launchers[0]].status) and job.lacks_ranks
+        return is_recent and bool(ends[launchers[0]].status) and (job.lacks_ranks or not job.ranks)
     return is_recent or any(end.by_stallwatch for end in ends.values())
 
 

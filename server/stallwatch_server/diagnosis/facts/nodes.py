@@ -7,7 +7,7 @@ from stallwatch_agent.wire.backoff import LONGEST_BACKOFF_S
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.hypothesis import Situation
 from stallwatch_server.diagnosis.model import Evidence, Node, Quiet, numbers_of
-from stallwatch_server.diagnosis.policy import UNWITNESSED_STALLS
+from stallwatch_server.diagnosis.policy.durations import UNWITNESSED_STALLS
 from stallwatch_server.text.words import format_duration
 
 

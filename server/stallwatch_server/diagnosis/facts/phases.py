@@ -33,7 +33,7 @@ _DOWNLOADING = Phase("downloading", "If that is too slow, fetch the files ahead 
 _EVALUATING = Phase(
     "evaluating", "If that is too slow, share the evaluation among the ranks.", long=False
 )
-_PREPARING = Phase("preparing data", STARTUP.advice, long=False)
+_PREPARING = Phase("preparing data or a model", STARTUP.advice, long=False)
 _BY_ROLE: dict[profiles.Role, Phase] = {
     "compiling": _COMPILING,
     "downloading": _DOWNLOADING,

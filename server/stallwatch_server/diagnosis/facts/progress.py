@@ -7,7 +7,7 @@ from stallwatch_agent.wire.pause import PROGRESS, Events
 from stallwatch_agent.wire.process import Process
 from stallwatch_agent.wire.report import RankReport
 from stallwatch_server.diagnosis.facts.stacks import library_calls, main_thread
-from stallwatch_server.diagnosis.policy import MARGIN
+from stallwatch_server.diagnosis.policy.durations import MARGIN
 
 _A_SERIES = 3
 _AWAITS_HELPERS = re.compile(

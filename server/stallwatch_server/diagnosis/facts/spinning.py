@@ -6,7 +6,7 @@ from stallwatch_server.diagnosis.facts.stacks import all_calls
 from stallwatch_server.diagnosis.facts.suspects import Suspect
 from stallwatch_server.diagnosis.facts.usual import UsualPauses
 from stallwatch_server.diagnosis.hypothesis import Line
-from stallwatch_server.diagnosis.policy import MARGIN, SPINS_AFTER_STEPS
+from stallwatch_server.diagnosis.policy.durations import MARGIN, SPINS_AFTER_STEPS
 from stallwatch_server.diagnosis.wording import conjugate
 
 _FEWEST_STEPS = 4

@@ -10,7 +10,7 @@ from stallwatch_server.diagnosis.facts.phases import Phase, recognise_phase
 from stallwatch_server.diagnosis.facts.progress import Progress
 from stallwatch_server.diagnosis.facts.stacks import all_calls, library_calls, main_thread
 from stallwatch_server.diagnosis.facts.wait_chain import ChainLink, follow, start_of, workers
-from stallwatch_server.diagnosis.policy import SEEN_AFTER_S, TEARDOWN_S
+from stallwatch_server.diagnosis.policy.durations import SEEN_AFTER_S, TEARDOWN_S
 
 _RETRYING_CORES = 0.25
 _RETRYING_BYTES_PER_S = 64 * 1024

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from stallwatch_agent.wire.report import RankReport
 from stallwatch_server.diagnosis.model import Job
-from stallwatch_server.diagnosis.policy import Thresholds
+from stallwatch_server.diagnosis.policy.thresholds import Thresholds
 
 
 class UsualPauses:

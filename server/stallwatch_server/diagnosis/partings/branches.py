@@ -92,10 +92,11 @@ def other_ways(parting: Parting, now: list[RankGroup]) -> Hypothesis:
             advice = advice or "give that loop the same number of passes on every rank."
             other = parting.other(side)
             if _is_routine(side) and _is_routine(other) and not loop.frame.jumps:
-                ranks, advice = parting.ranks_of(other), _SAME_ITEMS
+                advice = _SAME_ITEMS
+                ranks = parting.ranks_of(other) if len(parting.blamed) > 1 else ranks
     skips = condition_rows(parting.ranks_of(odd), "may have skipped", parting.passed_by(odd))
     return Hypothesis(
-        ranks=ranks if len(parting.blamed) > 1 else parting.blamed_ranks,
+        ranks=ranks,
         summary=summary,
         advice=advice or _UNSEEN_CONDITION,
         evidence=(*skips, *switch_rows(parting.blamed_ranks, odd, advice), *account.rows(now)),

@@ -194,3 +194,7 @@ def fix_for(name: str, *sides: RankGroup) -> str:
     """Return the advice of the library that runs the loop."""
     files = libraries(*(side.frames for side in sides))
     return profiles.fix(name, sides[0].ranks[0].report.framework, files)
+
+
+def even_batches_or(remedy: str) -> str:
+    return f"give every rank the same number of batches, or {remedy}"

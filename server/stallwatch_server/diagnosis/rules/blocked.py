@@ -4,7 +4,12 @@ from dataclasses import replace
 
 from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts.blocking import Holdup
-from stallwatch_server.diagnosis.facts.device import is_in_sync, name_device, spins_in_place
+from stallwatch_server.diagnosis.facts.device import (
+    advice_on,
+    is_in_sync,
+    name_device,
+    spins_in_place,
+)
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.facts.logged import Absent
 from stallwatch_server.diagnosis.facts.spinning import hot_lines, spins
@@ -34,7 +39,7 @@ from stallwatch_server.diagnosis.facts.wait_ends import (
 from stallwatch_server.diagnosis.hypothesis import Cause, Hypothesis, Line
 from stallwatch_server.diagnosis.kinds import Rule
 from stallwatch_server.diagnosis.model import Abstention, Rank
-from stallwatch_server.diagnosis.policy import ITERATOR_CLOSES_S
+from stallwatch_server.diagnosis.policy.durations import ITERATOR_CLOSES_S
 from stallwatch_server.diagnosis.wording import describe_events
 from stallwatch_server.text.words import agree, name_ranks, sentence
 
@@ -104,7 +109,7 @@ def _on_its_gpu(rank: Rank, line: str | None, facts: Facts) -> Cause:
     return Cause(
         state=f"waiting for work that was queued on the {device}",
         lines=((f"waits for the {device}", line),),
-        advice=profiles.fix("check_gpu") if device == "GPU" else profiles.fix("check_device"),
+        advice=advice_on(device),
         lasted_s=rank.report.quiet_s,
         outlook="queued",
         grace_s=facts.thresholds.as_before(facts.usual.lasted_s(rank.report)),

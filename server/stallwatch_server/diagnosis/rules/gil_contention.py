@@ -16,7 +16,7 @@ from stallwatch_server.diagnosis.facts.suspects import Suspect, is_starved_acros
 from stallwatch_server.diagnosis.hypothesis import Cause, Hypothesis, Line
 from stallwatch_server.diagnosis.kinds import Rule
 from stallwatch_server.diagnosis.model import Abstention, Evidence
-from stallwatch_server.diagnosis.policy import NOTICE_S, STARVED_S
+from stallwatch_server.diagnosis.policy.durations import NOTICE_S, STARVED_S
 from stallwatch_server.diagnosis.rank_causes import evidence_of, group_alike, numbers, summary_of
 from stallwatch_server.diagnosis.wording import conjugate, name_threads
 

@@ -14,7 +14,7 @@ from stallwatch_server.diagnosis.facts.wait_chain import start_of
 from stallwatch_server.diagnosis.hypothesis import Hypothesis, Stall
 from stallwatch_server.diagnosis.kinds import Rule
 from stallwatch_server.diagnosis.model import GPU, Evidence, Node, Rank, numbers_of
-from stallwatch_server.diagnosis.policy import FROZEN_S
+from stallwatch_server.diagnosis.policy.durations import FROZEN_S
 from stallwatch_server.text.words import format_duration, name_hosts, name_ranks
 
 RULE = Rule("trouble on a GPU", "machine", may_be_the_machine=True)

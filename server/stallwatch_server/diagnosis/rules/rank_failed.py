@@ -40,7 +40,8 @@ def _fell_first(found: FirstFailure, facts: Facts) -> Hypothesis:
     return Hypothesis(
         ranks=found.ranks,
         summary=sentence(f"{name_ranks(found.ranks)} {what}{at}{rest}.")
-        + (f" The error: {message}" if message else ""),
+        + (f" The error: {message}" if message else "")
+        + _name_doubt(found),
         advice=_advice(found.first.rank, has_others),
         evidence=(evidence,),
         fault_in=_fault_in(found.first.rank),
@@ -127,6 +128,14 @@ def _ended_in_the_log(found: LoggedExit, facts: Facts) -> Hypothesis:
     return Hypothesis(ranks=found.ranks, summary=sentence(summary), advice=advice)
 
 
+def _name_doubt(found: FirstFailure) -> str:
+    if found.may_follow_the_unheard:
+        return " Some ranks have not reported, and one of them may have failed before."
+    if found.twins:
+        return f" It may have begun with {name_ranks(found.twins)}, killed at about the same time."
+    return ""
+
+
 def _fault_of(error: Failure) -> FaultIn:
     return (
         "unknown" if profiles.shows("outside_error", f"{error.type}: {error.message}") else "code"
@@ -189,9 +198,12 @@ def _evidence(ranks: list[Rank]) -> Evidence:
 def _advice(rank: Rank, has_others: bool) -> str:
     report = rank.report
     if manner_of(report) == "struck":
+        opening = _SIGNAL_ADVICE[-signal.SIGABRT]
+        if report.failure:
+            opening = "the framework raised this in a collective."
         return (
-            "the framework raised this in a collective. If it is a timeout or a broken "
-            "connection, look first at the ranks that did not raise, then at the network."
+            f"{opening} If it is a timeout or a broken connection, look first at the ranks that "
+            "did not raise, then at the network."
         )
     if report.failure:
         is_alive = report.stage != "exited"

@@ -7,7 +7,7 @@ from stallwatch_server.diagnosis.facts.suspects import Suspect
 from stallwatch_server.diagnosis.hypothesis import Cause, Line
 from stallwatch_server.diagnosis.kinds import Rule
 from stallwatch_server.diagnosis.model import Abstention
-from stallwatch_server.diagnosis.policy import RUNS_OUT_SOON_S
+from stallwatch_server.diagnosis.policy.durations import RUNS_OUT_SOON_S
 from stallwatch_server.diagnosis.wording import describe_growth, name_member, name_threads
 from stallwatch_server.text.words import format_duration
 

@@ -13,7 +13,7 @@ from stallwatch_server.diagnosis.facts.peers import Peers, RankData, are_close, 
 from stallwatch_server.diagnosis.hypothesis import Hypothesis
 from stallwatch_server.diagnosis.kinds import Rule
 from stallwatch_server.diagnosis.model import Evidence, FaultIn, Rank, numbers_of
-from stallwatch_server.diagnosis.policy import COSTLY_FOR_S
+from stallwatch_server.diagnosis.policy.durations import COSTLY_FOR_S
 from stallwatch_server.text.words import agree, name_ranks, sentence
 
 RULE = Rule("a straggler", may_be_the_machine=True)

@@ -4,16 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from stallwatch_server.diagnosis import profiles
 from stallwatch_server.diagnosis.facts import fabric
 from stallwatch_server.diagnosis.facts.blocking import NobodyMissing
-from stallwatch_server.diagnosis.facts.device import name_device
+from stallwatch_server.diagnosis.facts.device import advice_on, name_device
 from stallwatch_server.diagnosis.facts.failure import FirstFailure
 from stallwatch_server.diagnosis.facts.job import Facts
 from stallwatch_server.diagnosis.hypothesis import Hypothesis, Stall
 from stallwatch_server.diagnosis.kinds import Rule
 from stallwatch_server.diagnosis.model import Evidence, FaultIn, Node, Rank, numbers_of
-from stallwatch_server.diagnosis.policy import RETRIES_TAKE_S
+from stallwatch_server.diagnosis.policy.durations import RETRIES_TAKE_S
 from stallwatch_server.text.words import name_hosts, sentence
 
 RULE = Rule("collectives do not complete", "machine", may_be_the_machine=True)
@@ -51,7 +50,7 @@ def _does_not_complete(found: NobodyMissing, facts: Facts) -> Hypothesis:
     is_the_link = found.loses_data and not found.is_flowing
     device = name_device(found.suspects)
     parts = "the link" if is_the_link else f"the {device}s and links"
-    check = "look at" if is_the_link else f"{profiles.fix(f'check_{device.lower()}')} Then look at"
+    check = "look at" if is_the_link else f"{advice_on(device)} Then look at"
     return Hypothesis(
         ranks=suspects if len(suspects) < len(found.waiting) or is_the_link else (),
         summary=_summary(found),
