@@ -42,3 +42,13 @@ def test_the_tasks_that_jax_names(log, kind, ranks):
 
 def test_a_list_that_jax_has_cut_is_not_taken_for_all():
     assert "like 30 more" in verdict(jax_barrier("save::0", "1\n2\n", "32/64")).summary
+
+
+@pytest.mark.parametrize("cause", ["async NCCL error", "error: INTERNAL: NCCL operation failed"])
+def test_a_communicator_that_xla_aborts_has_lost_a_peer(cause):
+    nccl_says = "remote process exited or there was a network error"
+    line = f"Aborting communicator: 0x10 due to {cause}: {nccl_says}\n"
+    assert blamed("".join(f"{rank}: {line}" for rank in (0, 1, 3))) == ("rank_failed", (2,))
+    untagged = verdict(line)
+    assert untagged.ranks == ()
+    assert "the network failed" in untagged.summary

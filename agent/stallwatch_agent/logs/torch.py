@@ -26,7 +26,7 @@ CUES = (
     *("on ranks.", "exitcode", "srun: error", "BAD TERM", "peer ranks", "nranks"),
     *("Horovod has", "was aborted", "op.nbytes", "pair closure", "WorkNCCL", "ncclUniqueId"),
     *("Socket Timeout", "wait timeout", "best knowledge", "RemoteError", "RendezvousTimeout"),
-    "any network address",
+    *("any network address", "remote process"),
 )
 
 _NUMBER = r"-?\d{1,20}"
@@ -88,6 +88,8 @@ class TorchReader:
                 r"watchdog (?:got stuck|thread terminated)": self._on_aftermath,
                 r"NCCL communicator was aborted": self._on_lost_peer,
                 r"ncclRemoteError": self._on_lost_peer,
+                # NCCL's own words for that error, which XLA and other libraries pass on.
+                r"remote process exited or there was a network error": self._on_lost_peer,
                 r"Horovod has been shut down": self._on_lost_peer,
                 rf"{_GROUP}failure detected by watchdog at work sequence id: (?P<sequence>\d+) "
                 rf"PG status: last enqueued work: (?P<enqueued>{_NUMBER}),": self._on_counts,

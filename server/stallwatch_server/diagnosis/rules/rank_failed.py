@@ -123,8 +123,11 @@ def _ended_in_the_log(found: LoggedExit, facts: Facts) -> Hypothesis:
         summary = found.sign
         advice = f"read the last output of {who}: look for an error, or a loop that ends early."
     else:
-        summary = "a peer went away, and the log does not say which."
-        advice = "explain the output of all nodes together, and give --world-size."
+        summary = "a peer was lost. The log does not say whether it ended or the network failed."
+        advice = (
+            "explain the output of all nodes together, and give --world-size. If every rank has "
+            "only lost a peer, check the network."
+        )
     return Hypothesis(ranks=found.ranks, summary=sentence(summary), advice=advice)
 
 
