@@ -143,6 +143,28 @@ class Reports:
         return self.state.views()[0]
 
 
+@pytest.mark.parametrize(
+    ("differences", "beside_a_larger_world", "pages"),
+    [
+        pytest.param({}, False, ["startup_stall"], id="by mistake"),
+        pytest.param({"launched_as": None}, False, [], id="a sweep"),
+        pytest.param({"operations": 2}, False, [], id="engines that only met at their start"),
+        pytest.param({}, True, [], id="the helpers of ranks"),
+    ],
+)
+def test_processes_of_one_launch_that_each_meet_alone(differences, beside_a_larger_world, pages):
+    reports = Reports()
+    for number, node in enumerate("ab"):
+        alone = {"meeting": node, "steps": 9, "launched_as": (number, 2)} | differences
+        reports.send(0, node, [(0, 1)], launch="one", **alone)
+    if beside_a_larger_world:
+        reports.send(0, "c", [(0, 2), (1, 2)], launch="one")
+    findings = (
+        each for view in reports.state.views() for each in diagnose(view, 0, Options()).findings
+    )
+    assert [finding.kind for finding in findings] == pages
+
+
 def test_a_later_job_with_the_same_id_inherits_nothing():
     reports = Reports()
     killed = Ending(status=124, by_stallwatch=True, whole_job=False)

@@ -77,12 +77,20 @@ def find_worlds(processes: list[Rank]) -> list[World]:
     return sorted(worlds, key=began_at)
 
 
+def _run_alone_by_mistake(joined: World) -> bool:
+    """A launcher's ranks have only worlds of one, yet call collectives in every step."""
+    reports = [rank.report for rank in joined]
+    if any(report.world_size > 1 or not report.launched_as for report in reports):
+        return False
+    return sum(0 < report.steps <= report.operations for report in reports) > 1
+
+
 def _by_meeting(launched: World) -> list[World]:
     """Split a launch whose ranks are there twice, and meet at different places."""
     if len({rank.report.meeting for rank in launched}) == 1:
         return [launched]
     joined = [rank for rank in launched if rank.report.framework]
-    if len({rank.number for rank in joined}) == len(joined):
+    if len({rank.number for rank in joined}) == len(joined) or _run_alone_by_mistake(joined):
         return [launched]
     by_meeting: defaultdict[str, World] = defaultdict(list)
     for rank in sorted(joined, key=born_at):
