@@ -159,10 +159,8 @@ def test_processes_of_one_launch_that_each_meet_alone(differences, beside_a_larg
         reports.send(0, node, [(0, 1)], launch="one", **alone)
     if beside_a_larger_world:
         reports.send(0, "c", [(0, 2), (1, 2)], launch="one")
-    findings = (
-        each for view in reports.state.views() for each in diagnose(view, 0, Options()).findings
-    )
-    assert [finding.kind for finding in findings] == pages
+    diagnoses = [diagnose(view, 0, Options()) for view in reports.state.views()]
+    assert [finding.kind for each in diagnoses for finding in each.findings] == pages
 
 
 def test_a_later_job_with_the_same_id_inherits_nothing():
