@@ -313,6 +313,26 @@ def test_activity_counts_the_output_of_descendants(stage):
     assert made_output(before, activity(job.pid))
 
 
+def test_a_command_that_ends_while_the_stacks_are_read_still_counts(stage, monkeypatch):
+    job = stage.python(
+        """
+        import itertools, subprocess
+        for shard in itertools.count():
+            subprocess.run(["head", f"-c{shard + 1}"])
+        """
+    )
+    take_stacks = sampled_process.take_stacks
+
+    def outlasting_the_command(*arguments, **options):
+        for pid in descendants(job.pid):
+            os.kill(pid, signal.SIGKILL)
+            wait_for(lambda pid=pid: pid not in descendants(job.pid), "the command to be reaped")
+        return take_stacks(*arguments, **options)
+
+    monkeypatch.setattr(sampled_process, "take_stacks", outlasting_the_command)
+    stage.observe(job.pid, lambda seen: any(e.kind == "child" and e.count > 1 for e in seen.events))
+
+
 @pytest.mark.parametrize(
     ("owner", "name"),
     [

@@ -110,6 +110,9 @@ class Sampler:
         seconds = self._sampled_at - began
         self._samples += 1
         processes = list(self._processes.values())
+        # This comes first, since a short command may be gone once the stacks have been read.
+        with guarded(Completions.__module__, "following files and children", self._problems):
+            self._completions.update(root, processes, briefing.quiet_s)
         traffic = self._socket_rates(seconds)
         for process in processes:
             process.classify_threads(traffic)
@@ -122,8 +125,6 @@ class Sampler:
             self._starvation.update(root, began)
         root.find_server(briefing.neighbours)
         self._note_work(processes, briefing.quiet_s, seconds)
-        with guarded(Completions.__module__, "following files and children", self._problems):
-            self._completions.update(root, processes, briefing.quiet_s)
         if briefing.may_pause:
             for process in [each for each in processes if not each.program.monitor][:_MOST_PAUSED]:
                 process.take_native_stacks()
