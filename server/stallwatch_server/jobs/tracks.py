@@ -5,17 +5,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from stallwatch_server.diagnosis.model import Identity, Job, Node, Rank
-from stallwatch_server.jobs.worlds import born_at
+from stallwatch_server.jobs.worlds import believes_it_is_alone, born_at
 
 
 def _is_lone_world(rank: Rank) -> bool:
-    report = rank.report
-    return (
-        report.world_size == 1
-        and report.launched_as is not None
-        and report.operations > 0
-        and not report.generation
-    )
+    return believes_it_is_alone(rank) and rank.report.operations > 0 and not rank.report.generation
 
 
 def _without_the_probe(ranks: Collection[Rank], silent: set[Node]) -> set[int]:

@@ -39,6 +39,11 @@ def is_script(rank: Rank) -> bool:
     return not report.framework and not report.launch and report.world_size == 1
 
 
+def believes_it_is_alone(rank: Rank) -> bool:
+    """Tell whether it has a world of one, although its launcher gave it another place."""
+    return rank.report.world_size == 1 and rank.report.launched_as is not None
+
+
 def program_of(world: World) -> str:
     return next((rank.report.program for rank in world if rank.report.program), "")
 
@@ -79,10 +84,9 @@ def find_worlds(processes: list[Rank]) -> list[World]:
 
 def _run_alone_by_mistake(joined: World) -> bool:
     """A launcher's ranks have only worlds of one, yet call collectives in every step."""
-    reports = [rank.report for rank in joined]
-    if any(report.world_size > 1 or not report.launched_as for report in reports):
+    if not all(map(believes_it_is_alone, joined)):
         return False
-    return sum(0 < report.steps <= report.operations for report in reports) > 1
+    return sum(0 < rank.report.steps <= rank.report.operations for rank in joined) > 1
 
 
 def _by_meeting(launched: World) -> list[World]:
