@@ -99,8 +99,10 @@ def _ended_alike(one: RankExit, other: RankExit) -> bool:
     """Tell whether both were killed too close together to say which was first."""
     statuses = {one.rank.report.status, other.rank.report.status}
     is_killed = one.manner == other.manner == "killed" and statuses <= {None, -signal.SIGKILL}
+    if not is_killed:
+        return False
     earlier, later = sorted((one, other), key=lambda each: each.at)
-    return is_killed and (later.at - earlier.at < NEWS_TRAVELS_S or later.was_found_gone)
+    return later.at - earlier.at < NEWS_TRAVELS_S or later.was_found_gone
 
 
 def twins_of(first: RankExit, exits: list[RankExit]) -> list[Rank]:
